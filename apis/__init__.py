@@ -1,0 +1,1 @@
+"""The HTTP APIs: wire types in, pipeline events out."""

@@ -1,0 +1,1 @@
+"""Executors. Only the worker process of the local one imports torch."""

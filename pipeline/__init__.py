@@ -1,0 +1,1 @@
+"""The types and rules that every other part shares. Imports nothing else of ours."""

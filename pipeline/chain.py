@@ -1,0 +1,135 @@
+"""Chains of processors: checked when built, then run for each request."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tokenlane.pipeline import registry
+from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
+from tokenlane.pipeline.events import Event, Finished
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.processor import (
+    ChainKind,
+    InputProcessor,
+    InputStage,
+    OutputProcessor,
+    OutputStage,
+    OutputStream,
+)
+from tokenlane.pipeline.request import InputRequest
+
+logger = logging.getLogger(__name__)
+
+
+class StepSpec(NamedTuple):
+    name: str
+    options: Mapping[str, Any]
+
+
+class InputChain:
+    def __init__(self, kind: ChainKind, specs: Sequence[StepSpec], model: ModelInfo) -> None:
+        self.steps: list[tuple[str, InputProcessor]] = []
+        for name, options in specs:
+            processor = registry.find(registry.PROCESSORS, name, InputProcessor)
+            if kind not in processor.chains:
+                raise ConfigError(f"`{name}` cannot be used in a {kind} chain")
+            self.steps.append((name, registry.build(name, processor, options, model)))
+        renderer = "chat_template" if kind == "chat" else "raw_prompt"
+        _check_stages(
+            [(name, processor.stage) for name, processor in self.steps],
+            required={InputStage.RENDER: renderer, InputStage.TOKENIZE: "tokenize"},
+        )
+
+    def run(self, request: InputRequest) -> None:
+        for name, processor in self.steps:
+            try:
+                processor.process(request)
+            except RecursionError:
+                raise RequestError("The request is nested too deeply.") from None
+            except Exception as error:
+                raise _blame(name, error) from error
+
+
+class OutputChain:
+    def __init__(self, specs: Sequence[StepSpec], model: ModelInfo) -> None:
+        self.steps: list[tuple[str, OutputProcessor]] = []
+        for name, options in specs:
+            processor = registry.find(registry.PROCESSORS, name, OutputProcessor)
+            self.steps.append((name, registry.build(name, processor, options, model)))
+        _check_stages(
+            [(name, processor.stage) for name, processor in self.steps],
+            required={OutputStage.DETOKENIZE: "detokenize"},
+        )
+        self._honoured = {field for _, processor in self.steps for field in processor.honours}
+
+    def open(self, request: InputRequest) -> "OpenChain":
+        for field, wanted in (("stop", request.output.stop), ("tools", request.output.parse_tools)):
+            if wanted and field not in self._honoured:
+                raise RequestError(
+                    f"`{field}` cannot be honoured: no processor in this model's output chain "
+                    "handles it.",
+                    param=field,
+                    code="unsupported_parameter",
+                )
+        streams = []
+        for name, processor in self.steps:
+            try:
+                if (stream := processor.open(request)) is not None:
+                    streams.append((name, stream))
+            except Exception as error:
+                raise _blame(name, error) from error
+        return OpenChain(streams)
+
+
+class OpenChain:
+    """An output chain at work on one reply."""
+
+    def __init__(self, streams: Sequence[tuple[str, OutputStream]]) -> None:
+        self._streams = streams
+
+    def feed(self, event: Event) -> list[Event]:
+        """What comes out for this event. Nothing follows a `Finished`."""
+        events = [event]
+        for name, stream in self._streams:
+            try:
+                events = _pass_through(stream, events)
+            except Exception as error:
+                raise _blame(name, error) from error
+        return events
+
+
+def _pass_through(stream: OutputStream, events: Iterable[Event]) -> list[Event]:
+    results: list[Event] = []
+    for event in events:
+        if isinstance(event, Finished):
+            produced: Iterable[Event] = (*stream.flush(event.reason), event)
+        else:
+            produced = stream.feed(event)
+        for result in produced:
+            results.append(result)
+            if isinstance(result, Finished):
+                return results
+    return results
+
+
+def _blame(name: str, error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("The processor `%s` failed", name, exc_info=error)
+    return ServerError(f"The processor `{name}` failed: {type(error).__name__}.")
+
+
+def _check_stages(steps: Sequence[tuple[str, IntEnum]], required: Mapping[IntEnum, str]) -> None:
+    for (before, early), (after, late) in pairwise(steps):
+        if late < early:
+            order = " → ".join(stage.name.lower() for stage in type(late))
+            raise ConfigError(f"`{after}` must come before `{before}`: the stages run {order}")
+    for stage, example in required.items():
+        count = sum(found is stage for _, found in steps)
+        if count != 1:
+            raise ConfigError(
+                f"the chain needs one {stage.name.lower()} step, such as `{example}`, "
+                f"but has {count}"
+            )

@@ -1,0 +1,51 @@
+"""What flows through an output chain. Every API is an encoder of this one stream."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """From the model's own distribution, before penalties, temperature and filters."""
+
+    logprob: float
+    rank: int  # 1 is the most likely token
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), most likely first
+
+
+class Token(Struct, frozen=True, array_like=True):
+    """A generated token, not yet decoded."""
+
+    id: int
+    logprobs: Logprobs | None = None
+
+
+class Text(Struct, frozen=True):
+    """A piece of the answer, with the tokens that it came from."""
+
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+class PromptLogprobs(Struct, frozen=True):
+    """Comes first, if asked for. The prompt's first token has no logprobs."""
+
+    tokens: tuple[Token, ...]
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Finished(Struct, frozen=True):
+    """The last event. A processor may emit it to end generation; the usage is filled in later."""
+
+    reason: FinishReason
+    usage: Usage = Usage()
+
+
+Event = Token | Text | PromptLogprobs | Finished

@@ -1,0 +1,76 @@
+"""The boundary to whatever runs the model: plain data in, steps of tokens out."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from tokenlane.pipeline.events import Token
+from tokenlane.pipeline.processor import Component
+
+
+class GenerationRequest(Struct, frozen=True, kw_only=True):
+    """One sequence to generate, with every default resolved and every value checked."""
+
+    token_ids: tuple[int, ...]
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0: off
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """What one sequence gained. When it finishes with `stop`, its last token is the stop token."""
+
+    tokens: tuple[Token, ...]
+    finish_reason: Literal["stop", "length"] | None = None
+    # These two are set in a sequence's first step.
+    cached_tokens: int = 0
+    prompt_logprobs: tuple[Token, ...] | None = None
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    context_length: int
+    prompt_logprobs: bool = False
+
+
+class StepStream(Protocol):
+    async def next(self) -> Step:
+        """The next step, until one has a finish reason. Raises `ServerError` on a failure."""
+
+    def close(self) -> None:
+        """Abort, unless finished. Not a coroutine, so that it also works in a cancelled task."""
+
+
+class Executor(Component, ABC):
+    """Building one loads nothing; `start` does."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Return once requests can be served, or raise `ConfigError`."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Release everything, even if `start` failed or was cancelled."""
+
+    @property
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    @abstractmethod
+    def healthy(self) -> bool: ...
+
+    @abstractmethod
+    async def submit(self, request: GenerationRequest) -> StepStream:
+        """Begin generating. A refusal is raised here, before the client has been sent anything."""

@@ -1,0 +1,38 @@
+"""What processors and executors may know about a model without loading its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import Struct
+from tokenizers import Tokenizer
+
+from tokenlane.pipeline.vocabulary import Vocabulary
+
+
+class SamplingDefaults(Struct, frozen=True, kw_only=True):
+    """OpenAI's defaults, unless the model's generation config has its own."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ModelInfo:
+    source: str  # a hub id or a folder
+    folder: Path  # holds its configuration and tokenizer files
+    context_length: int
+    vocab_size: int
+    tokenizer: Tokenizer
+    special_tokens: Mapping[str, str]  # by the names that templates use, such as `bos_token`
+    chat_templates: Mapping[str, str]  # by name; a lone template is called `default`
+    end_token_ids: frozenset[int]
+    sampling_defaults: SamplingDefaults
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer)

@@ -1,0 +1,78 @@
+"""The two kinds of processor. Built-in ones and plugins derive from the same classes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from tokenlane.pipeline.events import Event, FinishReason
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.request import InputRequest
+
+ChainKind = Literal["chat", "completion"]
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The base of a component's YAML options."""
+
+
+class Component:
+    """Built once at start-up from its options and the model. Raises `ConfigError` if unfit."""
+
+    options_type: ClassVar[type[Struct]] = Options
+
+    def __init__(self, options: Any, model: ModelInfo) -> None:
+        self.model = model
+
+    def notes(self) -> list[str]:
+        """What it found out about the model, for `tokenlane check`."""
+        return []
+
+
+class InputStage(IntEnum):
+    MESSAGES = 1
+    RENDER = 2
+    TEXT = 3
+    TOKENIZE = 4
+    TOKENS = 5
+
+
+class InputProcessor(Component, ABC):
+    """Called from several threads at once, so it holds no per-request state."""
+
+    stage: ClassVar[InputStage]
+    chains: ClassVar[tuple[ChainKind, ...]] = ("chat", "completion")
+
+    @abstractmethod
+    def process(self, request: InputRequest) -> None:
+        """Change the request in place, or refuse it with `RequestError`."""
+
+
+class OutputStage(IntEnum):
+    TOKENS = 1
+    DETOKENIZE = 2
+    TEXT = 3
+
+
+class OutputStream(ABC):
+    """One output processor's work on one reply."""
+
+    @abstractmethod
+    def feed(self, event: Event) -> Iterable[Event]:
+        """The events that follow from this one. Pass on those that are not yours."""
+
+    def flush(self, reason: FinishReason) -> Iterable[Event]:
+        """Whatever is still held back when the reply ends."""
+        return ()
+
+
+class OutputProcessor(Component, ABC):
+    stage: ClassVar[OutputStage] = OutputStage.TEXT
+    # Request fields that work only through this processor. Without it they are refused.
+    honours: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def open(self, request: InputRequest) -> OutputStream | None:
+        """Start on a reply to this prepared request. None: there is nothing to do for it."""

@@ -1,0 +1,105 @@
+"""A reply in progress: executor steps in, output events out, for one choice or several."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from tokenlane.pipeline.chain import OpenChain
+from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Usage
+from tokenlane.pipeline.executor import Step, StepStream
+from tokenlane.pipeline.request import InputRequest
+
+
+class Choice:
+    """One generated sequence and its output chain."""
+
+    def __init__(self, request: InputRequest, chain: OpenChain, steps: StepStream) -> None:
+        self.request = request
+        self.finished = False
+        self._chain = chain
+        self._steps = steps
+        self._cached_tokens = 0
+        self._completion_tokens = 0
+
+    @property
+    def usage(self) -> Usage:
+        prompt_tokens = len(self.request.token_ids or ())
+        return Usage(prompt_tokens, self._cached_tokens, self._completion_tokens)
+
+    async def next(self) -> list[Event]:
+        events = self._process(await self._steps.next())
+        if events and isinstance(last := events[-1], Finished):
+            self.finished = True
+            self.close()  # A processor may have ended it before the executor did.
+            events[-1] = Finished(last.reason, self.usage)
+        return events
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def _process(self, step: Step) -> list[Event]:
+        self._cached_tokens += step.cached_tokens
+        events: list[Event] = []
+        if step.prompt_logprobs is not None:
+            events += self._chain.feed(PromptLogprobs(step.prompt_logprobs))
+        shown = step.tokens
+        if step.finish_reason == "stop" and not self.request.output.keep_stop:
+            shown = shown[:-1]
+        # Token by token, so that neither text nor usage depends on how steps are cut.
+        for token in shown:
+            self._completion_tokens += 1
+            events += self._chain.feed(token)
+            if events and isinstance(events[-1], Finished):
+                return events
+        self._completion_tokens += len(step.tokens) - len(shown)
+        if step.finish_reason:
+            events += self._chain.feed(Finished(step.finish_reason))
+        return events
+
+
+class Reply:
+    """`n` choices for each prompt, in the prompts' order. Whoever starts it must close it."""
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+        self.choices: list[Choice] = []
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        prompts = [choice.usage for choice in self.choices[:: self.n]]
+        return Usage(
+            prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
+            cached_tokens=sum(usage.cached_tokens for usage in prompts),
+            completion_tokens=sum(choice.usage.completion_tokens for choice in self.choices),
+        )
+
+    async def events(self) -> AsyncIterator[tuple[int, list[Event]]]:
+        """Each step's events with the index of their choice, as they come."""
+        if len(self.choices) == 1:
+            while not self.choices[0].finished:
+                yield 0, await self.choices[0].next()
+            return
+        ready: asyncio.Queue[tuple[int, asyncio.Task[list[Event]]]] = asyncio.Queue()
+        waiting: dict[int, asyncio.Task[list[Event]]] = {}
+
+        def advance(index: int) -> None:
+            waiting[index] = asyncio.create_task(self.choices[index].next())
+            waiting[index].add_done_callback(lambda task: ready.put_nowait((index, task)))
+
+        try:
+            for index in range(len(self.choices)):
+                advance(index)
+            while waiting:
+                index, task = await ready.get()
+                del waiting[index]
+                yield index, task.result()
+                if not self.choices[index].finished:
+                    advance(index)
+        finally:
+            for task in waiting.values():
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # One failure is being reported; the others need no log.
+
+    def close(self) -> None:
+        for choice in self.choices:
+            choice.close()

@@ -1,0 +1,99 @@
+"""A request as the input chain sees it, whichever API it came through."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from tokenlane.pipeline.prompt import MarkedText
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class TextPart(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class ToolCall(Struct, kw_only=True):
+    """A call in a past assistant turn."""
+
+    id: str
+    name: str
+    arguments: str | dict[str, Any]
+
+
+class Message(Struct, kw_only=True):
+    role: Role
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Chat(Struct, kw_only=True, tag="chat"):
+    messages: list[Message]
+    # In OpenAI's Chat shape and the client's key order, since templates print them as they are.
+    tools: list[dict[str, Any]] | None = None
+    template_arguments: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class Completion(Struct, kw_only=True, tag="completion"):
+    """A raw prompt: text or token ids."""
+
+    prompt: str | list[int]
+    suffix: str | None = None
+    add_special_tokens: bool = True
+
+
+class Sampling(Struct, kw_only=True):
+    """How tokens are chosen. None leaves the value to the model's generation config."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    max_tokens: int | None = None  # None: the rest of the context
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: list[int] = []
+    # How many alternatives to report beside each token. None: no logprobs.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class OutputOptions(Struct, kw_only=True):
+    """What the output chain does with the generated tokens."""
+
+    stop: list[str] = []
+    keep_stop: bool = False  # leave the stop string or stop token in the text
+    skip_special_tokens: bool = True
+    parse_tools: bool = False
+
+
+class InputRequest(Struct, kw_only=True):
+    """Input processors change this in place, and fill in `prompt` and `token_ids`."""
+
+    payload: Chat | Completion
+    sampling: Sampling = field(default_factory=Sampling)
+    output: OutputOptions = field(default_factory=OutputOptions)
+    prompt: MarkedText | None = None
+    token_ids: list[int] | None = None
+
+    @property
+    def chat(self) -> Chat:
+        """The payload, for processors that run in chat chains only."""
+        if not isinstance(self.payload, Chat):
+            raise TypeError("this request is not a chat")
+        return self.payload
+
+    @property
+    def payload_field(self) -> str:
+        """The field to blame for a fault in the prompt as a whole."""
+        return "messages" if isinstance(self.payload, Chat) else "prompt"

@@ -1,0 +1,81 @@
+"""Turns a prepared request into what an executor takes, or refuses it."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.executor import Capabilities, GenerationRequest
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.request import InputRequest
+
+T = TypeVar("T")
+
+
+def resolve(request: InputRequest, model: ModelInfo, able: Capabilities) -> GenerationRequest:
+    sampling, defaults = request.sampling, model.sampling_defaults
+    if not request.token_ids:
+        raise RequestError(
+            f"`{request.payload_field}` gives an empty prompt.", param=request.payload_field
+        )
+    max_tokens = _fit_to_context(request, len(request.token_ids), able.context_length)
+    check_token_ids(request.token_ids, model, request.payload_field)
+    check_token_ids(sampling.stop_token_ids, model, "stop_token_ids")
+    check_token_ids(sampling.logit_bias, model, "logit_bias")
+    if sampling.min_tokens > max_tokens:
+        raise RequestError(
+            f"`min_tokens` is {sampling.min_tokens}, but at most {max_tokens} tokens can be "
+            "generated.",
+            param="min_tokens",
+        )
+    if sampling.prompt_logprobs is not None and not able.prompt_logprobs:
+        raise RequestError("This model cannot give prompt logprobs.", param="prompt_logprobs")
+    end_token_ids = frozenset() if sampling.ignore_eos else model.end_token_ids
+    return GenerationRequest(
+        token_ids=tuple(request.token_ids),
+        max_tokens=max_tokens,
+        min_tokens=sampling.min_tokens,
+        stop_token_ids=end_token_ids.union(sampling.stop_token_ids),
+        temperature=_given(sampling.temperature, defaults.temperature),
+        top_p=_given(sampling.top_p, defaults.top_p),
+        top_k=min(max(_given(sampling.top_k, defaults.top_k), 0), model.vocab_size),
+        min_p=_given(sampling.min_p, defaults.min_p),
+        repetition_penalty=_given(sampling.repetition_penalty, defaults.repetition_penalty),
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=tuple(sampling.logit_bias.items()),
+        seed=sampling.seed,
+        logprobs=sampling.logprobs,
+        prompt_logprobs=sampling.prompt_logprobs,
+    )
+
+
+def check_token_ids(token_ids: Collection[int], model: ModelInfo, param: str) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= extreme < model.vocab_size:
+            raise RequestError(
+                f"`{param}` holds the token id {extreme}, but this model's ids run from 0 to "
+                f"{model.vocab_size - 1}.",
+                param=param,
+            )
+
+
+def _fit_to_context(request: InputRequest, prompt_tokens: int, context_length: int) -> int:
+    wanted = request.sampling.max_tokens
+    total = prompt_tokens + _given(wanted, 1)
+    if total <= context_length:
+        return _given(wanted, context_length - prompt_tokens)
+    need = (
+        f"the prompt has {prompt_tokens} tokens, which leaves no room for a reply"
+        if wanted is None
+        else f"the request needs {total}: {prompt_tokens} in the prompt and {wanted} for the "
+        "reply (`max_tokens`)"
+    )
+    raise RequestError(
+        f"This model's maximum context length is {context_length} tokens, but {need}.",
+        param=request.payload_field,
+        code="context_length_exceeded",
+    )
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value

@@ -1,0 +1,1 @@
+"""The built-in input and output processors."""

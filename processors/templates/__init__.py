@@ -1,0 +1,1 @@
+"""Rendering chat templates, and finding out what they need."""

@@ -1,0 +1,1 @@
+"""Tokenlane, an OpenAI-compatible LLM server."""
