@@ -1,7 +1,7 @@
 """A reply in progress: executor steps in, output events out, for one choice or several."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
 from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Usage
@@ -73,7 +73,7 @@ class Reply:
             completion_tokens=sum(choice.usage.completion_tokens for choice in self.choices),
         )
 
-    async def events(self) -> AsyncIterator[tuple[int, list[Event]]]:
+    async def events(self) -> AsyncGenerator[tuple[int, list[Event]], None]:
         """Each step's events with the index of their choice, as they come."""
         if len(self.choices) == 1:
             while not self.choices[0].finished:

@@ -24,6 +24,12 @@ class ServedModel:
     output: OutputChain
     executor: Executor
 
+    def notes(self) -> list[str]:
+        """What the processors and the executor found out, for the operator."""
+        chains = (*self.input.values(), self.output)
+        found = [f"{name}: {n}" for c in chains for name, step in c.steps for n in step.notes()]
+        return [*dict.fromkeys(found), *self.executor.notes()]
+
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
         self.input["chat" if isinstance(request.payload, Chat) else "completion"].run(request)

@@ -1,0 +1,34 @@
+"""Every failure in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+
+from tokenlane.pipeline.errors import RequestError, ServerError
+
+logger = logging.getLogger(__name__)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return ServerError("The server failed on this request. Its log has the details.")
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        refusal = RequestError(message, status=error.status_code)
+        return Response(error_body(refusal), status_code=refusal.status, headers=error.headers)
+    refusal = as_request_error(error)
+    return Response(error_body(refusal), status_code=refusal.status)

@@ -1,0 +1,48 @@
+"""The routes that say what is served, and whether it is well."""
+
+from typing import Any
+
+from litestar import get
+from litestar.datastructures import State
+
+from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.served import ServedModel, select_model
+
+
+@get("/v1/models")
+async def list_models(state: State) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(model, state.started) for model in state.models]}
+
+
+@get("/v1/models/{name:path}")
+async def retrieve_model(name: str, state: State) -> dict[str, Any]:
+    # Routing tidies slashes, and the name of a model served from a folder may have any.
+    by_path = {_segments(model.name): model.name for model in state.models}
+    model = select_model(state.models, by_path.get(_segments(name), name.lstrip("/")))
+    return _card(model, state.started)
+
+
+@get("/health")
+async def health(state: State) -> dict[str, str]:
+    for model in state.models:
+        if not model.executor.healthy:
+            raise ServerError(
+                f"The engine of `{model.name}` is not running.",
+                code="engine_unavailable",
+                status=503,
+            )
+    return {"status": "ok"}
+
+
+def _segments(name: str) -> tuple[str, ...]:
+    return tuple(filter(None, name.split("/")))
+
+
+def _card(model: ServedModel, created: int) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "tokenlane",
+        "max_model_len": model.executor.capabilities.context_length,
+    }

@@ -1,0 +1,60 @@
+"""POST /tokenize and /detokenize, in vLLM's shapes."""
+
+import asyncio
+from typing import Any
+
+from litestar import post
+from litestar.datastructures import State
+from msgspec import Struct
+
+from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
+from tokenlane.apis.chat.request import read_chat
+from tokenlane.pipeline.request import Completion, InputRequest
+from tokenlane.pipeline.resolve import check_token_ids
+from tokenlane.pipeline.served import select_model
+
+
+class _TokenizeBody(Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _DetokenizeBody(Struct):
+    tokens: list[int]
+    model: str | None = None
+    skip_special_tokens: bool = False
+
+
+@post("/tokenize", status_code=200)
+async def tokenize(request: HttpRequest, state: State) -> dict[str, Any]:
+    """Runs the input chain, so the ids are those that generation would get."""
+    fields = await read_fields(request)
+    body = convert(fields, _TokenizeBody)
+    if (body.prompt is None) != ("messages" in fields):
+        raise invalid("prompt", "give either `prompt` or `messages`")
+    if body.prompt is None:
+        _, prepared = read_chat(fields)
+    else:
+        completion = Completion(prompt=body.prompt, add_special_tokens=body.add_special_tokens)
+        prepared = InputRequest(payload=completion)
+    model = select_model(state.models, body.model)
+    await asyncio.to_thread(model.prepare, prepared)
+    ids = prepared.token_ids or []
+    limit = model.executor.capabilities.context_length
+    result: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": limit}
+    if body.return_token_strs:
+        result["token_strs"] = list(map(model.info.tokenizer.id_to_token, ids))
+    return result
+
+
+@post("/detokenize", status_code=200)
+async def detokenize(request: HttpRequest, state: State) -> dict[str, str]:
+    body = convert(await read_fields(request), _DetokenizeBody)
+    info = select_model(state.models, body.model).info
+    check_token_ids(body.tokens, info, "tokens")
+    text = await asyncio.to_thread(
+        info.vocabulary.decode, body.tokens, skip_special_tokens=body.skip_special_tokens
+    )
+    return {"prompt": text, "text": text}  # vLLM's key, and SGLang's

@@ -1,0 +1,1 @@
+"""Implementations of the few operations that models are written in."""

@@ -1,0 +1,65 @@
+"""Fetching a model's weights, and reading them a tensor at a time."""
+
+import json
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from tqdm import tqdm
+
+from tokenlane.pipeline.errors import ConfigError
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def download_weights(source: str, folder: Path) -> None:
+    """Into `folder`, the hub snapshot that already holds the model's other files."""
+    if Path(source).is_dir():
+        return
+    for single, index in ((_SINGLE, _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")):
+        files = _shards(folder / index) or [single]
+        if not all((folder / name).is_file() for name in files):
+            snapshot_download(source, revision=folder.name, allow_patterns=files)
+        if (folder / files[0]).is_file():
+            return
+    raise ConfigError(f"`{source}` has neither safetensors nor PyTorch weights")
+
+
+def _shards(index: Path) -> list[str]:
+    if not index.is_file():
+        return []
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+class Checkpoint:
+    """The safetensors files of a folder. Shows progress as they are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Path] = {}
+        for name in [_SINGLE] if (folder / _SINGLE).is_file() else _shards(folder / _INDEX):
+            with safe_open(folder / name, "pt") as file:
+                self._files |= dict.fromkeys(file.keys(), folder / name)
+        self.names = self._files.keys()
+        self._unread = set(self.names)
+        self._progress: tqdm[None] | None = None
+
+    def read(self, *names: str) -> torch.Tensor:
+        """The tensors, joined along their first dimension. May map the file: copy it to keep it."""
+        if self._progress is None:
+            self._progress = tqdm(desc="Loading weights", total=len(self.names), unit=" tensors")
+        tensors = []
+        for name in names:
+            if name not in self._files:
+                raise ConfigError(f"the weights lack `{name}`")
+            # Opened anew each time, or every page read so far would stay resident.
+            with safe_open(self._files[name], "pt") as file:
+                tensors.append(file.get_tensor(name))
+        self._progress.update(len(self._unread.intersection(names)))
+        self._unread.difference_update(names)
+        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()

@@ -1,0 +1,116 @@
+"""The model loop: schedule, run, sample."""
+
+import logging
+from typing import Literal
+
+import torch
+
+from tokenlane.engine import sampler
+from tokenlane.engine.batch import Chunk
+from tokenlane.engine.messages import Outputs
+from tokenlane.engine.runners.base import Runner
+from tokenlane.engine.scheduler import Scheduler
+from tokenlane.engine.sequence import Sequence
+from tokenlane.pipeline.events import Token
+from tokenlane.pipeline.executor import GenerationRequest, Step
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self._sequences: dict[int, Sequence] = {}
+        # Those of a failed step. They run alone until it is clear which one is at fault.
+        self._suspects: set[int] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def add(self, sequence_id: int, request: GenerationRequest) -> None:
+        self._sequences[sequence_id] = Sequence(sequence_id, request)
+        self.scheduler.add(self._sequences[sequence_id])
+
+    def remove(self, sequence_id: int) -> None:
+        """An abort may cross with the sequence's end, so an unknown id is no fault."""
+        if sequence := self._sequences.pop(sequence_id, None):
+            self.scheduler.remove(sequence)
+            self._suspects.discard(sequence_id)
+
+    @torch.inference_mode()
+    def step(self) -> Outputs:
+        chunks = self.scheduler.schedule()
+        outputs = Outputs()
+        if any(chunk.sequence_id in self._suspects for chunk in chunks):
+            groups = [[chunk] for chunk in chunks]
+        else:
+            groups = [chunks] if chunks else []
+        for group in groups:
+            try:
+                self._run(group, outputs)
+            except Exception as error:
+                self._recover(group, error, outputs)
+                break
+        return outputs
+
+    def _run(self, chunks: list[Chunk], outputs: Outputs) -> None:
+        logits = self.runner.forward(chunks)
+        rows, sampled, end = [], [], 0
+        for chunk in chunks:
+            sequence = self._sequences[chunk.sequence_id]
+            start, end = end, end + chunk.logit_rows
+            complete = chunk.end == len(sequence.tokens)
+            if prompt_rows := chunk.logit_rows - complete:
+                self._score_prompt(sequence, logits[start : start + prompt_rows])
+            if complete:
+                rows.append(end - 1)
+                sampled.append(sequence)
+        if not sampled:
+            return
+        tokens = sampler.sample(logits if len(rows) == end else logits[rows], sampled)
+        for sequence, token in zip(sampled, tokens, strict=True):
+            self._suspects.discard(sequence.id)
+            if token is None:
+                self._fail(sequence.id, "the model gave no token a finite score", outputs)
+                continue
+            step = _advance(sequence, token)
+            outputs.steps.append((sequence.id, step))
+            if step.finish_reason:
+                self.remove(sequence.id)
+
+    def _score_prompt(self, sequence: Sequence, logits: torch.Tensor) -> None:
+        # In slices, since a model that takes prompts whole gives all their logits at once.
+        for rows in logits.split(self.scheduler.budget.logit_rows):
+            done = len(sequence.prompt_logprobs)
+            ids = torch.tensor(sequence.tokens[done : done + len(rows)], device=rows.device)
+            alternatives = [sequence.request.prompt_logprobs or 0] * len(rows)
+            sequence.prompt_logprobs += sampler.score(rows, ids, alternatives)
+
+    def _recover(self, chunks: list[Chunk], error: Exception, outputs: Outputs) -> None:
+        logger.error("A step of %d sequences failed", len(chunks), exc_info=error)
+        if len(chunks) == 1:
+            self._fail(chunks[0].sequence_id, f"the model raised {type(error).__name__}", outputs)
+        else:
+            self._suspects.update(self._sequences.keys() & {c.sequence_id for c in chunks})
+        self.scheduler.start_over()
+
+    def _fail(self, sequence_id: int, reason: str, outputs: Outputs) -> None:
+        outputs.failures.append((sequence_id, reason))
+        self.remove(sequence_id)
+
+
+def _advance(sequence: Sequence, token: Token) -> Step:
+    request, first = sequence.request, not sequence.generated
+    tokens = (token,) if request.max_tokens else ()
+    sequence.append(token.id)
+    reason: Literal["stop", "length"] | None = None
+    if tokens and token.id in request.stop_token_ids:
+        reason = "stop"
+    elif sequence.generated >= request.max_tokens:
+        reason = "length"
+    if not first:
+        return Step(tokens, reason)
+    scored = None if request.prompt_logprobs is None else tuple(sequence.prompt_logprobs)
+    return Step(tokens, reason, sequence.cached_tokens or 0, scored)

@@ -1,0 +1,1 @@
+"""The C kernels for the CPU, and their ctypes binding."""

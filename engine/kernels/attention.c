@@ -1,0 +1,193 @@
+/* Causal attention of ragged sequences over a paged cache, with an online softmax.
+ *
+ * A row is one query head of one token. The rows that share a KV head go through the register
+ * tile together, so their keys and values are read and widened once. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "simd.h"
+
+enum {
+    TASK_ROWS = 48,
+    SPAN_TOKENS = 256, /* of context, kept in cache while all of a task's rows go over it */
+};
+
+typedef struct {
+    int64_t group; /* query heads per KV head */
+    int64_t key_size, value_size, padded_value_size;
+} Shape;
+
+typedef struct {
+    int64_t first, end; /* the positions that it sees */
+    float peak, total;  /* its highest score so far, and the sum of e^(score - peak) */
+} Row;
+
+/* One KV head of one sequence. */
+typedef struct {
+    const Attention *attention;
+    Shape shape;
+    const int64_t *blocks;
+    int64_t head;
+} Context;
+
+INLINE uint16_t *keys_in(const Attention *a, Shape shape, int64_t block, int64_t head) {
+    return a->key_cache + (block * a->kv_heads + head) * shape.key_size * BLOCK_TOKENS;
+}
+
+INLINE uint16_t *values_in(const Attention *a, Shape shape, int64_t block, int64_t head) {
+    return a->value_cache + (block * a->kv_heads + head) * BLOCK_TOKENS * shape.padded_value_size;
+}
+
+INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch) {
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < batch->tokens; token++) {
+        int64_t block = batch->slots[token] / BLOCK_TOKENS, place = batch->slots[token] % BLOCK_TOKENS;
+        for (int64_t head = 0; head < a->kv_heads; head++) {
+            const float *key = row_of(a->keys, token) + head * shape.key_size;
+            const float *value = row_of(a->values, token) + head * shape.value_size;
+            uint16_t *keys = keys_in(a, shape, block, head) + place;
+            uint16_t *values = values_in(a, shape, block, head) + place * shape.padded_value_size;
+            for (int64_t i = 0; i < shape.key_size; i++) keys[i * BLOCK_TOKENS] = to_half(key[i]);
+            for (int64_t i = 0; i < shape.value_size; i++) values[i] = to_half(value[i]);
+        }
+    }
+}
+
+/* scores[row][position - from], in whole blocks. `from` is the start of a block. */
+INLINE void score(int rows, const Context *c, const float *queries, int64_t from, int64_t to,
+                  float *scores) {
+    int64_t size = c->shape.key_size;
+    for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
+        int64_t block = c->blocks[position / BLOCK_TOKENS];
+        int64_t next = c->blocks[smaller(position + BLOCK_TOKENS, to - 1) / BLOCK_TOKENS];
+        const uint16_t *keys = keys_in(c->attention, c->shape, block, c->head);
+        const uint16_t *next_keys = keys_in(c->attention, c->shape, next, c->head);
+        const uint16_t *values = values_in(c->attention, c->shape, block, c->head);
+        Strip sums[TILE_ROWS] = {0};
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < size; i++) {
+            /* Blocks are scattered, so the hardware cannot guess what comes next. */
+            __builtin_prefetch(i % 2 ? next_keys + (i - 1) * BLOCK_TOKENS : values + i * BLOCK_TOKENS, 0, 2);
+            accumulate(sums, rows, queries + i, size, widen((const char *)(keys + i * BLOCK_TOKENS), FP16));
+        }
+#pragma GCC unroll 6
+        for (int row = 0; row < rows; row++) {
+            store(scores + row * SPAN_TOKENS + position - from, sums[row].low);
+            store(scores + row * SPAN_TOKENS + position - from + LANES, sums[row].high);
+        }
+    }
+}
+
+/* Turns a row's scores into weights. Returns the factor by which its earlier sums shrink. */
+INLINE float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft_cap) {
+    int64_t count = divide_up(to - from, LANES) * LANES;
+    for (int64_t i = 0; soft_cap && i < count; i += LANES) {
+        Vector tanh = 1 - 2 / (exponential(load(scores + i) * (2 / soft_cap)) + 1);
+        store(scores + i, tanh * soft_cap);
+    }
+    for (int64_t i = 0; i < smaller(row->first - from, count); i++) scores[i] = -INFINITY;
+    for (int64_t i = larger(smaller(row->end, to) - from, 0); i < count; i++) scores[i] = -INFINITY;
+
+    Vector peaks = splat(row->peak), totals = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) peaks = maximum(peaks, load(scores + i));
+    float peak = maximum_of(peaks);
+    for (int64_t i = 0; i < count; i += LANES) {
+        Vector weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        totals += weights;
+    }
+    float shrink = exponential(splat(row->peak - peak))[0];
+    row->total = row->total * shrink + sum_of(totals);
+    row->peak = peak;
+    return shrink;
+}
+
+/* Never reads a value past `to`: what an earlier owner left in the block may not be finite. */
+INLINE void mix_values(int rows, const Context *c, const float *weights, const float *shrink,
+                       int64_t from, int64_t to, float *mixed) {
+    int64_t size = c->shape.padded_value_size;
+    for (int64_t column = 0; column < size; column += PANEL) {
+        Strip sums[TILE_ROWS];
+#pragma GCC unroll 6
+        for (int row = 0; row < rows; row++) {
+            const float *earlier = mixed + row * size + column;
+            sums[row] = (Strip){load(earlier) * shrink[row], load(earlier + LANES) * shrink[row]};
+        }
+        for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
+            int64_t block = c->blocks[position / BLOCK_TOKENS];
+            const uint16_t *values = values_in(c->attention, c->shape, block, c->head) + column;
+            const float *weight = weights + position - from;
+            for (int64_t left = smaller(BLOCK_TOKENS, to - position); left; left--, values += size)
+                accumulate(sums, rows, weight++, SPAN_TOKENS, widen((const char *)values, FP16));
+        }
+#pragma GCC unroll 6
+        for (int row = 0; row < rows; row++) {
+            store(mixed + row * size + column, sums[row].low);
+            store(mixed + row * size + column + LANES, sums[row].high);
+        }
+    }
+}
+
+INLINE void attend_tile(int count, const Context *c, Row *rows, const float *queries, int64_t span,
+                        float *mixed) {
+    int64_t from = larger(span, rows[0].first / BLOCK_TOKENS * BLOCK_TOKENS);
+    int64_t to = smaller(span + SPAN_TOKENS, rows[count - 1].end);
+    if (from >= to) return;
+    float scores[TILE_ROWS * SPAN_TOKENS], shrink[TILE_ROWS];
+    score(count, c, queries, from, to, scores);
+    for (int row = 0; row < count; row++)
+        shrink[row] = weigh(rows + row, scores + row * SPAN_TOKENS, from, to, c->attention->soft_cap);
+    mix_values(count, c, scores, shrink, from, to, mixed);
+}
+
+/* Row r stands for token r / group of the batch, and query head r % group of this KV head. */
+static KERNEL void attend_rows(const Context *c, const Batch *batch, int64_t first_row, int64_t count) {
+    const Attention *a = c->attention;
+    Shape shape = c->shape;
+    Row rows[TASK_ROWS];
+    float queries[TASK_ROWS * MAX_HEAD_SIZE], mixed[TASK_ROWS * MAX_HEAD_SIZE];
+    memset(mixed, 0, count * shape.padded_value_size * sizeof(float));
+    for (int64_t r = 0; r < count; r++) {
+        int64_t token = (first_row + r) / shape.group;
+        int64_t head = c->head * shape.group + (first_row + r) % shape.group;
+        int64_t end = batch->positions[token] + 1;
+        rows[r] = (Row){.first = a->window ? larger(end - a->window, 0) : 0, .end = end,
+                        .peak = a->sinks ? a->sinks[head] : -FLT_MAX, .total = a->sinks ? 1 : 0};
+        const float *query = row_of(a->queries, token) + head * shape.key_size;
+        float scale = a->scale;
+        for (int64_t i = 0; i < shape.key_size; i++) queries[r * shape.key_size + i] = query[i] * scale;
+    }
+    for (int64_t span = rows[0].first / SPAN_TOKENS * SPAN_TOKENS; span < rows[count - 1].end;
+         span += SPAN_TOKENS) {
+        for (int64_t r = 0; r < count; r += TILE_ROWS)
+            WITH_CONSTANT_ROWS(count - r, attend_tile, c, rows + r, queries + r * shape.key_size,
+                               span, mixed + r * shape.padded_value_size)
+    }
+    for (int64_t r = 0; r < count; r++) {
+        int64_t head = c->head * shape.group + (first_row + r) % shape.group;
+        float *output = row_of(a->output, (first_row + r) / shape.group) + head * shape.value_size;
+        for (int64_t i = 0; i < shape.value_size; i++)
+            output[i] = mixed[r * shape.padded_value_size + i] / rows[r].total;
+    }
+}
+
+KERNEL void run_attention(const Attention *a, const Batch *batch) {
+    Shape shape = {.group = a->queries.width / a->keys.width,
+                   .key_size = a->keys.width / a->kv_heads,
+                   .value_size = a->values.width / a->kv_heads,
+                   .padded_value_size = divide_up(a->values.width / a->kv_heads, PANEL) * PANEL};
+    write_cache(a, shape, batch);
+    for (int64_t sequence = 0; sequence < batch->sequences; sequence++) {
+        int64_t first = batch->starts[sequence] * shape.group;
+        int64_t end = batch->starts[sequence + 1] * shape.group;
+        int64_t pieces = divide_up(end - first, TASK_ROWS);
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t task = 0; task < pieces * a->kv_heads; task++) {
+            Context context = {a, shape, batch->block_tables + sequence * batch->table_width, task / pieces};
+            int64_t row = first + task % pieces * TASK_ROWS;
+            attend_rows(&context, batch, row, smaller(TASK_ROWS, end - row));
+        }
+    }
+#pragma omp barrier
+}

@@ -1,0 +1,92 @@
+/* The operations that a model is made of. binding.py mirrors these structs.
+ *
+ * Activations and sums are fp32. Every thread of one OpenMP team calls each operation, which
+ * shares out its own work and ends in a barrier. */
+#pragma once
+
+#include <stdint.h>
+
+#if !defined(__x86_64__)
+#error "These kernels are for x86-64. Tokenlane runs on torch without them."
+#endif
+
+/* Set per function, so that the library loads on any x86-64 CPU and can say "unsupported". */
+#define KERNEL __attribute__((target("avx2,fma,f16c")))
+#define INLINE static inline __attribute__((always_inline)) KERNEL
+
+enum {
+    PANEL = 16,        /* output columns in a panel of weights */
+    BLOCK_TOKENS = 16, /* tokens in a block of the KV cache, whose keys make one panel */
+    MAX_HEAD_SIZE = 512,
+};
+
+typedef enum { BF16, FP16, FP32 } Format;
+
+/* One row per token. */
+typedef struct {
+    float *data;
+    int64_t width, stride;
+} Matrix;
+
+/* The sequences of a step, packed one after another. */
+typedef struct {
+    int64_t tokens, sequences;
+    const int64_t *starts;       /* [sequences + 1] each sequence's first row */
+    const int64_t *positions;    /* [tokens] */
+    const int64_t *slots;        /* [tokens] block * BLOCK_TOKENS + place in the block */
+    const int64_t *block_tables; /* [sequences][table_width] */
+    int64_t table_width;
+} Batch;
+
+typedef struct {
+    Matrix input, output;
+    const void *panels; /* [ceil(output.width / PANEL)][input.width][PANEL] */
+    const float *bias;  /* padded to whole panels, or NULL */
+    int64_t format;
+    int64_t add; /* add to the output instead of replacing it */
+} Linear;
+
+typedef struct {
+    Matrix input, output;
+    const float *weight;
+    int64_t size; /* each run of this many columns is normalized by itself */
+    double epsilon;
+} RmsNorm;
+
+typedef struct {
+    Matrix heads;    /* rotated in place */
+    Matrix cos, sin; /* half a head wide */
+} Rotary;
+
+typedef struct {
+    Matrix gate, up, output;
+} GatedSilu;
+
+typedef struct {
+    Matrix queries, keys, values, output;
+    uint16_t *key_cache;   /* fp16 [blocks][kv_heads][key size][BLOCK_TOKENS] */
+    uint16_t *value_cache; /* fp16 [blocks][kv_heads][BLOCK_TOKENS][value size in whole panels] */
+    const float *sinks;    /* one logit per query head, or NULL */
+    int64_t kv_heads;
+    int64_t window; /* 0: unlimited */
+    double scale;
+    double soft_cap; /* 0: none */
+} Attention;
+
+typedef enum { LINEAR, RMS_NORM, ROTARY, GATED_SILU, ATTENTION } Kind;
+
+typedef struct {
+    int64_t kind;
+    const void *arguments;
+} Operation;
+
+KERNEL void run_linear(const Linear *linear, int64_t tokens);
+KERNEL void run_rms_norm(const RmsNorm *norm, int64_t tokens);
+KERNEL void run_rotary(const Rotary *rotary, int64_t tokens);
+KERNEL void run_gated_silu(const GatedSilu *gated, int64_t tokens);
+KERNEL void run_attention(const Attention *attention, const Batch *batch);
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline float *row_of(Matrix matrix, int64_t row) { return matrix.data + row * matrix.stride; }

@@ -1,0 +1,79 @@
+"""What the server and the worker process say to each other, and how it is framed."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenlane.pipeline.executor import GenerationRequest, Step
+from tokenlane.pipeline.processor import Options
+
+Positive = Annotated[int, Meta(ge=1, le=1 << 20)]
+T = TypeVar("T")
+
+_HEADER_BYTES = 8
+
+
+class LocalOptions(Options, frozen=True, kw_only=True):
+    device: str = "auto"
+    kernels: Literal["auto", "torch"] = "auto"
+    threads: Positive | None = None
+    kv_cache_memory: int | str = "auto"
+    max_batch_tokens: Positive = 512
+    max_sequences: Positive = 128
+    prefix_caching: bool = True
+
+
+class Load(Struct, tag=True, kw_only=True):
+    source: str
+    folder: str
+    context_length: int
+    options: LocalOptions
+
+
+class Submit(Struct, tag=True):
+    id: int
+    request: GenerationRequest
+
+
+class Abort(Struct, tag=True):
+    id: int
+
+
+class Ready(Struct, tag=True):
+    context_length: int  # less than the model's, if the cache cannot hold that much
+    notes: list[str]
+
+
+class LoadFailed(Struct, tag=True):
+    reason: str
+
+
+class Outputs(Struct, tag=True):
+    """Everything that one step produced."""
+
+    steps: list[tuple[int, Step]] = []
+    failures: list[tuple[int, str]] = []
+
+
+def frame(message: Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(_HEADER_BYTES) + body
+
+
+class Unframer(Generic[T]):
+    """Reassembles messages from a stream of bytes."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[T]) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= (
+            end := _HEADER_BYTES + int.from_bytes(self._buffer[:_HEADER_BYTES])
+        ):
+            messages.append(self._decoder.decode(self._buffer[_HEADER_BYTES:end]))
+            del self._buffer[:end]
+        return messages

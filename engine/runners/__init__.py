@@ -1,0 +1,1 @@
+"""The ways to run a model, from the fastest to the most general."""

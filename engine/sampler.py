@@ -1,0 +1,108 @@
+"""Chooses the next token of every sequence in a step."""
+
+from collections.abc import Sequence as Rows
+
+import torch
+from torch import Tensor
+
+from tokenlane.engine.sequence import Sequence
+from tokenlane.pipeline.events import Logprobs, Token
+from tokenlane.pipeline.executor import GenerationRequest
+
+_GREEDY_BELOW = 1e-5
+# Sorting a whole vocabulary takes milliseconds, and filters seldom keep more than this many.
+_CANDIDATES = 128
+
+
+def sample(logits: Tensor, sequences: Rows[Sequence]) -> list[Token | None]:
+    """From fp32 [sequences, vocabulary], which is overwritten. None: no token is possible."""
+    reported = [row for row, s in enumerate(sequences) if s.request.logprobs is not None]
+    raw = logits[reported]
+    for row, sequence in enumerate(sequences):
+        _adjust(logits, row, sequence)
+    peaks, ids = logits.max(dim=-1)
+    sound = peaks.isfinite().tolist()
+    if drawn := [r for r, s in enumerate(sequences) if sound[r] and not _is_greedy(s.request)]:
+        ids[drawn] = _draw(logits[drawn] - peaks[drawn, None], [sequences[row] for row in drawn])
+    tokens = [Token(token_id) for token_id in ids.tolist()]
+    if reported:
+        counts = [sequences[row].request.logprobs or 0 for row in reported]
+        for row, token in zip(reported, score(raw, ids[reported], counts), strict=True):
+            tokens[row] = token
+    return [token if ok else None for token, ok in zip(tokens, sound, strict=True)]
+
+
+def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
+    """Each id with its logprobs under its row of logits."""
+    logprobs = logits.log_softmax(dim=-1)
+    chosen = logprobs.gather(1, ids[:, None])
+    ranks = (logprobs > chosen).sum(dim=-1) + 1
+    top = logprobs.topk(min(max(alternatives), logits.shape[1]))
+    columns = (ids, chosen[:, 0], ranks, top.indices, top.values)
+    return [
+        Token(token_id, Logprobs(logprob, rank, tuple(zip(best, values, strict=True))[:count]))
+        for token_id, logprob, rank, best, values, count in zip(
+            *(column.tolist() for column in columns), alternatives, strict=True
+        )
+    ]
+
+
+def _is_greedy(request: GenerationRequest) -> bool:
+    return request.temperature < _GREEDY_BELOW or request.top_k == 1
+
+
+def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
+    request, counts = sequence.request, sequence.output_counts
+    if request.repetition_penalty != 1:
+        logits, seen = all_logits[row], list(set(sequence.tokens))
+        values, penalty = logits[seen].double(), request.repetition_penalty
+        penalized = torch.where(values > 0, values / penalty, values * penalty)
+        logits[seen] = penalized.clamp(-1e30, 1e30).float()
+    if counts and (request.presence_penalty or request.frequency_penalty):
+        times = all_logits.new_tensor(list(counts.values()))
+        penalties = times * request.frequency_penalty + request.presence_penalty
+        all_logits[row, list(counts)] -= penalties
+    if request.logit_bias:
+        ids, biases = zip(*request.logit_bias, strict=True)
+        all_logits[row, list(ids)] += all_logits.new_tensor(biases)
+    if sequence.generated < request.min_tokens:
+        all_logits[row, list(request.stop_token_ids)] = -torch.inf
+
+
+def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:
+    """Each row uses one number from its own generator, so a seed holds in any batch."""
+    requests = [sequence.request for sequence in sequences]
+    # Relative to the best token, whose logit is 0 and whose weight is therefore 1.
+    weights = logits.div_(logits.new_tensor([[r.temperature] for r in requests])).exp_()
+    if filtered := [i for i, r in enumerate(requests) if r.top_k or r.top_p < 1 or r.min_p]:
+        floors = weights.new_zeros(len(requests), 1)
+        candidates = max(_CANDIDATES, *(requests[row].top_k for row in filtered))
+        floors[filtered] = _floors(weights[filtered], [requests[r] for r in filtered], candidates)
+        weights.masked_fill_(weights < floors, 0)
+    cumulative = weights.cumsum(dim=-1, dtype=torch.float64)
+    # In (0, 1], so that a token without weight is never the first to reach it.
+    shares = cumulative.new_tensor([[1 - sequence.random.random()] for sequence in sequences])
+    return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0]
+
+
+def _floors(weights: Tensor, requests: Rows[GenerationRequest], candidates: int) -> Tensor:
+    """[rows, 1]: the least weight that survives top_k, then top_p, then min_p."""
+    candidates = min(candidates, vocabulary := weights.shape[1])
+    best = weights.topk(candidates).values
+    cumulative = best.cumsum(dim=-1)
+    top_k, top_p, min_p = weights.new_tensor([(r.top_k, r.top_p, r.min_p) for r in requests]).T[
+        :, :, None
+    ]
+    kth = (top_k.long() - 1).clamp(min=0)
+    mass = torch.where(top_k > 0, cumulative.gather(1, kth), weights.sum(dim=-1, keepdim=True))
+    nucleus_end = torch.searchsorted(cumulative, top_p * mass)
+    floors = torch.maximum(
+        best.gather(1, kth) * (top_k > 0),
+        best.gather(1, nucleus_end.clamp(max=candidates - 1)) * (top_p < 1),
+    )
+    if candidates < vocabulary:
+        unsettled = ((nucleus_end == candidates) & (top_p < 1))[:, 0].nonzero()[:, 0].tolist()
+        if unsettled:
+            wider = [requests[row] for row in unsettled]
+            floors[unsettled] = _floors(weights[unsettled], wider, candidates * 16)
+    return torch.maximum(floors, min_p)

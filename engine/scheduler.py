@@ -1,0 +1,128 @@
+"""Chooses the tokens of each step. Prefill and decode draw on one budget."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenlane.engine.batch import Chunk
+from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from tokenlane.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Budget:
+    """The most that one step may hold."""
+
+    tokens: int
+    sequences: int
+    logit_rows: int  # at least `sequences`
+
+
+class Scheduler:
+    """First come, first served. When blocks run out, the newest sequence gives up its own."""
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        budget: Budget,
+        *,
+        prefix_caching: bool = True,
+        whole_prompts: bool = False,
+        on_release: Callable[[int], None] = lambda sequence_id: None,
+    ) -> None:
+        self.pool = pool
+        self.budget = budget
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._prefix_caching = prefix_caching
+        self._whole_prompts = whole_prompts
+        self._on_release = on_release
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._release(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Chunk]:
+        """Only the newest running sequence can be mid-prompt, so decoding is served first."""
+        chunks: list[Chunk] = []
+        tokens, logit_rows = self.budget.tokens, self.budget.logit_rows
+        preemptions = self.preemptions
+        while tokens > 0 and logit_rows > 0:
+            if len(chunks) == len(self.running) and (
+                self.preemptions > preemptions or not self._admit()
+            ):
+                break
+            sequence = self.running[len(chunks)]
+            if not self._grow(sequence):
+                break
+            chunks.append(chunk := self._cut(sequence, tokens, logit_rows))
+            tokens -= chunk.end - chunk.start
+            logit_rows -= chunk.logit_rows
+        return chunks
+
+    def start_over(self) -> None:
+        """After a failed step nothing in the cache can be trusted."""
+        while self.running:
+            self._preempt_newest()
+        self.pool.forget_prefixes()
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.budget.sequences:
+            return False
+        sequence = self.waiting[0]
+        reusable = sequence.first_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
+        hits = self.pool.find(map(sequence.block_key, range(reusable)))
+        # Room for the whole prompt, or a long one could be preempted again and again.
+        if blocks_for(len(sequence.tokens)) - sum(map(self.pool.is_held, hits)) > self.pool.free:
+            return False
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks = hits
+        sequence.computed = len(hits) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """False if the sequence itself had to be preempted."""
+        while len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+            if self.pool.free:
+                sequence.blocks.append(self.pool.take())
+            elif self._preempt_newest() is sequence:
+                return False
+        return True
+
+    def _cut(self, sequence: Sequence, tokens: int, logit_rows: int) -> Chunk:
+        start, first_logit = sequence.computed, sequence.first_logit_position
+        end = len(sequence.tokens)
+        if not self._whole_prompts:
+            end = min(end, start + tokens, first_logit + logit_rows)
+        if self._prefix_caching:
+            # Published before the step runs: attention writes all keys before it reads any, so a
+            # sequence admitted into this same step can already share them.
+            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        sequence.computed = end
+        rows = max(end - first_logit, 0)
+        return Chunk(sequence.id, sequence.tokens, start, end, sequence.blocks, rows)
+
+    def _preempt_newest(self) -> Sequence:
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = 0
+        self._on_release(sequence.id)

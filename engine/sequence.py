@@ -1,0 +1,43 @@
+"""The engine's state for one request."""
+
+import random
+from collections import Counter
+
+from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
+from tokenlane.pipeline.events import Token
+from tokenlane.pipeline.executor import GenerationRequest
+
+
+class Sequence:
+    def __init__(self, sequence_id: int, request: GenerationRequest) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.tokens = list(request.token_ids)
+        self.computed = 0  # how many of them the cache holds
+        self.blocks: list[int] = []
+        self.cached_tokens: int | None = None  # of the prompt, when first admitted
+        self.output_counts: Counter[int] = Counter()
+        self.random = random.Random(request.seed)
+        self.prompt_logprobs = [Token(self.tokens[0])]
+        self._keys: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.token_ids)
+
+    @property
+    def first_logit_position(self) -> int:
+        """The first position whose logits are still needed. No cache can stand in from there on."""
+        if self.request.prompt_logprobs is not None and not self.generated:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        self.output_counts[token_id] += 1
+
+    def block_key(self, index: int) -> bytes:
+        while (known := len(self._keys)) <= index:
+            tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
+            self._keys.append(prefix_key(self._keys[-1] if known else b"", tokens))
+        return self._keys[index]

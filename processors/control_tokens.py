@@ -1,0 +1,83 @@
+"""Which tokens only the template may write, and how a client's text is kept from spelling them."""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.prompt import MarkedText, Span
+
+_TAG = re.compile(r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]")
+_NEVER = "(?!)"
+
+
+def control_tokens(model: ModelInfo) -> dict[str, int]:
+    """The special tokens, and other added tags that the template uses, such as `<tool_call>`."""
+    used = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
+    return {
+        token.content: token_id
+        for token_id, token in model.tokenizer.get_added_tokens_decoder().items()
+        if token.special or token.content in used
+    }
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern that prefers the longest, as the tokenizer does."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NEVER
+
+
+class Guard:
+    """Follows a client's text through a template.
+
+    A secret mark goes after every character that could open a control token, not only after those
+    that do: a template that joins or edits strings could otherwise assemble one. The mark is all
+    digits, so it survives JSON, `repr` and changes of case.
+    """
+
+    def __init__(self, model: ModelInfo) -> None:
+        tokens = control_tokens(model)
+        self._mark = str(10**23 + secrets.randbelow(9 * 10**23))
+        self._tokens = re.compile(f"((?!.{self._mark})(?:{any_of(tokens)}))", re.DOTALL)
+        tags = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
+        # A template may look for these in a message, and they are no tokens anyway.
+        harmless = {tag for tag in tags if not self._tokens.search(tag)}
+        written = {tag for tag in tags if re.search("think|tool.?call", tag, re.IGNORECASE)}
+        self._openers = _openers(tokens, harmless)
+        self._assistant_openers = _openers(tokens, harmless | written)
+
+    def protect(self, value: Any, *, assistant: bool = False) -> Any:
+        """A copy of JSON data with its strings and keys marked.
+
+        A past `assistant` turn keeps the markers that the model itself writes.
+        """
+        if isinstance(value, str):
+            openers = self._assistant_openers if assistant else self._openers
+            return openers.sub(self._marked, value)
+        if isinstance(value, dict):
+            return {self.protect(key): self.protect(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.protect(item) for item in value]
+        return value
+
+    def reveal(self, rendered: str) -> MarkedText:
+        """Removes the marks. Only the control tokens that had none are trusted."""
+        return MarkedText(
+            tuple(
+                Span(piece, trusted=True) if index % 2 else Span(piece.replace(self._mark, ""))
+                for index, piece in enumerate(self._tokens.split(rendered))
+                if piece
+            )
+        )
+
+    def _marked(self, opener: re.Match[str]) -> str:
+        return opener[1] or opener[0] + self._mark
+
+
+def _openers(tokens: Collection[str], kept: Collection[str]) -> re.Pattern[str]:
+    """Matches a kept text as group 1, or else the first character of a possible token."""
+    symbols = {token[0] for token in tokens if not (token[0].isalnum() or token[0].isspace())}
+    # Marking every letter or space would change what templates trim and compare.
+    words = [token for token in tokens if token[0] not in symbols]
+    firsts = [f"{re.escape(word[0])}(?={re.escape(word[1:])})" for word in words]
+    return re.compile("|".join([f"({any_of(kept)})", any_of(symbols), *firsts]))

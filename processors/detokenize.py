@@ -1,0 +1,60 @@
+"""Tokens to text."""
+
+import codecs
+from collections.abc import Iterable
+
+from tokenlane.pipeline.events import Event, FinishReason, Text, Token
+from tokenlane.pipeline.processor import OutputProcessor, OutputStage, OutputStream
+from tokenlane.pipeline.request import Chat, InputRequest
+from tokenlane.pipeline.vocabulary import Vocabulary
+
+
+class Detokenize(OutputProcessor):
+    """Decodes tokens as they come. A character that spans tokens arrives whole."""
+
+    stage = OutputStage.DETOKENIZE
+
+    def open(self, request: InputRequest) -> OutputStream:
+        return _Decoding(self.model.vocabulary, request)
+
+
+class _Decoding(OutputStream):
+    def __init__(self, vocabulary: Vocabulary, request: InputRequest) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = (
+            vocabulary.special_ids if request.output.skip_special_tokens else frozenset()
+        )
+        payload = request.payload
+        self._opening = isinstance(payload, Chat) and not payload.continue_final_message
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # A prompt given as ids may end inside a character, which the reply then completes.
+        self._decoder.decode(b"".join(map(vocabulary.token_bytes, (request.token_ids or [])[-3:])))
+        self._holds_prompt = self._holding()
+        self._tokens: list[Token] = []
+
+    def feed(self, event: Event) -> Iterable[Event]:
+        if not isinstance(event, Token):
+            return (event,)
+        self._tokens.append(event)
+        text = "" if event.id in self._skipped else self._decode(event.id)
+        return () if not text and self._holding() else (self._emit(text),)
+
+    def flush(self, reason: FinishReason) -> Iterable[Event]:
+        text = "" if self._holds_prompt else self._decoder.decode(b"", final=True)
+        return (self._emit(text),) if text or self._tokens else ()
+
+    def _decode(self, token_id: int) -> str:
+        spell = self._vocabulary.opening_bytes if self._opening else self._vocabulary.token_bytes
+        data, self._opening = spell(token_id), False
+        if self._holds_prompt and data:
+            self._holds_prompt = False
+            if data[0] & 0xC0 != 0x80:  # The model left the prompt's character unfinished.
+                self._decoder.reset()
+        return self._decoder.decode(data)
+
+    def _holding(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def _emit(self, text: str) -> Text:
+        tokens, self._tokens = tuple(self._tokens), []
+        return Text(text, tokens)

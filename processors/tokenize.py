@@ -1,0 +1,98 @@
+"""The tokenize step."""
+
+import re
+import secrets
+
+from tokenizers import AddedToken, Tokenizer
+
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
+from tokenlane.pipeline.prompt import MarkedText
+from tokenlane.pipeline.request import Completion, InputRequest
+from tokenlane.processors.control_tokens import any_of, control_tokens
+
+
+class Tokenize(InputProcessor):
+    """Encodes the prompt. A chat gets no BOS but its template's; a raw prompt gets the usual one."""
+
+    stage = InputStage.TOKENIZE
+
+    def __init__(self, options: Options, model: ModelInfo) -> None:
+        super().__init__(options, model)
+        self._ids = control_tokens(model)
+        self._control_ids = frozenset(self._ids.values())
+        self._pattern = re.compile(any_of(self._ids))
+        self._strict = _StrictEncoder(model.tokenizer, self._ids)
+
+    def process(self, request: InputRequest) -> None:
+        prompt = request.prompt
+        if prompt is None:  # It came as ids.
+            return
+        add_special = isinstance(request.payload, Completion) and request.payload.add_special_tokens
+        ids = _encode(self.model.tokenizer, str(prompt), add_special)
+        if not all(span.trusted for span in prompt.spans) and not self._only_trusted(prompt, ids):
+            ids = self._strict.encode(prompt, self._pattern)
+        request.token_ids = ids
+
+    def _only_trusted(self, prompt: MarkedText, ids: list[int]) -> bool:
+        """Judged by the ids, since a normalizer can make a control token out of other text."""
+        return [token_id for token_id in ids if token_id in self._control_ids] == [
+            self._ids[token]
+            for span in prompt.spans
+            if span.trusted
+            for token in self._pattern.findall(span.text)
+        ]
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    # Unlike `encode`, this releases the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+        0
+    ].ids
+    return ids
+
+
+class _StrictEncoder:
+    """A twin of the tokenizer that knows the control tokens only under secret names.
+
+    The whole prompt is still encoded at once, so text around a typed marker merges as usual.
+    """
+
+    def __init__(self, original: Tokenizer, control_ids: dict[str, int]) -> None:
+        self._twin = twin = Tokenizer(original.model)  # The vocabulary is shared, not copied.
+        if original.normalizer:
+            twin.normalizer = original.normalizer
+        if original.pre_tokenizer:
+            twin.pre_tokenizer = original.pre_tokenizer
+        secret = secrets.token_hex(8)
+        self._aliases = {text: f"<{secret}-{number}>" for text, number in control_ids.items()}
+        added = original.get_added_tokens_decoder()
+        renamed = {
+            token_id: AddedToken(
+                self._aliases.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in added.items()
+        }
+        twin.add_tokens(list(renamed.values()))
+        self._real_ids = {twin.token_to_id(t.content): [real] for real, t in renamed.items()}
+        # A vocabulary that lists a control token among its pieces can reach it from plain text.
+        unknown = getattr(original.model, "unk_token", None)
+        for text, token_id in control_ids.items():
+            if original.model.token_to_id(text) == token_id and text not in (unknown, "<unk>"):
+                spelled = [piece.id for letter in text for piece in twin.model.tokenize(letter)]
+                self._real_ids[token_id] = spelled
+
+    def encode(self, prompt: MarkedText, control: re.Pattern[str]) -> list[int]:
+        text = "".join(
+            control.sub(lambda token: self._aliases[token[0]], span.text)
+            if span.trusted
+            else span.text
+            for span in prompt.spans
+        )
+        return [
+            real for own in _encode(self._twin, text) for real in self._real_ids.get(own, (own,))
+        ]

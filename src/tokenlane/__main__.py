@@ -1,0 +1,5 @@
+import sys
+
+from tokenlane.cli import main
+
+sys.exit(main())

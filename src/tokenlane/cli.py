@@ -1,0 +1,56 @@
+"""The `tokenlane` command."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from tokenlane.pipeline.errors import ConfigError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    # Requests have threads of their own. In the tokenizer's pool, huge ones would block the rest.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        # Imported on demand, so that --help is instant.
+        status: int = import_module(f"tokenlane.commands.{options.command}").run(options)
+    except ConfigError as error:
+        print(f"tokenlane: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenlane", description="An OpenAI-compatible LLM server.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tokenlane')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
+        command.add_argument("-c", "--config", type=Path, metavar="FILE", help="deployment YAML")
+        command.add_argument(
+            "--chat-template", type=Path, metavar="FILE", help="replaces the model's own template"
+        )
+        return command
+
+    serve = add("serve", "Serve models over HTTP.")
+    serve.add_argument("--host", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, help="default: 8000; 0 takes any free one")
+    check = add("check", "Validate a deployment and print its chains. Loads no weights.")
+    check.add_argument("--json", action="store_true", help="print JSON")
+    add("render", "Read a Chat Completions body a line, and write its prompt and token ids.")
+    return parser

@@ -1,0 +1,43 @@
+"""tokenlane check"""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from tokenlane.deployment import load_deployment
+from tokenlane.pipeline.served import ServedModel
+from tokenlane.wiring import build_models
+
+
+def run(options: Namespace) -> int:
+    deployment = load_deployment(options.config, options.model, options.chat_template)
+    reports = [_report(model) for model in build_models(deployment)]
+    if options.json:
+        print(json.dumps({"models": reports}, indent=2, ensure_ascii=False))
+    else:
+        print("\n\n".join(map(_as_text, reports)))
+    return 0
+
+
+def _report(model: ServedModel) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "source": model.info.source,
+        "context_length": model.info.context_length,
+        "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
+        "output": [name for name, _ in model.output.steps],
+        "tool_format": None,
+        "reasoning_format": None,
+        "notes": model.notes(),
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    rows = [
+        ("source", report["source"]),
+        ("context", f"{report['context_length']} tokens"),
+        *((kind, " → ".join(steps)) for kind, steps in report["input"].items()),
+        ("output", " → ".join(report["output"])),
+        *(("note", note) for note in report["notes"]),
+    ]
+    return "\n".join([report["name"], *(f"  {label:<12}{value}" for label, value in rows)])

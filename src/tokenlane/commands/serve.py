@@ -1,0 +1,91 @@
+"""tokenlane serve"""
+
+import asyncio
+import gc
+import json
+import shlex
+import signal
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+import uvicorn
+import uvloop
+
+from tokenlane.apis.app import create_app
+from tokenlane.deployment import load_deployment
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.served import ServedModel
+from tokenlane.wiring import build_models
+
+_DRAIN_SECONDS = 5
+
+
+def run(options: Namespace) -> int:
+    deployment = load_deployment(options.config, options.model, options.chat_template)
+    host = options.host or deployment.server.host
+    port = deployment.server.port if options.port is None else options.port
+    # Bound first, so that a taken port shows before minutes of loading.
+    with _bind(host, port) as listener:
+        _say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
+        uvloop.run(_serve(build_models(deployment), listener))
+    return 0
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ConfigError(f"cannot listen on {host} port {port}: {cause}") from None
+    return listener
+
+
+async def _serve(models: Sequence[ServedModel], listener: socket.socket) -> None:
+    # uvicorn takes these signals while it runs, and raises them again once it has drained.
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+    try:
+        async with AsyncExitStack() as running:
+            for model in models:
+                _say(f"Loading {model.name}")
+                running.push_async_callback(model.executor.stop)
+                await model.executor.start()
+                for note in model.notes():
+                    _say(f"  {note}")
+            config = uvicorn.Config(
+                create_app(models),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
+            )
+            listener.listen(config.backlog)
+            gc.freeze()  # Or each full collection would stall streams to walk the imports.
+            _say(_greeting(models[0], listener))
+            await uvicorn.Server(config).serve([listener])
+    except asyncio.CancelledError:
+        _say("Stopped.")
+
+
+def _greeting(model: ServedModel, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    base = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
+    if model.info.chat_templates:
+        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    data = shlex.quote(json.dumps({"model": model.name, **body}))
+    return (
+        f"Tokenlane is ready at {base}. Try:\n"
+        f"  curl {base}/{route} -H 'Content-Type: application/json' \\\n    -d {data}"
+    )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

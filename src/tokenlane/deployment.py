@@ -1,0 +1,82 @@
+"""The deployment YAML."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import yaml
+from msgspec import Meta, field
+from msgspec.structs import replace
+
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.processor import Options
+
+Name = Annotated[str, Meta(min_length=1)]
+# A step is a name, or a mapping from one name to its options.
+Chain = list[str | Annotated[dict[str, dict[str, Any] | None], Meta(min_length=1, max_length=1)]]
+
+
+class ServerConfig(Options, frozen=True):
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+
+
+class InputChains(Options, frozen=True):
+    chat: Chain | None = None
+    completion: Chain | None = None
+
+
+class ModelConfig(Options, frozen=True):
+    source: Name
+    name: Name | None = None
+    chat_template: Name | None = None  # a file
+    context_length: Annotated[int, Meta(ge=2)] | None = None
+    executor: dict[str, Any] = {}
+    input: InputChains = field(default_factory=InputChains)
+    output: Chain | None = None
+
+
+class Deployment(Options, frozen=True):
+    server: ServerConfig = field(default_factory=ServerConfig)
+    models: list[ModelConfig] = []
+
+
+def load_deployment(file: Path | None, model: str | None, chat_template: Path | None) -> Deployment:
+    """The file, with the command line on top. Every model in the result has a name."""
+    deployment = Deployment() if file is None else _read(file)
+    models = deployment.models
+    if model is not None:
+        listed = [entry for entry in models if model in (entry.name, entry.source)]
+        if models and not listed:
+            raise ConfigError(f"{file} lists its own models, and `{model}` is not among them")
+        models = listed or [ModelConfig(source=model, name=model)]
+    if not models:
+        raise ConfigError("name a MODEL, or give a deployment file that lists `models` with -c")
+    if chat_template is not None:
+        models = [replace(entry, chat_template=str(chat_template)) for entry in models]
+    return replace(deployment, models=models)
+
+
+def _read(file: Path) -> Deployment:
+    try:
+        deployment = msgspec.convert(yaml.safe_load(file.read_bytes()) or {}, Deployment)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{file}: {error}") from None
+    models = [_anchor(entry, file.parent) for entry in deployment.models]
+    names = [entry.name for entry in models]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ConfigError(f"{file}: two models are called `{repeated}`; give each its own `name`")
+    return replace(deployment, models=models)
+
+
+def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:
+    """Paths in a file are relative to that file."""
+    folder = base / Path(entry.source).expanduser()
+    return replace(
+        entry,
+        name=entry.name or entry.source,
+        source=str(folder) if folder.is_dir() else entry.source,
+        chat_template=entry.chat_template and str(base / Path(entry.chat_template).expanduser()),
+    )

@@ -1,0 +1,103 @@
+"""Reads a model's configuration, tokenizer and templates. Never its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.model import ModelInfo, SamplingDefaults
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
+
+
+def load_model_info(
+    source: str, chat_template: str | None = None, context_length: int | None = None
+) -> ModelInfo:
+    template = None if chat_template is None else _read_template(Path(chat_template))
+    folder = _locate(source)
+    # transformers amends some tokenizer.json files as it loads them, so only it gives its ids.
+    from transformers import AutoConfig, AutoTokenizer
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = wrapper.backend_tokenizer
+        generation = _read_json(folder / "generation_config.json")
+        defaults = _sampling_defaults(generation)
+        templates = template or wrapper.chat_template or _legacy_template(folder) or {}
+    except Exception as error:
+        raise ConfigError(f"cannot read the model `{source}`: {_first_line(error)}") from error
+    if tokenizer.get_vocab_size(with_added_tokens=False) <= len(wrapper.all_special_ids):
+        # With no files to go by, transformers makes up an empty tokenizer.
+        raise ConfigError(f"the model `{source}` has no tokenizer files")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+    ends = [*(ends if isinstance(ends, list) else [ends]), wrapper.eos_token_id]
+    return ModelInfo(
+        source=source,
+        folder=folder,
+        context_length=_context_length(config, context_length),
+        vocab_size=config.vocab_size,
+        tokenizer=tokenizer,
+        special_tokens=wrapper.special_tokens_map,
+        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
+        end_token_ids=frozenset(i for i in ends if i is not None and 0 <= i < config.vocab_size),
+        sampling_defaults=defaults,
+    )
+
+
+def _locate(source: str) -> Path:
+    folder = Path(source)
+    if not folder.is_dir():
+        try:
+            folder = Path(snapshot_download(source, allow_patterns=_SMALL_FILES))
+        except HFValidationError:
+            raise ConfigError(f"`{source}` is neither a folder nor a hub id") from None
+        except Exception as error:
+            raise ConfigError(
+                f"`{source}` is not a folder, and the hub does not give it: {_first_line(error)}"
+            ) from error
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
+    return folder
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read the chat template {file}: {error}") from None
+
+
+def _legacy_template(folder: Path) -> Any:
+    return _read_json(folder / "chat_template.json").get("chat_template")
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> SamplingDefaults:
+    given = {name: value for name, value in generation.items() if value is not None}
+    if given.get("do_sample") is False:
+        given["temperature"] = 0.0
+    return msgspec.convert(given, SamplingDefaults, strict=False)
+
+
+def _context_length(config: Any, wanted: int | None) -> int:
+    limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
+    limit: int | None = next((value for value in limits if value and value > 0), None)
+    if wanted and limit and wanted > limit:
+        raise ConfigError(f"`context_length` is {wanted}, but the model's own is {limit}")
+    return wanted or limit or _ASSUMED_CONTEXT
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
