@@ -11,6 +11,7 @@ from tokenlane.engine.batch import Chunk
 from tokenlane.engine.runners.base import Runner
 from tokenlane.engine.runners.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.runners.rope import switch_length
+from tokenlane.pipeline.errors import ConfigError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -36,8 +37,10 @@ class OwnCacheRunner(Runner):
         self._switch_length = switch_length(self._config)
         self._caches: dict[int, dict[str, Any]] = {}
         self._use_cache = True
-        if not self._cache_is_exact():
+        if not self._steps_are_exact():
             self._use_cache = False
+            if not self._steps_are_exact():
+                raise ConfigError("not a causal language model: its tokens see later ones")
             self.description = "transformers with no cache, since the model's own is not exact"
 
     @property
@@ -79,7 +82,7 @@ class OwnCacheRunner(Runner):
         logits: Tensor = output.logits[0, -chunk.logit_rows :]
         return logits
 
-    def _cache_is_exact(self) -> bool:
+    def _steps_are_exact(self) -> bool:
         tokens, prompt = probe_tokens(self._config), PROBE_TOKENS - 3
         chunks = [Chunk(0, tokens, 0, prompt, (), 1)]
         chunks += [

@@ -1,12 +1,21 @@
 """Renders a chat template with minijinja, to the text that transformers would give."""
 
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import datetime
 from typing import Any, NoReturn
 
+import jinja2
 import minijinja
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenlane.processors.templates.translator import Untranslatable, translate
+
+# Some real templates are quadratic in the number of messages. This lasts a few seconds.
+_FUEL = 100_000_000
 
 
 class TemplateError(Exception):
@@ -17,29 +26,105 @@ class Template:
     """Compiled once; `render` may be called from several threads."""
 
     def __init__(self, source: str) -> None:
-        self._environment = minijinja.Environment(
-            trim_blocks=True, lstrip_blocks=True, debug=False, fuel=10_000_000
+        self.source = source
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
-        self._environment.add_global("raise_exception", _raise)
-        self._environment.add_global("strftime_now", lambda f: datetime.now().strftime(f))
-        self._environment.add_filter("tojson", _tojson)
-        source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
-        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
+        jinja.filters["tojson"] = _tojson
+        self._environment = minijinja.Environment(
+            debug=False,  # It would put the conversation into error messages.
+            fuel=_FUEL,
+            globals={
+                "raise_exception": _raise,
+                "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+                "_python": _Python(jinja),
+                "_undefined": _Box(jinja2.Undefined()),
+                "_float": lambda text: _Box(float(text)),
+            },
+        )
         try:
-            self._environment.add_template("chat", source)
-        except minijinja.TemplateError as error:
+            tree = jinja.parse(source)
+            self._environment.add_template("template", translate(tree))
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(f"line {error.lineno}: {error.message}") from None
+        except (Untranslatable, minijinja.TemplateError) as error:
             raise TemplateError(str(error)) from None
+        self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
+        # As in transformers, these fail only the conversations that reach them.
+        self.unknown = [
+            f"line {use.lineno}: there is no {kind.__name__.lower()} `{use.name}`"
+            for kind, known in ((nodes.Filter, jinja.filters), (nodes.Test, jinja.tests))
+            for use in tree.find_all(kind)
+            if use.name not in known
+        ]
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        wanted = {name: value for name, value in variables.items() if name in self.variables}
         try:
-            return self._environment.render_template("chat", **variables)
-        except minijinja.TemplateError as error:
+            return self._environment.render_template("template", **wanted)
+        except (TemplateError, RecursionError):
+            raise
+        except Exception as error:
             raise TemplateError(str(error)) from None
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training. Here it only makes a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.With([nodes.Name("_", "store")], [nodes.Const(None)], body).set_lineno(line)
+
+
+class _Box:
+    """Carries a value through minijinja unconverted."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+
+class _Python:
+    """Does one operation for a translated template, inside Jinja2's sandbox."""
+
+    def __init__(self, jinja: ImmutableSandboxedEnvironment) -> None:
+        self._jinja = jinja
+        self._context = jinja.from_string("").new_context()
+
+    def __call__(self, kind: str, name: str, /, *operands: Any, **options: Any) -> list[Any]:
+        jinja, context = self._jinja, self._context
+        value, *rest = (x._value if type(x) is _Box else x for x in operands)
+        options = {key: x._value if type(x) is _Box else x for key, x in options.items()}
+        if kind == "filter":
+            result = jinja.call_filter(name, value, rest, options, context)
+        elif kind == "test":
+            result = jinja.call_test(name, value, rest, options, context)
+        elif kind == "method":
+            result = jinja.call(context, jinja.getattr(value, name), *rest, **options)
+        elif kind == "attribute":
+            result = jinja.getattr(value, name)
+        else:
+            result = value % rest[0]
+        if isinstance(result, jinja2.Undefined):
+            return []
+        lazy = isinstance(result, Iterator | ItemsView | KeysView | ValuesView)
+        return [list(result) if lazy else result]
 
 
 def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """transformers' version: Python's own, with no HTML escapes."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -1,0 +1,219 @@
+"""Rewrites a Jinja2 template as a minijinja one that means the same.
+
+Chat templates are written against Jinja2 and Python. minijinja differs in dozens of small ways:
+whitespace rules, missing string methods, other filters, the printing of floats. So Jinja2's own
+parser reads the source, minijinja runs the control flow under its fuel limit, and whatever could
+differ becomes a call to `_python`, which does it the way Jinja2 would.
+"""
+
+import json
+from collections.abc import Iterable
+
+from jinja2 import nodes
+
+_NATIVE_FILTERS = ("default", "d", "length", "count")
+_NATIVE_TESTS = ("defined", "undefined", "none", "string", "true", "false")
+_COMPARISONS = {
+    **{"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<="},
+    **{"in": "in", "notin": "not in"},
+}
+
+
+class Untranslatable(Exception):
+    def __init__(self, construct: str, line: int) -> None:
+        super().__init__(f"line {line}: {construct} is not supported")
+
+
+def translate(template: nodes.Template) -> str:
+    writer = _Writer()
+    writer.block(template.body)
+    return "".join(writer.pieces)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._line = 1
+
+    def block(self, body: Iterable[nodes.Node]) -> None:
+        for node in body:
+            self._statement(node)
+
+    def _tag(self, text: str, body: Iterable[nodes.Node] = ()) -> None:
+        self.pieces.append(f"{{% {text} %}}")
+        self.block(body)
+
+    def _keep_line(self, node: nodes.Node) -> None:
+        """So that minijinja's errors point into the original."""
+        if node.lineno > self._line:
+            self.pieces.append("{#" + "\n" * (node.lineno - self._line) + "#}")
+            self._line = node.lineno
+
+    def _statement(self, node: nodes.Node) -> None:
+        self._keep_line(node)
+        match node:
+            case nodes.Output():
+                for child in node.nodes:
+                    self._keep_line(child)
+                    self.pieces.append(f"{{{{ {_text(child)} }}}}")
+            case nodes.If():
+                self._tag(f"if {_value(node.test)}", node.body)
+                for branch in node.elif_:
+                    self._keep_line(branch)
+                    self._tag(f"elif {_value(branch.test)}", branch.body)
+                self._tag("else", node.else_)
+                self._tag("endif")
+            case nodes.For():
+                only = f" if {_value(node.test)}" if node.test else ""
+                recursive = " recursive" if node.recursive else ""
+                head = f"for {_target(node.target)} in {_value(node.iter)}{only}{recursive}"
+                self._tag(head, node.body)
+                if node.else_:
+                    self._tag("else", node.else_)
+                self._tag("endfor")
+            case nodes.Assign():
+                self._tag(f"set {_target(node.target)} = {_value(node.node)}")
+            case nodes.AssignBlock() | nodes.FilterBlock():
+                self._tag("set _block", node.body)
+                self._tag("endset")
+                result = _value(node.filter) if node.filter else "_block"
+                if isinstance(node, nodes.AssignBlock):
+                    self._tag(f"set {_target(node.target)} = {result}")
+                else:
+                    self.pieces.append(f"{{{{ {result} }}}}")
+            case nodes.Macro():
+                self._tag(f"macro {node.name}({_parameters(node)})", node.body)
+                self._tag("endmacro")
+            case nodes.CallBlock():
+                self._tag(f"call({_parameters(node)}) {_value(node.call)}", node.body)
+                self._tag("endcall")
+            case nodes.With():
+                pairs = zip(node.targets, node.values, strict=True)
+                names = ", ".join(f"{_target(name)} = {_value(value)}" for name, value in pairs)
+                self._tag(f"with {names}", node.body)
+                self._tag("endwith")
+            case nodes.Break() | nodes.Continue():
+                self._tag(type(node).__name__.lower())
+            case _:
+                raise Untranslatable(f"`{{% {type(node).__name__.lower()} %}}`", node.lineno)
+
+
+def _target(node: nodes.Node) -> str:
+    match node:
+        case nodes.NSRef():
+            return f"{node.name}.{node.attr}"
+        case nodes.Tuple():
+            return "(" + "".join(f"{_target(item)}, " for item in node.items) + ")"
+    return _value(node)
+
+
+def _parameters(node: nodes.Macro | nodes.CallBlock) -> str:
+    for name in node.find_all(nodes.Name):
+        if name.name in ("varargs", "kwargs") and name.name not in (a.name for a in node.args):
+            raise Untranslatable(f"`{name.name}` in a macro", name.lineno)
+    defaults = [""] * (len(node.args) - len(node.defaults))
+    defaults += [f"={_value(default)}" for default in node.defaults]
+    return ", ".join(a.name + default for a, default in zip(node.args, defaults, strict=True))
+
+
+def _value(node: nodes.Node | None) -> str:
+    match node:
+        case None:  # the input of a block's filter
+            return "_block"
+        case nodes.Name():
+            return node.name
+        case nodes.TemplateData():
+            return _literal(node.data)
+        case nodes.Const():
+            return _literal(node.value)
+        case nodes.List():
+            return "[" + ", ".join(map(_value, node.items)) + "]"
+        case nodes.Tuple():
+            return "(" + "".join(f"{_value(item)}, " for item in node.items) + ")"
+        case nodes.Dict():
+            return "{" + ", ".join(f"{_value(p.key)}: {_value(p.value)}" for p in node.items) + " }"
+        case nodes.Getattr() if hasattr(dict, node.attr):  # In Jinja2 the method wins over a key.
+            return _python("attribute", node.attr, [node.node])
+        case nodes.Getattr():
+            return f"({_value(node.node)}).{node.attr}"
+        case nodes.Getitem():
+            return f"({_value(node.node)})[{_value(node.arg)}]"
+        case nodes.Slice():
+            return ":".join(_value(x) if x else "" for x in (node.start, node.stop, node.step))
+        case nodes.Mod():
+            return _python("modulo", "", [node.left, node.right])
+        case nodes.BinExpr():
+            return f"({_value(node.left)} {node.operator} {_value(node.right)})"
+        case nodes.Pos():
+            return _value(node.node)
+        case nodes.UnaryExpr():
+            return f"({node.operator} ({_value(node.node)}))"
+        case nodes.Concat():
+            return "(" + " ~ ".join(map(_text, node.nodes)) + ")"
+        case nodes.Compare():
+            rest = "".join(f" {_COMPARISONS[each.op]} {_value(each.expr)}" for each in node.ops)
+            return f"({_value(node.expr)}{rest})"
+        case nodes.CondExpr():
+            otherwise = f" else {_value(node.expr2)}" if node.expr2 else ""
+            return f"({_value(node.expr1)} if {_value(node.test)}{otherwise})"
+        case nodes.Filter() if node.name in _NATIVE_FILTERS and not node.kwargs:
+            return f"(({_value(node.node)})|{node.name}({_arguments(node)}))"
+        case nodes.Test() if node.name in _NATIVE_TESTS:
+            return f"(({_value(node.node)}) is {node.name})"
+        case nodes.Filter() | nodes.Test():
+            return _python(type(node).__name__.lower(), node.name, [node.node], node)
+        case nodes.Call(node=nodes.Getattr() as method) if _value(method.node) != "loop":
+            return _python("method", method.attr, [method.node], node)
+        case nodes.Call():
+            return f"{_value(node.node)}({_arguments(node)})"
+    raise Untranslatable(f"the expression `{type(node).__name__}`", node.lineno)
+
+
+def _literal(value: object) -> str:
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _text(node: nodes.Node) -> str:
+    if _is_lookup(node):
+        value = _value(node)
+        return f"({value} if {value} is string else {_python('filter', 'string', [node])})"
+    return _value(node)
+
+
+def _is_lookup(node: nodes.Node | None) -> bool:
+    """Such an expression is cheap enough to evaluate twice."""
+    while isinstance(node, nodes.Getattr | nodes.Getitem):
+        node = node.node
+    return isinstance(node, nodes.Name)
+
+
+def _for_python(node: nodes.Node | None) -> str:
+    """Left alone, undefined would arrive in Python as None, and 1.0 as 1."""
+    value = _value(node)
+    kept = f"({value})|default(_undefined)"
+    if _is_lookup(node) or (isinstance(node, nodes.Const) and isinstance(node.value, float)):
+        return f"(_float({value}|string) if {value} is float else {kept})"
+    return kept
+
+
+def _arguments(call: nodes.Call | nodes.Filter | nodes.Test, *, python: bool = False) -> str:
+    write = _for_python if python else _value
+    return ", ".join(
+        [
+            *map(write, call.args),
+            *([f"*{_value(call.dyn_args)}"] if call.dyn_args else []),
+            *(f"{keyword.key}={write(keyword.value)}" for keyword in call.kwargs),
+            *([f"**{_value(call.dyn_kwargs)}"] if call.dyn_kwargs else []),
+        ]
+    )
+
+
+def _python(
+    kind: str,
+    name: str,
+    operands: Iterable[nodes.Node | None],
+    call: nodes.Call | nodes.Filter | nodes.Test | None = None,
+) -> str:
+    """The result comes back in a list, which is empty for undefined."""
+    rest = _arguments(call, python=True) if call else ""
+    return f'_python("{kind}", "{name}", {", ".join(map(_for_python, operands))}, {rest})[0]'

@@ -1,0 +1,139 @@
+"""The model loop over a fake model whose output depends on all that its cache holds."""
+
+import random
+import zlib
+
+import pytest
+import torch
+from support.engines import generate, request
+
+from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
+from tokenlane.engine.core import Engine
+from tokenlane.engine.scheduler import Budget, Scheduler
+
+VOCABULARY = 50
+CRASH, NOT_A_NUMBER = 48, 49
+
+
+def follower(history):
+    return zlib.crc32(bytes(history)) % 40
+
+
+def continuation(prompt, length):
+    history = list(prompt)
+    for _ in range(length):
+        history.append(follower(history))
+    return history[len(prompt) :]
+
+
+class FakeModel:
+    def __init__(self):
+        self.cache, self.steps = {}, []
+
+    def forward(self, chunks):
+        self.steps.append([(chunk.sequence_id, chunk.end - chunk.start) for chunk in chunks])
+        if any(CRASH in chunk.history[: chunk.end] for chunk in chunks):
+            raise RuntimeError("crash")
+        for chunk in chunks:
+            for position in range(chunk.start, chunk.end):
+                self.cache[self.slot(chunk, position)] = chunk.history[position]
+        rows = [torch.zeros(0, VOCABULARY)]
+        for chunk in chunks:
+            seen = [self.cache[self.slot(chunk, position)] for position in range(chunk.end)]
+            for end in range(chunk.end - chunk.logit_rows + 1, chunk.end + 1):
+                rows.append(torch.zeros(1, VOCABULARY))
+                rows[-1][0, follower(seen[:end])] = torch.nan if NOT_A_NUMBER in seen else 9
+        return torch.cat(rows)
+
+    @staticmethod
+    def slot(chunk, position):
+        return chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+
+def make_engine(blocks=100, tokens=32, sequences=8, **options):
+    budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=8)
+    return Engine(FakeModel(), Scheduler(BlockPool(blocks), budget, **options))
+
+
+def test_a_long_prompt_is_cut_so_that_others_keep_decoding():
+    engine = make_engine()
+    generate(engine, [request([1], 6), request([2] * 70, 1)], stagger=1)
+    assert engine.runner.steps[1:4] == [[(0, 1), (1, 31)], [(0, 1), (1, 31)], [(0, 1), (1, 8)]]
+
+
+def test_choices_of_one_prompt_compute_it_once():
+    engine = make_engine(tokens=100)
+    results = generate(engine, [request(range(35))] * 3)
+    assert engine.runner.steps[0] == [(0, 35), (1, 3), (2, 3)]
+    assert [result.steps[0].cached_tokens for result in results] == [0, 32, 32]
+
+
+def test_a_fully_cached_prompt_still_computes_its_last_block():
+    first, second = generate(make_engine(), [request(range(32))] * 2, stagger=20)
+    assert (second.steps[0].cached_tokens, second.ids) == (16, first.ids)
+
+
+def test_prefix_caching_can_be_turned_off():
+    results = generate(make_engine(prefix_caching=False), [request(range(40))] * 2, stagger=20)
+    assert results[1].steps[0].cached_tokens == 0
+
+
+def test_an_abort_frees_blocks_at_once_running_or_queued():
+    engine = make_engine(sequences=1)
+    engine.add(0, request([1] * 20, 100))
+    engine.add(1, request([2] * 20, 100))
+    engine.step()
+    assert engine.scheduler.pool.free == 98
+    for sequence_id in (1, 0, 0):
+        engine.remove(sequence_id)
+    assert (engine.scheduler.pool.free, engine.busy) == (100, False)
+
+
+def test_stop_tokens_and_limits():
+    expected = continuation([1], 3)
+    stopped, cut, scored = generate(
+        make_engine(),
+        [
+            request([1], 3, stop_token_ids=frozenset(expected[2:])),
+            request([1], 3),
+            request([1, 2], 0, prompt_logprobs=1),
+        ],
+    )
+    assert (stopped.ids, stopped.steps[-1].finish_reason) == (expected, "stop")
+    assert (cut.ids, cut.steps[-1].finish_reason) == (expected, "length")
+    assert (scored.ids, len(scored.steps[0].prompt_logprobs)) == ([], 2)
+
+
+@pytest.mark.parametrize("poison", [CRASH, NOT_A_NUMBER])
+def test_one_bad_sequence_fails_alone(poison):
+    engine = make_engine()
+    prompts = [[1] * 20, [2] * 40 + [poison], [2] * 40, [3]]
+    results = generate(engine, [request(prompt, 20) for prompt in prompts])
+    assert results.pop(1).failure
+    for result in results:
+        assert result.ids == continuation(result.request.token_ids, 20)
+    assert engine.scheduler.pool.free == 100
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_load_gives_the_same_tokens_and_returns_every_block(seed):
+    rng = random.Random(seed)
+    blocks, budget = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
+    engine = make_engine(blocks=blocks, tokens=budget, sequences=rng.randint(1, 8))
+    stems = [rng.choices(range(40), k=60) for _ in range(2)]
+    requests = [
+        request(
+            rng.choice(stems)[: rng.randint(1, 60)] + rng.choices(range(40), k=rng.randint(0, 9)),
+            rng.randint(1, 40),
+            prompt_logprobs=rng.choice([None, None, 1]),
+        )
+        for _ in range(12)
+    ]
+    for result in generate(engine, requests, stagger=rng.randint(0, 3)):
+        prompt = result.request.token_ids
+        assert result.ids == continuation(prompt, result.request.max_tokens)
+        if result.request.prompt_logprobs:
+            best = [token.logprobs.top[0][0] for token in result.steps[0].prompt_logprobs[1:]]
+            assert best == [follower(prompt[:end]) for end in range(1, len(prompt))]
+    assert engine.scheduler.pool.free == blocks
+    assert max(sum(size for _, size in step) for step in engine.runner.steps) <= budget
