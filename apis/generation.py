@@ -75,7 +75,7 @@ class GenerationBody(Struct, kw_only=True):
     response_format: dict[str, Any] = {}
 
     def reply_id(self, prefix: str) -> str:
-        given = self.rid[0] if self.rid and isinstance(self.rid, list) else self.rid
+        given = next(iter(self.rid), None) if isinstance(self.rid, list) else self.rid
         return given or f"{prefix}-{secrets.token_hex(12)}"
 
     def sampling(self, *, logprobs: int | None, allow_no_tokens: bool = False) -> Sampling:

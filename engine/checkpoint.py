@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from huggingface_hub import snapshot_download
@@ -43,7 +44,7 @@ class Checkpoint:
                 self._files |= dict.fromkeys(file.keys(), folder / name)
         self.names = self._files.keys()
         self._unread = set(self.names)
-        self._progress: tqdm[None] | None = None
+        self._progress: tqdm[NoReturn] | None = None
 
     def read(self, *names: str) -> torch.Tensor:
         """The tensors, joined along their first dimension. May map the file: copy it to keep it."""

@@ -54,10 +54,15 @@ class InputChain:
 
 class OutputChain:
     def __init__(self, specs: Sequence[StepSpec], model: ModelInfo) -> None:
-        self.steps: list[tuple[str, OutputProcessor]] = []
-        for name, options in specs:
-            processor = registry.find(registry.PROCESSORS, name, OutputProcessor)
-            self.steps.append((name, registry.build(name, processor, options, model)))
+        types = [registry.find(registry.PROCESSORS, name, OutputProcessor) for name, _ in specs]
+        for (name, options), processor in zip(specs, types, strict=True):
+            with registry.blaming(f"`{name}`"):
+                model = processor.refine(registry.read_options(processor, options), model)
+        self.model = model  # The input chains are built on this, to agree about the formats.
+        self.steps: list[tuple[str, OutputProcessor]] = [
+            (name, registry.build(name, processor, options, model))
+            for (name, options), processor in zip(specs, types, strict=True)
+        ]
         _check_stages(
             [(name, processor.stage) for name, processor in self.steps],
             required={OutputStage.DETOKENIZE: "detokenize"},
@@ -65,7 +70,7 @@ class OutputChain:
         self._honoured = {field for _, processor in self.steps for field in processor.honours}
 
     def open(self, request: InputRequest) -> "OpenChain":
-        for field, wanted in (("stop", request.output.stop), ("tools", request.output.parse_tools)):
+        for field, wanted in (("stop", request.output.stop), ("tools", request.output.tools)):
             if wanted and field not in self._honoured:
                 raise RequestError(
                     f"`{field}` cannot be honoured: no processor in this model's output chain "

@@ -29,6 +29,30 @@ class Text(Struct, frozen=True):
     tokens: tuple[Token, ...] = ()
 
 
+class Reasoning(Struct, frozen=True):
+    """A piece of the model's thinking. Its markers' tokens come with no text."""
+
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+class ToolCallStart(Struct, frozen=True):
+    index: int  # counts a reply's calls from 0
+    id: str
+    name: str
+
+
+class ToolCallArguments(Struct, frozen=True):
+    """A call's fragments join to its arguments in JSON."""
+
+    index: int
+    text: str
+
+
+class ToolCallEnd(Struct, frozen=True):
+    index: int
+
+
 class PromptLogprobs(Struct, frozen=True):
     """Comes first, if asked for. The prompt's first token has no logprobs."""
 
@@ -39,6 +63,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Finished(Struct, frozen=True):
@@ -48,4 +73,13 @@ class Finished(Struct, frozen=True):
     usage: Usage = Usage()
 
 
-Event = Token | Text | PromptLogprobs | Finished
+Event = (
+    Token
+    | Text
+    | Reasoning
+    | ToolCallStart
+    | ToolCallArguments
+    | ToolCallEnd
+    | PromptLogprobs
+    | Finished
+)

@@ -32,7 +32,22 @@ class ModelInfo:
     chat_templates: Mapping[str, str]  # by name; a lone template is called `default`
     end_token_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
+    # The output chain settles these. The formats are registry names.
+    tool_format: str | None = None
+    reasoning_format: str | None = None
+    markers: frozenset[str] = frozenset()  # the formats' fixed texts, which may spell tokens
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer)
+
+    @cached_property
+    def marker_tokens(self) -> dict[str, int]:
+        """The added tokens that the markers are written with."""
+        return {
+            token.content: token_id
+            for token_id, token in self.tokenizer.get_added_tokens_decoder().items()
+            if len(token.content.strip()) > 2
+            and not token.content.isalnum()
+            and any(token.content in marker for marker in self.markers)
+        }

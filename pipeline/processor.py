@@ -53,7 +53,9 @@ class InputProcessor(Component, ABC):
 class OutputStage(IntEnum):
     TOKENS = 1
     DETOKENIZE = 2
-    TEXT = 3
+    REASONING = 3
+    TOOLS = 4
+    TEXT = 5
 
 
 class OutputStream(ABC):
@@ -72,6 +74,11 @@ class OutputProcessor(Component, ABC):
     stage: ClassVar[OutputStage] = OutputStage.TEXT
     # Request fields that work only through this processor. Without it they are refused.
     honours: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def refine(cls, options: Any, model: ModelInfo) -> ModelInfo:
+        """Add what every processor must know, before any is built."""
+        return model
 
     @abstractmethod
     def open(self, request: InputRequest) -> OutputStream | None:

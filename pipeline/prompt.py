@@ -19,3 +19,18 @@ class MarkedText(Struct, frozen=True):
 
     def __str__(self) -> str:
         return "".join([span.text for span in self.spans])
+
+    def __bool__(self) -> bool:
+        return any(span.text for span in self.spans)
+
+
+def join_texts(separator: str, *texts: str | MarkedText | None) -> str | MarkedText:
+    """Joins those that are not empty. A plain string is not trusted."""
+    present = [text for text in texts if text]
+    if all(isinstance(text, str) for text in present):
+        return separator.join(map(str, present))
+    spans: list[Span] = []
+    for text in present:
+        spans += [Span(separator)] if spans else []
+        spans += [Span(text)] if isinstance(text, str) else text.spans
+    return MarkedText(tuple(spans))

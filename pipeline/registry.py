@@ -1,8 +1,10 @@
 """Finds components by name and builds them from their YAML options."""
 
 import difflib
-from collections.abc import Iterable, Mapping
-from importlib.metadata import entry_points
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import Distribution, EntryPoints, entry_points
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -13,36 +15,66 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import Component
 
 PROCESSORS = "tokenlane.processors"
+FORMATS = "tokenlane.formats"
 EXECUTORS = "tokenlane.executors"
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Component)
 
 
-def find(group: str, name: str, base: type[T]) -> type[T]:
-    """The class that an entry point or a `package.module:Object` names. Imports only that one."""
-    installed = entry_points(group=group)
-    if ":" not in name and name not in installed.names:
-        known = ", ".join(sorted(installed.names))
-        raise ConfigError(f"unknown name `{name}`{suggest(name, installed.names)}; known: {known}")
+@cache
+def _entry_points(group: str) -> EntryPoints:
+    return entry_points(group=group)
+
+
+@cache
+def installed(group: str, distribution: str | None = None) -> tuple[str, ...]:
+    if distribution is None:
+        return tuple(sorted(_entry_points(group).names))
+    return tuple(
+        sorted(Distribution.from_name(distribution).entry_points.select(group=group).names)
+    )
+
+
+def load(group: str, name: str) -> object:
+    """What an entry point or a `package.module:Object` names. Imports only that one."""
+    if ":" not in name and name not in (known := installed(group)):
+        raise ConfigError(f"unknown name `{name}`{suggest(name, known)}; known: {', '.join(known)}")
     try:
-        found = resolve_name(name) if ":" in name else installed[name].load()
+        return resolve_name(name) if ":" in name else _entry_points(group)[name].load()
     except Exception as error:
         raise ConfigError(f"`{name}` cannot be imported: {error}") from error
+
+
+def find(group: str, name: str, base: type[T]) -> type[T]:
+    found = load(group, name)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError(f"`{name}` is not an {base.__name__}")
     return found
 
 
 def build(name: str, component: type[C], options: Mapping[str, Any], model: ModelInfo) -> C:
+    with blaming(f"`{name}`"):
+        return component(read_options(component, options), model)
+
+
+def read_options(component: type[Component], options: Mapping[str, Any]) -> Any:
     known = [field.encode_name for field in msgspec.structs.fields(component.options_type)]
     for key in options:
         if key not in known:
-            raise ConfigError(f"`{name}` has no option `{key}`{suggest(str(key), known)}")
+            raise ConfigError(f"there is no option `{key}`{suggest(str(key), known)}")
     try:
-        return component(msgspec.convert(options, component.options_type), model)
-    except (msgspec.ValidationError, ConfigError) as error:
-        raise ConfigError(f"`{name}`: {error}") from error
+        return msgspec.convert(options, component.options_type)
+    except msgspec.ValidationError as error:
+        raise ConfigError(str(error)) from None
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from error
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

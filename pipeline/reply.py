@@ -4,7 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from tokenlane.pipeline.chain import OpenChain
-from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Usage
+from tokenlane.pipeline.events import (
+    Event,
+    Finished,
+    PromptLogprobs,
+    Reasoning,
+    ToolCallStart,
+    Usage,
+)
 from tokenlane.pipeline.executor import Step, StepStream
 from tokenlane.pipeline.request import InputRequest
 
@@ -19,18 +26,28 @@ class Choice:
         self._steps = steps
         self._cached_tokens = 0
         self._completion_tokens = 0
+        self._reasoning_tokens = 0
+        self._called = False
 
     @property
     def usage(self) -> Usage:
         prompt_tokens = len(self.request.token_ids or ())
-        return Usage(prompt_tokens, self._cached_tokens, self._completion_tokens)
+        return Usage(
+            prompt_tokens, self._cached_tokens, self._completion_tokens, self._reasoning_tokens
+        )
 
     async def next(self) -> list[Event]:
         events = self._process(await self._steps.next())
+        for event in events:
+            if isinstance(event, Reasoning):
+                self._reasoning_tokens += len(event.tokens)
+            elif isinstance(event, ToolCallStart):
+                self._called = True
         if events and isinstance(last := events[-1], Finished):
             self.finished = True
             self.close()  # A processor may have ended it before the executor did.
-            events[-1] = Finished(last.reason, self.usage)
+            reason = "tool_calls" if self._called and last.reason == "stop" else last.reason
+            events[-1] = Finished(reason, self.usage)
         return events
 
     def close(self) -> None:
@@ -71,6 +88,7 @@ class Reply:
             prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
             cached_tokens=sum(usage.cached_tokens for usage in prompts),
             completion_tokens=sum(choice.usage.completion_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.usage.reasoning_tokens for choice in self.choices),
         )
 
     async def events(self) -> AsyncGenerator[tuple[int, list[Event]], None]:

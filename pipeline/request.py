@@ -7,6 +7,8 @@ from msgspec import Struct, field
 from tokenlane.pipeline.prompt import MarkedText
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+# Whether the prompt has opened the model's reasoning, has closed it, or leaves it to the model.
+ReasoningState = Literal["open", "closed", "optional"]
 
 
 class TextPart(Struct, frozen=True, tag="text"):
@@ -23,11 +25,17 @@ class ToolCall(Struct, kw_only=True):
 
 class Message(Struct, kw_only=True):
     role: Role
-    content: str | list[TextPart] | None = None
+    content: str | MarkedText | list[TextPart] | None = None
     name: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str | MarkedText:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content)
+        return self.content or ""
 
 
 class Chat(Struct, kw_only=True, tag="chat"):
@@ -35,6 +43,7 @@ class Chat(Struct, kw_only=True, tag="chat"):
     # In OpenAI's Chat shape and the client's key order, since templates print them as they are.
     tools: list[dict[str, Any]] | None = None
     template_arguments: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -74,17 +83,20 @@ class OutputOptions(Struct, kw_only=True):
     stop: list[str] = []
     keep_stop: bool = False  # leave the stop string or stop token in the text
     skip_special_tokens: bool = True
-    parse_tools: bool = False
+    separate_reasoning: bool = True  # False: `Reasoning` events keep their markers and layout
+    tools: list[dict[str, Any]] = []  # those that the model may call
+    parallel_tool_calls: bool = True
 
 
 class InputRequest(Struct, kw_only=True):
-    """Input processors change this in place, and fill in `prompt` and `token_ids`."""
+    """Input processors change this in place, and fill in the fields from `prompt` on."""
 
     payload: Chat | Completion
     sampling: Sampling = field(default_factory=Sampling)
     output: OutputOptions = field(default_factory=OutputOptions)
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
+    reasoning: ReasoningState = "closed"
 
     @property
     def chat(self) -> Chat:

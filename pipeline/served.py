@@ -10,7 +10,7 @@ from tokenlane.pipeline.chain import InputChain, OutputChain
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.executor import Executor, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo
-from tokenlane.pipeline.processor import ChainKind
+from tokenlane.pipeline.processor import ChainKind, Component
 from tokenlane.pipeline.reply import Choice, Reply
 from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.pipeline.resolve import resolve
@@ -25,10 +25,11 @@ class ServedModel:
     executor: Executor
 
     def notes(self) -> list[str]:
-        """What the processors and the executor found out, for the operator."""
-        chains = (*self.input.values(), self.output)
-        found = [f"{name}: {n}" for c in chains for name, step in c.steps for n in step.notes()]
-        return [*dict.fromkeys(found), *self.executor.notes()]
+        """What the processors found out about the model, for the operator."""
+        steps: list[tuple[str, Component]] = [*self.output.steps]
+        steps += (step for chain in self.input.values() for step in chain.steps)
+        found = [f"{name}: {n}" for name, step in steps for n in step.notes()]
+        return list(dict.fromkeys(found))
 
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""

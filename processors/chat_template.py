@@ -3,13 +3,17 @@
 import secrets
 from typing import Any
 
-from tokenlane.pipeline.errors import ConfigError, RequestError
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
-from tokenlane.pipeline.request import Chat, InputRequest, Message
+from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.processors.control_tokens import Guard
-from tokenlane.processors.templates.renderer import Template, TemplateError
+from tokenlane.processors.formats.detection import reasoning_format_of
+from tokenlane.processors.templates.model_templates import ModelTemplates
+from tokenlane.processors.templates.probe import ProbedTemplate
+from tokenlane.processors.templates.profile import Protect, unprotected
+from tokenlane.processors.templates.renderer import TemplateError
 
 _RESERVED = (
     "messages",
@@ -18,6 +22,9 @@ _RESERVED = (
     "continue_final_message",
     "chat_template",
 )
+# Clients use the one they know, whichever the template has.
+_COMMON_SWITCHES = ("enable_thinking", "thinking")
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class ChatTemplateOptions(Options, frozen=True):
@@ -33,51 +40,93 @@ class ChatTemplate(InputProcessor):
 
     def __init__(self, options: ChatTemplateOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
+        self._templates = ModelTemplates(model)
+        self._reasoning = reasoning_format_of(model)
         self._guard = Guard(model) if options.guard_control_tokens else None
-        source = model.chat_templates.get("default")
-        try:
-            self._template = None if source is None else Template(source)
-        except TemplateError as error:
-            raise ConfigError(f"the template cannot be compiled: {error}") from None
+        self._protect: Protect = self._guard.protect if self._guard else unprotected
 
     def notes(self) -> list[str]:
-        return [] if self._template else ["no chat template: chats need --chat-template FILE"]
+        if self._templates.plain is None:
+            return ["there is no chat template, so chats need --chat-template FILE"]
+        notes = [
+            f"{n}; requests that reach it fail" for t in self._templates for n in t.template.unknown
+        ]
+        if switches := self._templates.plain.profile.switches:
+            notes.append(f"thinking is switched by `{'` or `'.join(switches)}`")
+        return notes
 
     def process(self, request: InputRequest) -> None:
         chat = request.chat
-        if self._template is None:
+        probed = self._choose(request)
+        messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
+        ending = _mark_end(messages[-1]) if chat.continue_final_message else None
+        variables = self._protect(self._arguments(chat, probed), False) | {
+            "tools": self._protect(chat.tools, False),
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        try:
+            text = probed.render(messages, **variables)
+        except TemplateError as error:
+            cause = self._guard.reveal(str(error)) if self._guard else error
+            raise RequestError(f"The chat template failed: {cause}", param="messages") from None
+        if ending:
+            text = _cut_at(ending, text)
+        request.prompt = self._guard.reveal(text) if self._guard else MarkedText.trusted(text)
+        if self._reasoning:
+            last = chat.messages[-1]
+            continued = str(last.text) if last.role == "assistant" else "."
+            request.reasoning = self._reasoning.state_after(text, continued if ending else None)
+
+    def _choose(self, request: InputRequest) -> ProbedTemplate:
+        if (probed := self._templates.choose(request.chat)) is None:
             raise RequestError(
                 "This model has no chat template, so it serves only /v1/completions. Start the "
                 "server with --chat-template FILE to give it one.",
                 param="messages",
             )
-        for name in _RESERVED:
-            if name in chat.template_arguments:
-                raise RequestError(
-                    f"`chat_template_kwargs` cannot set `{name}`.", param="chat_template_kwargs"
-                )
-        messages = [self._message(message) for message in chat.messages]
-        if chat.continue_final_message:
-            end = f"{secrets.token_hex(12)} "
-            messages[-1]["content"] += end
-        variables = {
-            **self.model.special_tokens,
-            "documents": None,
-            **self._protect(chat.template_arguments),
-            "messages": messages,
-            "tools": self._protect(chat.tools),
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
-        try:
-            text = self._template.render(variables)
-        except TemplateError as error:
-            raise RequestError(f"The chat template failed: {error}", param="messages") from None
-        if chat.continue_final_message:
-            text = text[: text.rindex(end)]
-        request.prompt = self._guard.reveal(text) if self._guard else MarkedText.trusted(text)
+        if request.chat.tools and request.output.tools and not probed.profile.reads_tools:
+            raise RequestError(
+                "This model's template ignores `tools`. The operator can add `describe_tools` to "
+                "its chat chain.",
+                param="tools",
+            )
+        return probed
 
-    def _protect(self, value: Any, assistant: bool = False) -> Any:
-        return self._guard.protect(value, assistant=assistant) if self._guard else value
+    def _arguments(self, chat: Chat, probed: ProbedTemplate) -> dict[str, Any]:
+        """`chat_template_kwargs`, and under them whatever else says how much to think."""
+        given = chat.template_arguments
+        if reserved := [name for name in _RESERVED if name in given]:
+            message = f"`chat_template_kwargs` cannot set `{reserved[0]}`."
+            raise RequestError(message, param="chat_template_kwargs")
+        effort = chat.reasoning_effort or given.get("reasoning_effort")
+        switches = (*probed.profile.switches, *_COMMON_SWITCHES)
+        stated = [given[name] for name in switches if isinstance(given.get(name), bool)]
+        thinking = stated[0] if stated else effort != "none" if effort else None
+        implied: dict[str, Any] = {}
+        if thinking is not None:
+            implied = dict.fromkeys(probed.profile.switches, thinking)
+        if (
+            self._reasoning and self._reasoning.name == "harmony"
+        ):  # It has three levels, and no off.
+            effort = "low" if thinking is False else _HARMONY_EFFORTS.get(str(effort), effort)
+        return implied | ({"reasoning_effort": effort} if effort else {}) | given
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        return {"role": message.role, "content": self._protect(message.content)}
+
+def _mark_end(message: dict[str, Any]) -> str:
+    """The trailing space shows whether the template trims the message."""
+    ending = f"{secrets.token_hex(12)} "
+    if isinstance(parts := message.get("content"), list) and parts:
+        parts[-1]["text"] += ending
+    else:
+        message["content"] = (parts or "") + ending
+    return ending
+
+
+def _cut_at(ending: str, text: str) -> str:
+    before, found, after = text.partition(ending.strip())
+    if not found:
+        raise RequestError(
+            "The final message cannot be continued: the chat template does not render it.",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()

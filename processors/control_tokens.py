@@ -7,19 +7,33 @@ from typing import Any
 
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.prompt import MarkedText, Span
+from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
+from tokenlane.processors.formats.framing import words
+from tokenlane.processors.history.calls import RESULT_TAGS
+from tokenlane.processors.templates.model_templates import ModelTemplates
 
 _TAG = re.compile(r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]")
 _NEVER = "(?!)"
 
 
 def control_tokens(model: ModelInfo) -> dict[str, int]:
-    """The special tokens, and other added tags that the template uses, such as `<tool_call>`."""
-    used = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
-    return {
+    """The special tokens, and the added tokens that mark turns, reasoning, calls or results."""
+    samples = (sample for probed in ModelTemplates(model) for sample in probed.samples)
+    written = {*RESULT_TAGS, *(tag for sample in samples for tag in _TAG.findall(sample))}
+    return model.marker_tokens | {
         token.content: token_id
         for token_id, token in model.tokenizer.get_added_tokens_decoder().items()
-        if token.special or token.content in used
+        if token.special or token.content in written
     }
+
+
+def _history_markers(model: ModelInfo) -> set[str]:
+    """The markers that the model writes inside its own turn, and templates split on."""
+    reasoning = reasoning_format_of(model)
+    if reasoning and not reasoning.history_markers():
+        return set()
+    framings = tool_format_of(model).framings() + (reasoning.history_markers() if reasoning else ())
+    return {word for framing in framings for word in words(framing) if len(word) > 2}
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -42,11 +56,10 @@ class Guard:
         tags = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
         # A template may look for these in a message, and they are no tokens anyway.
         harmless = {tag for tag in tags if not self._tokens.search(tag)}
-        written = {tag for tag in tags if re.search("think|tool.?call", tag, re.IGNORECASE)}
         self._openers = _openers(tokens, harmless)
-        self._assistant_openers = _openers(tokens, harmless | written)
+        self._assistant_openers = _openers(tokens, harmless | _history_markers(model))
 
-    def protect(self, value: Any, *, assistant: bool = False) -> Any:
+    def protect(self, value: Any, assistant: bool = False) -> Any:
         """A copy of JSON data with its strings and keys marked.
 
         A past `assistant` turn keeps the markers that the model itself writes.
@@ -54,6 +67,11 @@ class Guard:
         if isinstance(value, str):
             openers = self._assistant_openers if assistant else self._openers
             return openers.sub(self._marked, value)
+        if isinstance(value, MarkedText):
+            return "".join(
+                span.text if span.trusted else self.protect(span.text, assistant)
+                for span in value.spans
+            )
         if isinstance(value, dict):
             return {self.protect(key): self.protect(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -78,6 +96,8 @@ def _openers(tokens: Collection[str], kept: Collection[str]) -> re.Pattern[str]:
     """Matches a kept text as group 1, or else the first character of a possible token."""
     symbols = {token[0] for token in tokens if not (token[0].isalnum() or token[0].isspace())}
     # Marking every letter or space would change what templates trim and compare.
-    words = [token for token in tokens if token[0] not in symbols]
-    firsts = [f"{re.escape(word[0])}(?={re.escape(word[1:])})" for word in words]
+    others = [token for token in tokens if token[0] not in symbols]
+    firsts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in others]
+    # Only what starts like a token needs keeping, and then as a whole.
+    kept = [text for text in kept if text[0] in symbols or any(t in text for t in tokens)]
     return re.compile("|".join([f"({any_of(kept)})", any_of(symbols), *firsts]))

@@ -4,7 +4,8 @@ import codecs
 from collections.abc import Iterable
 
 from tokenlane.pipeline.events import Event, FinishReason, Text, Token
-from tokenlane.pipeline.processor import OutputProcessor, OutputStage, OutputStream
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.processor import Options, OutputProcessor, OutputStage, OutputStream
 from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.pipeline.vocabulary import Vocabulary
 
@@ -14,16 +15,25 @@ class Detokenize(OutputProcessor):
 
     stage = OutputStage.DETOKENIZE
 
+    def __init__(self, options: Options, model: ModelInfo) -> None:
+        super().__init__(options, model)
+        # The parsers that follow need their markers, special or not.
+        self._skipped_in_chats = model.vocabulary.special_ids - set(model.marker_tokens.values())
+
     def open(self, request: InputRequest) -> OutputStream:
-        return _Decoding(self.model.vocabulary, request)
+        vocabulary, skipped = self.model.vocabulary, frozenset[int]()
+        if request.output.skip_special_tokens:
+            is_chat = isinstance(request.payload, Chat)
+            skipped = self._skipped_in_chats if is_chat else vocabulary.special_ids
+        return _Decoding(vocabulary, skipped, request)
 
 
 class _Decoding(OutputStream):
-    def __init__(self, vocabulary: Vocabulary, request: InputRequest) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, skipped: frozenset[int], request: InputRequest
+    ) -> None:
         self._vocabulary = vocabulary
-        self._skipped = (
-            vocabulary.special_ids if request.output.skip_special_tokens else frozenset()
-        )
+        self._skipped = skipped
         payload = request.payload
         self._opening = isinstance(payload, Chat) and not payload.continue_final_message
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

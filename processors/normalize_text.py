@@ -15,5 +15,5 @@ class NormalizeText(InputProcessor):
         chat.tools = chat.tools or None
         for message in chat.messages:
             message.tool_calls = message.tool_calls or None
-            if isinstance(parts := message.content, list):
-                message.content = "\n".join(part.text for part in parts) if parts else None
+            if isinstance(message.content, list):
+                message.content = message.text if message.content else None

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from tokenlane.pipeline.events import Event, Finished, FinishReason, Text
+from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text
 from tokenlane.pipeline.processor import OutputProcessor, OutputStream
 from tokenlane.pipeline.request import InputRequest
 
@@ -31,6 +31,8 @@ class _Matching(OutputStream):
     def feed(self, event: Event) -> Iterable[Event]:
         if not isinstance(event, Text):
             self._tail = ""
+            if isinstance(event, Reasoning):
+                self._protected_tokens -= len(event.tokens)
             return (*self._release(), event)
         self._held.append(event)
         self._held_length += len(event.text)

@@ -13,7 +13,7 @@ from tokenlane.processors.control_tokens import any_of, control_tokens
 
 
 class Tokenize(InputProcessor):
-    """Encodes the prompt. A chat gets no BOS but its template's; a raw prompt gets the usual one."""
+    """Encodes the prompt. A chat gets only its template's BOS; a raw prompt gets the usual one."""
 
     stage = InputStage.TOKENIZE
 

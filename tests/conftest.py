@@ -1,6 +1,6 @@
 import pytest
-from support.models import SMOL
 
+from support.models import SMOL
 from tokenlane.model_files import load_model_info
 
 

@@ -1,12 +1,25 @@
 """Events as a chat completion, or as its chunks."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from tokenlane.apis.chat.request import ChatBody
 from tokenlane.apis.choices import ChoicesEncoder, Json, finite
-from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Text, Token
+from tokenlane.pipeline.events import (
+    Event,
+    Finished,
+    PromptLogprobs,
+    Reasoning,
+    Text,
+    Token,
+    ToolCallArguments,
+    ToolCallStart,
+)
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.served import ServedModel
+
+ReasoningField = Literal["both", "reasoning_content", "reasoning"]
 
 
 class ChatEncoder(ChoicesEncoder):
@@ -14,28 +27,53 @@ class ChatEncoder(ChoicesEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, body: ChatBody, reply: Reply) -> None:
+    def __init__(
+        self, model: ServedModel, body: ChatBody, reply: Reply, reasoning_field: ReasoningField
+    ) -> None:
         super().__init__(model, body, reply)
         self._body = body
+        both = reasoning_field == "both"
+        self._reasoning_keys = ("reasoning_content", "reasoning") if both else (reasoning_field,)
+        self._unsent_reasoning: defaultdict[int, list[str]] = defaultdict(list)
         self._prompt_logprobs: Json = {}
 
     async def whole(self) -> Json:
         return await super().whole() | self._prompt_logprobs
 
     def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
-        if isinstance(events[0], PromptLogprobs):
-            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(events[0])}
-        texts = [event for event in events if isinstance(event, Text)]
-        assert isinstance(finished := events[-1], Finished)
+        texts: list[Text] = []
+        thoughts: list[str] = []
+        calls: list[tuple[ToolCallStart, list[str]]] = []
+        finish_reason = None
+        for event in self._shown(events):
+            match event:
+                case Text():
+                    texts.append(event)
+                case Reasoning():
+                    thoughts.append(event.text)
+                case ToolCallStart():
+                    calls.append((event, []))
+                case ToolCallArguments():
+                    calls[event.index][1].append(event.text)
+                case PromptLogprobs():
+                    self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(event)}
+                case Finished():
+                    finish_reason = event.reason
+        content = "".join(text.text for text in texts)
+        message: Json = {
+            "role": "assistant",
+            "content": content or (None if calls or thoughts else ""),
+            "refusal": None,
+        }
+        if thoughts:
+            message |= dict.fromkeys(self._reasoning_keys, "".join(thoughts))
+        if calls:
+            message["tool_calls"] = [_call(start, "".join(pieces)) for start, pieces in calls]
         return {
             "index": index,
-            "message": {
-                "role": "assistant",
-                "content": "".join(text.text for text in texts),
-                "refusal": None,
-            },
+            "message": message,
             "logprobs": self._logprobs(token for text in texts for token in text.tokens),
-            "finish_reason": finished.reason,
+            "finish_reason": finish_reason,
         }
 
     def opening_choices(self) -> Iterator[Json]:
@@ -43,12 +81,32 @@ class ChatEncoder(ChoicesEncoder):
             yield _chunk(index, {"role": "assistant", "content": ""})
 
     def chunk_choices(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
-        for event in events:
-            if isinstance(event, Text):
-                if event.text or self._body.logprobs:
+        for event in self._shown(events):
+            if isinstance(event, Reasoning):
+                self._unsent_reasoning[index].append(event.text)
+                if not self._body.stream_reasoning:
+                    continue
+            if thoughts := self._unsent_reasoning.pop(index, None):
+                yield _chunk(index, dict.fromkeys(self._reasoning_keys, "".join(thoughts)))
+            match event:
+                case Text() if event.text or self._body.logprobs:
                     yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
-            elif isinstance(event, Finished):
-                yield _chunk(index, {}, finish_reason=event.reason)
+                case ToolCallStart():
+                    yield _chunk(
+                        index, {"tool_calls": [{"index": event.index, **_call(event, "")}]}
+                    )
+                case ToolCallArguments():
+                    fragment = {"index": event.index, "function": {"arguments": event.text}}
+                    yield _chunk(index, {"tool_calls": [fragment]})
+                case Finished():
+                    yield _chunk(index, {}, finish_reason=event.reason)
+
+    def _shown(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            if not isinstance(event, Reasoning):
+                yield event
+            elif event.text and self._body.include_reasoning:
+                yield event if self._body.separate_reasoning else Text(event.text, event.tokens)
 
     def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
         if not self._body.logprobs:
@@ -67,6 +125,11 @@ class ChatEncoder(ChoicesEncoder):
             "logprob": finite(logprob),
             "bytes": list(self.vocabulary.token_bytes(token_id)),
         }
+
+
+def _call(start: ToolCallStart, arguments: str) -> Json:
+    function = {"name": start.name, "arguments": arguments}
+    return {"id": start.id, "type": "function", "function": function}
 
 
 def _chunk(

@@ -1,11 +1,12 @@
 """A Chat Completions body, and its reading into an `InputRequest`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from tokenlane.apis.body import convert, invalid, refuse_unsupported, unsupported
 from tokenlane.apis.chat.messages import WireMessage
+from tokenlane.apis.chat.tools import read_tools
 from tokenlane.apis.generation import UNSUPPORTED, Alternatives, GenerationBody
 from tokenlane.pipeline.request import Chat, InputRequest
 
@@ -24,6 +25,13 @@ class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[WireMessage], Meta(min_length=1)]
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    separate_reasoning: bool = True
+    stream_reasoning: bool = True
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     modalities: list[str] = []
@@ -43,15 +51,19 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
         raise invalid("continue_final_message", "it cannot go with `add_generation_prompt: true`")
     if body.tool_choice not in ("auto", "none"):
         raise unsupported("tool_choice", "this server cannot force a call")
+    tools = read_tools(body.tools or [])
     chat = Chat(
         messages=[message.read(f"messages[{i}]") for i, message in enumerate(body.messages)],
-        tools=body.tools,
+        tools=tools or None,
+        reasoning_effort=body.reasoning_effort,
         template_arguments=body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt is not False
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
     )
     output = body.output()
-    output.parse_tools = bool(body.tools) and body.tool_choice != "none"
+    output.tools = [] if body.tool_choice == "none" else tools
+    output.parallel_tool_calls = body.parallel_tool_calls
+    output.separate_reasoning = body.separate_reasoning
     sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
     return body, InputRequest(payload=chat, sampling=sampling, output=output)

@@ -66,7 +66,10 @@ class NativeBackend:
         recorder = _Recorder()
         describe(recorder)
         operations = (binding.Operation * len(recorder.calls))(
-            *((binding.KINDS.index(type(c)), ctypes.addressof(c)) for c in recorder.calls)
+            *(
+                binding.Operation(binding.KINDS.index(type(c)), ctypes.addressof(c))
+                for c in recorder.calls
+            )
         )
 
         def run(rows: int, batch: Batch | None = None) -> None:

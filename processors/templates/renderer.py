@@ -82,7 +82,7 @@ class _Generation(Extension):
 class _Box:
     """Carries a value through minijinja unconverted."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: Any) -> None:
         self._value = value
 
 

@@ -53,4 +53,6 @@ def _parser() -> argparse.ArgumentParser:
     check = add("check", "Validate a deployment and print its chains. Loads no weights.")
     check.add_argument("--json", action="store_true", help="print JSON")
     add("render", "Read a Chat Completions body a line, and write its prompt and token ids.")
+    summary = "Read raw model output a line, and write its reasoning, content and tool calls."
+    commands.add_parser("parse", help=summary, description=summary)
     return parser

@@ -1,7 +1,7 @@
 """The deployment YAML."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -19,6 +19,7 @@ Chain = list[str | Annotated[dict[str, dict[str, Any] | None], Meta(min_length=1
 class ServerConfig(Options, frozen=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    reasoning_field: Literal["both", "reasoning_content", "reasoning"] = "both"
 
 
 class InputChains(Options, frozen=True):

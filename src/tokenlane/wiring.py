@@ -1,20 +1,18 @@
 """Builds the served models of a deployment. Nothing here loads weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tokenlane.deployment import Chain, Deployment, ModelConfig
 from tokenlane.model_files import load_model_info
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.chain import InputChain, OutputChain, StepSpec
-from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor
 from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.processor import ChainKind
 from tokenlane.pipeline.served import ServedModel
+from tokenlane.processors.describe_tools import ignores_tools
 
-_CHAT: Chain = ["normalize_text", "adapt_history", "chat_template", "tokenize"]
+_CHAT: Chain = ["normalize_text", "adapt_history", "describe_tools", "chat_template", "tokenize"]
 _COMPLETION: Chain = ["raw_prompt", "tokenize"]
-_OUTPUT: Chain = ["detokenize", "stop_strings"]
+_OUTPUT: Chain = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
 
 
 def build_models(deployment: Deployment) -> list[ServedModel]:
@@ -26,18 +24,22 @@ def build_models(deployment: Deployment) -> list[ServedModel]:
 
 def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
     name = entry.name or entry.source
-    with _blaming(name, "input.chat"):
-        chat = InputChain("chat", _steps(entry.input.chat, _CHAT), info)
-    with _blaming(name, "input.completion"):
-        completion = InputChain("completion", _steps(entry.input.completion, _COMPLETION), info)
-    with _blaming(name, "output"):
+    with registry.blaming(f"model `{name}`"):
+        # Before the chains, or a broken template would be blamed on the first step to use it.
+        chat_steps = [step for step in _CHAT if step != "describe_tools" or ignores_tools(info)]
+    with registry.blaming(f"model `{name}`, output"):
         output = OutputChain(_steps(entry.output, _OUTPUT), info)
-    with _blaming(name, "executor"):
+    info = output.model
+    with registry.blaming(f"model `{name}`, input.chat"):
+        chat = InputChain("chat", _steps(entry.input.chat, chat_steps), info)
+    with registry.blaming(f"model `{name}`, input.completion"):
+        completion = InputChain("completion", _steps(entry.input.completion, _COMPLETION), info)
+    with registry.blaming(f"model `{name}`, executor"):
         options = dict(entry.executor)
         kind = str(options.pop("kind", "local"))
         executor_type = registry.find(registry.EXECUTORS, kind, Executor)
         executor = registry.build(kind, executor_type, options, info)
-    chains = {"chat": chat, "completion": completion}
+    chains: dict[ChainKind, InputChain] = {"chat": chat, "completion": completion}
     return ServedModel(name=name, info=info, input=chains, output=output, executor=executor)
 
 
@@ -47,11 +49,3 @@ def _steps(chain: Chain | None, default: Chain) -> list[StepSpec]:
         for step in (default if chain is None else chain)
         for name, options in ({step: None} if isinstance(step, str) else step).items()
     ]
-
-
-@contextmanager
-def _blaming(model: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"model `{model}`, {key}: {error}") from error

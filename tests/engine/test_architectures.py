@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.engines import assert_matches, generate, load, reference_logprobs, request, save_tiny
 
+from support.engines import assert_matches, generate, load, reference_logprobs, request, save_tiny
 from tokenlane.pipeline.errors import ConfigError
 
 FAST, PAGED, OWN = "fast path", "paged attention", "own cache"

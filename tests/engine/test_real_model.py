@@ -1,8 +1,8 @@
 """SmolLM2-135M against transformers in fp32."""
 
 import pytest
-from support.engines import assert_matches, generate, load, load_reference, request
 
+from support.engines import assert_matches, generate, load, load_reference, request
 from tokenlane.engine.checkpoint import download_weights
 
 TEXTS = [

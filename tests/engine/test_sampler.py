@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support.engines import request
 from transformers import generation
 
+from support.engines import request
 from tokenlane.engine.sampler import sample
 from tokenlane.engine.sequence import Sequence
 

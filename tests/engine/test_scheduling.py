@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 import torch
-from support.engines import generate, request
 
+from support.engines import generate, request
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.core import Engine
 from tokenlane.engine.scheduler import Budget, Scheduler

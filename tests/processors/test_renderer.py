@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from support.conversations import AWKWARD, RICH, TIDE, assistant, call, result, system, user
-from support.shared import template_names, template_source
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from support.conversations import AWKWARD, RICH, TIDE, assistant, call, result, system, user
+from support.shared import template_names, template_source
 from tokenlane.processors.templates.renderer import Template, TemplateError
 
 ARGUMENTS = {
@@ -76,14 +76,15 @@ def test_publishers_templates(name):
 @pytest.mark.parametrize(
     "source",
     [
-        "{{ d|tojson }} {{ d.ratio|tojson }} {{ d.tiny }} {{ 'x' ~ d.huge }} {{ d.extra.Z|string }}",
+        "{{ d|tojson }} {{ d.ratio|tojson }} {{ d.tiny }} {{ 'x' ~ d.huge }}",
+        "{{ d.extra.Z|string }}",
         "{{ d|tojson(indent=2, ensure_ascii=true, sort_keys=true) }} {{ 1.0|tojson }}",
         "{{ d }} {{ d['items'] }} {{ d.tag }} {{ d.on }} {{ nothing }}|{{ nothing|trim }}|",
         "{{ none is iterable }} {{ s is sequence }} {{ d is sequence }} {{ nothing is iterable }}",
         "{{ s|trim }}|{{ s.strip() }}|{{ s.split() }}|{{ s|indent(2) }}|{{ s|title }}",
         "{{ s.rsplit('b', 1)[-1] }} {{ s.partition('&')[2] }} {{ s.removeprefix(' ') }}",
         "{{ s.index('b') }} {{ '%s: %05.1f' % ('a', 2) }} {{ '{}!'.format(7 % 4) }}",
-        "{% for k, v in d.items() if v is not none %}{{ loop.index }}{{ k }}{% else %}-{% endfor %}",
+        "{% for k, v in d.items() if v %}{{ loop.index }}{{ k }}{% else %}-{% endfor %}",
         "{% for k, v in d|dictsort %}{{ loop.cycle('a', 'b') }}{{ k }}{% endfor %}",
         "{% for x in range(9) %}{% if x < 2 %}{% continue %}{% elif x > 4 %}{% break %}{% endif %}"
         "{{ x }}{% endfor %}",
@@ -93,8 +94,10 @@ def test_publishers_templates(name):
         "{% set x | upper %}a{{ 1 }}{% endset %}{{ x }}{% filter trim %} b {% endfilter %}",
         "{% macro m(a, b=2) %}{{ a }}{{ b }}{{ caller(3) }}{% endmacro %}"
         "{% call(c) m(1) %}{{ c }}{% endcall %}",
-        "{% set ns = namespace(a=[]) %}{% set ns.a = ns.a + [1] %}{% set p, q = 1, 2 %}{{ ns.a, q }}",
-        "{{ {'a': {'b': -1}}['a'].b }} {{ s[1:4] }} {{ s[::-1] }} {{ 'a' if false }} {{ '\\x41\\d' }}",
+        "{% set ns = namespace(a=[]) %}{% set ns.a = ns.a + [1] %}"
+        "{% set p, q = 1, 2 %}{{ ns.a, q }}",
+        "{{ {'a': {'b': -1}}['a'].b }} {{ s[1:4] }} {{ s[::-1] }}",
+        "{{ 'a' if false }} {{ '\\x41\\d' }}",
     ],
 )
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")

@@ -1,1 +1,54 @@
+"""Served models with no weights: a real tokenizer under any template."""
+
+from dataclasses import replace
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer
+
+from tokenlane.apis.chat.request import read_chat
+from tokenlane.deployment import ModelConfig
+from tokenlane.wiring import build_model
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# In the manner of Qwen3: it reasons, takes tools, and splits past turns on the closing tag.
+THINKING_TEMPLATE = """\
+{% if tools %}<|im_start|>system
+{{ tools|tojson }}<|im_end|>
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{{ m.content.split('</think>')[-1] if m.role == 'assistant' and not loop.last else m.content }}
+{%- for c in m.tool_calls %}<tool_call>
+{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments|tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% elif opened %}<think>{% endif %}{% endif %}"""
+
+
+def variant(info, template=None, added=(), special=(), **facts):
+    """The model with another template, or with more tokens."""
+    if added or special:
+        tokenizer = Tokenizer.from_str(info.tokenizer.to_str())
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
+        tokenizer.add_special_tokens(list(special))
+        facts |= {"tokenizer": tokenizer, "vocab_size": tokenizer.get_vocab_size()}
+    if template is not None:
+        facts["chat_templates"] = template if isinstance(template, dict) else {"default": template}
+    return replace(info, **facts)
+
+
+def served(info, **entry):
+    return build_model(msgspec.convert({"source": info.source, **entry}, ModelConfig), info)
+
+
+def prepare(model, messages, **fields):
+    body = msgspec.json.decode(msgspec.json.encode({"messages": messages, **fields}))
+    _, request = read_chat(body)
+    model.prepare(request)
+    return request
+
+
+def render(model, messages, **fields):
+    return str(prepare(model, messages, **fields).prompt)

@@ -26,8 +26,8 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "context_length": model.info.context_length,
         "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
         "output": [name for name, _ in model.output.steps],
-        "tool_format": None,
-        "reasoning_format": None,
+        "tool_format": model.info.tool_format,
+        "reasoning_format": model.info.reasoning_format,
         "notes": model.notes(),
     }
 

@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 
 from tokenlane.apis.app import create_app
-from tokenlane.deployment import load_deployment
+from tokenlane.deployment import ServerConfig, load_deployment
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_models
@@ -30,7 +30,7 @@ def run(options: Namespace) -> int:
     # Bound first, so that a taken port shows before minutes of loading.
     with _bind(host, port) as listener:
         _say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
-        uvloop.run(_serve(build_models(deployment), listener))
+        uvloop.run(_serve(build_models(deployment), deployment.server, listener))
     return 0
 
 
@@ -45,7 +45,9 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(models: Sequence[ServedModel], listener: socket.socket) -> None:
+async def _serve(
+    models: Sequence[ServedModel], server: ServerConfig, listener: socket.socket
+) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
     assert task is not None
@@ -54,13 +56,15 @@ async def _serve(models: Sequence[ServedModel], listener: socket.socket) -> None
     try:
         async with AsyncExitStack() as running:
             for model in models:
-                _say(f"Loading {model.name}")
+                tools, reasoning = model.info.tool_format, model.info.reasoning_format
+                formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"
+                _say(f"Loading {model.name} ({formats})")
                 running.push_async_callback(model.executor.stop)
                 await model.executor.start()
-                for note in model.notes():
+                for note in model.executor.notes():
                     _say(f"  {note}")
             config = uvicorn.Config(
-                create_app(models),
+                create_app(models, server.reasoning_field),
                 log_config=None,
                 access_log=False,
                 lifespan="off",

@@ -1,0 +1,14 @@
+# Every default written out, as a starting point for your own chains.
+server: {host: 127.0.0.1, port: 8000}
+models:
+  - source: HuggingFaceTB/SmolLM3-3B
+    name: assistant
+    executor: {kind: local, device: auto}
+    input:
+      chat: [normalize_text, adapt_history, chat_template, tokenize]
+      completion: [raw_prompt, tokenize]
+    output:
+      - detokenize
+      - split_reasoning: {format: auto}
+      - parse_tools: {format: auto}
+      - stop_strings

@@ -1,0 +1,131 @@
+"""The notations for a call's arguments. Each can write them, and read them as a JSON stream."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenlane.pipeline.prompt import Span
+from tokenlane.processors.formats.framing import accept, comes_next
+from tokenlane.processors.formats.literals import GEMMA_QUOTE, Dialect, escape, read_literal
+from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
+
+_KEYWORD = all_but("=(),'\"\n")
+
+
+def fixed(text: str) -> Span:
+    return Span(text, trusted=True)
+
+
+def dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True, slots=True)
+class OpenCall:
+    """What a notation needs while it reads one call."""
+
+    source: Source
+    emit: Emit
+    parameters: Any  # the tool's JSON Schema
+    ends: tuple[str, ...]  # framings that may follow the arguments
+
+
+class Arguments(ABC):
+    def framings(self) -> tuple[str, ...]:
+        return ()
+
+    @abstractmethod
+    def write(self, arguments: dict[str, Any]) -> Iterator[Span]: ...
+
+    @abstractmethod
+    def begins(self, call: OpenCall) -> Reading[bool]:
+        """Whether arguments in this notation come next. Takes and emits nothing."""
+
+    @abstractmethod
+    def read(self, call: OpenCall) -> Reading[bool]:
+        """False if they break off."""
+
+
+class JsonArguments(Arguments):
+    """`{"k": 1}`"""
+
+    dialect: Dialect = "json"
+
+    def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
+        yield Span(dump(arguments))
+
+    def begins(self, call: OpenCall) -> Reading[bool]:
+        return comes_next(call.source, "{", *call.ends)
+
+    def read(self, call: OpenCall) -> Reading[bool]:
+        if not (yield from comes_next(call.source, "{")):
+            call.emit("{}")
+            return True
+        yield from call.source.spaces()
+        return (yield from read_literal(call.source, call.emit, self.dialect))
+
+
+class GemmaArguments(JsonArguments):
+    """`{k:<|"|>v<|"|>,n:1}`"""
+
+    dialect = "gemma"
+
+    def framings(self) -> tuple[str, ...]:
+        return (GEMMA_QUOTE,)
+
+    def write(self, arguments: Any) -> Iterator[Span]:
+        if isinstance(arguments, str):
+            yield from (fixed(GEMMA_QUOTE), Span(arguments), fixed(GEMMA_QUOTE))
+        elif isinstance(arguments, dict):
+            yield Span("{")
+            for index, key in enumerate(sorted(arguments, key=str.lower)):
+                yield Span(f"{',' if index else ''}{key}:")
+                yield from self.write(arguments[key])
+            yield Span("}")
+        elif isinstance(arguments, list):
+            yield Span("[")
+            for index, item in enumerate(arguments):
+                yield Span("," if index else "")
+                yield from self.write(item)
+            yield Span("]")
+        else:
+            yield Span(dump(arguments))
+
+
+class KeywordArguments(Arguments):
+    """`(k='v', n=1)`. Not read with Python's parser: legal names such as `a-b` would fail it."""
+
+    def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
+        yield Span("(" + ", ".join(f"{key}={value!r}" for key, value in arguments.items()) + ")")
+
+    def begins(self, call: OpenCall) -> Reading[bool]:
+        def opening(source: Source) -> Reading[bool]:
+            if not (yield from source.accept("(")):
+                return False
+            key = (yield from source.read(_KEYWORD)).strip()
+            return (yield from source.accept("=" if key else ")"))
+
+        return call.source.attempt(opening(call.source), keep=False)
+
+    def read(self, call: OpenCall) -> Reading[bool]:
+        source, comma = call.source, ""
+        source.take(1)
+        call.emit("{")
+        while not (yield from accept(source, ")")):
+            yield from source.spaces()
+            start = source.hold()
+            key = (yield from source.read(_KEYWORD)).strip()
+            if not key or not (yield from accept(source, "=")):
+                source.rewind(start)
+                return False
+            source.release()
+            call.emit(f'{comma}"{escape(key)}": ')
+            yield from source.spaces()
+            if not (yield from read_literal(source, call.emit, "python")):
+                return False
+            yield from accept(source, ",")
+            comma = ", "
+        call.emit("}")
+        return True

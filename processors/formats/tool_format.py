@@ -1,0 +1,67 @@
+"""The description of a tool format. Its parser, its writer and its detection all follow from it."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenlane.pipeline.prompt import MarkedText, Span
+from tokenlane.pipeline.request import ToolCall
+from tokenlane.processors.formats.arguments import fixed
+from tokenlane.processors.formats.bodies import Body
+from tokenlane.processors.formats.framing import words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """open, call_open BODY call_close, then separator and another call any number of times, close.
+
+    Each is a framing (see framing.py).
+    """
+
+    body: Body
+    open: str = ""
+    call_open: str = ""
+    call_close: str = ""
+    separator: str = ""
+    close: str = ""
+    lead: str = ""  # between the text of a turn and its calls
+    # With no marker of its own, a call is recognized only at the start of a line of the answer.
+    bare: bool = False
+
+    @cached_property
+    def first_word(self) -> str:
+        return (*words(self.open + self.call_open), "{")[0]
+
+    def framings(self) -> tuple[str, ...]:
+        own = (self.open, self.call_open, self.call_close, self.separator, self.close)
+        return (*own, *self.body.framings())
+
+    def write(self, calls: Sequence[ToolCall], first_index: int = 0) -> MarkedText:
+        spans = [fixed(self.open)]
+        for index, call in enumerate(calls, first_index):
+            spans.append(fixed((self.separator if index > first_index else "") + self.call_open))
+            for span in self.body.write(call):
+                text = span.text.replace("{index}", str(index)) if span.trusted else span.text
+                before, slot, after = text.partition("{id}") if span.trusted else (text, "", "")
+                spans.append(Span(before, span.trusted))
+                spans += (Span(call.id), fixed(after)) if slot else ()
+            spans.append(fixed(self.call_close))
+        return MarkedText((*spans, fixed(self.close)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    name: str
+    layouts: tuple[Layout, ...]  # All are read. The first is the one that is written.
+    # Text by which a template that renders no calls asks for this format.
+    hints: tuple[str, ...] = ()
+    stop_tokens: tuple[str, ...] = ()  # that end a turn of calls, beside the model's usual ones
+    short_ids: bool = False  # Its templates demand nine letters or digits.
+    history_id: str | None = None  # The model imitates past ids, so they must look like this.
+
+    def framings(self) -> tuple[str, ...]:
+        return tuple(framing for layout in self.layouts for framing in layout.framings())
+
+    def new_id(self) -> str:
+        return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"

@@ -1,0 +1,86 @@
+"""Parts the model's reasoning from its answer."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tokenlane.pipeline.events import Event, FinishReason, Reasoning, Text
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.processor import Options, OutputProcessor, OutputStage, OutputStream
+from tokenlane.pipeline.request import InputRequest, ReasoningState
+from tokenlane.processors.formats.detection import detect_reasoning_format, find_format
+from tokenlane.processors.formats.reasoning_format import ReasoningFormat
+from tokenlane.processors.formats.source import Source
+
+
+class FormatOptions(Options, frozen=True):
+    format: str = "auto"  # or `none`, or a format's name
+
+
+class SplitReasoning(OutputProcessor):
+    """Turns the text between the reasoning markers into `Reasoning` events."""
+
+    stage = OutputStage.REASONING
+    options_type = FormatOptions
+
+    @classmethod
+    def refine(cls, options: FormatOptions, model: ModelInfo) -> ModelInfo:
+        name = detect_reasoning_format(model).name if options.format == "auto" else options.format
+        if name in (None, "none"):
+            return model
+        markers = model.markers.union(find_format(str(name), ReasoningFormat).framings())
+        return replace(model, reasoning_format=name, markers=markers)
+
+    def __init__(self, options: FormatOptions, model: ModelInfo) -> None:
+        super().__init__(options, model)
+        name, self._detected = model.reasoning_format, options.format == "auto"
+        self._format = find_format(name, ReasoningFormat) if name else None
+
+    def notes(self) -> list[str]:
+        reason = detect_reasoning_format(self.model).reason if self._detected else "as configured"
+        return [f"format {self.model.reasoning_format or 'none'}: {reason}"]
+
+    def open(self, request: InputRequest) -> OutputStream | None:
+        if self._format is None or request.reasoning == "closed":
+            return None
+        return Splitting(self._format, request.reasoning, request.output.separate_reasoning)
+
+
+class Splitting(OutputStream):
+    def __init__(self, reasoning: ReasoningFormat, state: ReasoningState, separate: bool) -> None:
+        self._source = Source()
+        self._reader = reasoning.read(self._source, self, state)
+        self._separate = separate
+        self._answering = False
+        self._events: list[Event] = []
+
+    def feed(self, event: Event) -> Iterable[Event]:
+        if self._answering or not isinstance(event, Text):
+            return (event,)
+        self._source.push(event.text, event.tokens)
+        return self._resume()
+
+    def flush(self, reason: FinishReason) -> Iterable[Event]:
+        self._source.end(cut=reason == "length")
+        return () if self._answering else self._resume()
+
+    def reasoning(self, text: str) -> None:
+        self._events.append(Reasoning(text, self._source.take_tokens()))
+
+    def framing(self, text: str) -> None:
+        shown, tokens = "" if self._separate else text, self._source.take_tokens(touched=False)
+        if shown or tokens:
+            self._events.append(Reasoning(shown, tokens))
+
+    def answer(self, text: str) -> None:
+        if (tokens := self._source.take_tokens()) or text:
+            self._events.append(Text(text, tokens))
+
+    def _resume(self) -> list[Event]:
+        try:
+            next(self._reader)
+        except StopIteration:
+            self._answering = True
+            self.answer(self._source.take(sys.maxsize))
+        events, self._events = self._events, []
+        return events

@@ -1,0 +1,80 @@
+"""What a template can render, and the shape in which it wants a conversation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenlane.pipeline.prompt import MarkedText
+from tokenlane.pipeline.request import Message
+
+THINKING_PART = "a `thinking` content part"
+
+# Takes a client's value and whether the assistant wrote it; gives what the template may see.
+Protect = Callable[[Any, bool], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """The defaults are those of a template that takes anything."""
+
+    content_as_parts: bool = False
+    reads_tools: bool = True
+    needs_tool_descriptions: bool = False
+    # `before_user`: it renders the system message only if a user message comes last.
+    system: Literal["always", "before_user", "never"] = "always"
+    roles: frozenset[str] = frozenset({"system", "developer"})  # of the two, those that it knows
+    late_roles: frozenset[str] = frozenset({"system", "developer"})  # and takes after the first
+    alternates: bool = False
+    takes_empty_turns: bool = True
+    renders_calls: bool = True
+    arguments: Literal["object", "string", "either"] = "either"
+    no_content: Literal["empty", "null", "absent"] = "empty"  # beside calls
+    text_beside_calls: bool = True
+    parallel_calls: bool = True
+    short_ids: bool = False
+    prints_call_ids: bool = True
+    renders_results: bool = True
+    orphan_results: bool = True  # that follow no call
+    reasoning_key: str | None = None
+    reasoning_beside_text: bool = True  # in a turn with calls
+    switches: tuple[str, ...] = ()  # the variables that turn thinking on and off
+
+    def spell(self, message: Message, protect: Protect) -> dict[str, Any]:
+        """The message as the template takes it."""
+        own = message.role == "assistant"
+        content: Any = message.content
+        if isinstance(content, list):
+            content = [{"type": "text", "text": protect(part.text, own)} for part in content]
+        elif content is not None:
+            content = protect(content, own)
+        spelled: dict[str, Any] = {"role": message.role, "content": content}
+        if message.reasoning and self.reasoning_key == THINKING_PART:
+            thought = {"type": "thinking", "thinking": protect(message.reasoning, True)}
+            spelled["content"] = [thought, *_as_parts(content)]
+        elif message.tool_calls and not content and self.no_content != "empty":
+            spelled = {"role": message.role} | (
+                {"content": None} if self.no_content == "null" else {}
+            )
+        elif self.content_as_parts:
+            spelled["content"] = _as_parts(content)
+        if message.reasoning and self.reasoning_key not in (None, THINKING_PART):
+            spelled[str(self.reasoning_key)] = protect(message.reasoning, True)
+        extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        if message.tool_calls:
+            extras["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in message.tool_calls
+            ]
+        return spelled | {key: protect(x, False) for key, x in extras.items() if x is not None}
+
+
+def unprotected(value: Any, assistant: bool) -> Any:
+    return str(value) if isinstance(value, MarkedText) else value
+
+
+def _as_parts(content: str | list[Any] | None) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]

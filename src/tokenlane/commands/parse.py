@@ -1,0 +1,87 @@
+"""tokenlane parse"""
+
+import json
+import sys
+from argparse import Namespace
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokenlane.apis.body import convert, parse_fields
+from tokenlane.apis.chat.tools import read_tools
+from tokenlane.apis.errors import error_body
+from tokenlane.pipeline.chain import OpenChain
+from tokenlane.pipeline.errors import ConfigError, RequestError
+from tokenlane.pipeline.events import (
+    Finished,
+    Reasoning,
+    Text,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from tokenlane.pipeline.processor import OutputStream
+from tokenlane.processors.formats.detection import find_format
+from tokenlane.processors.formats.reasoning_format import ReasoningFormat
+from tokenlane.processors.formats.tool_format import ToolFormat
+from tokenlane.processors.parse_tools import Parsing
+from tokenlane.processors.split_reasoning import Splitting
+
+
+class _Case(Struct):
+    output: str | list[str]
+    tool_format: str = "none"
+    reasoning_format: str = "none"
+    prompt_opens_reasoning: bool = False
+    tools: list[dict[str, Any]] = []
+    finish: Literal["stop", "length"] = "stop"
+
+
+def run(options: Namespace) -> int:
+    for line in sys.stdin.buffer:
+        if line.strip():
+            try:
+                result = replay(parse_fields(line))
+            except RequestError as error:
+                result = error_body(error)
+            print(json.dumps(result), flush=True)
+    return 0
+
+
+def replay(fields: dict[str, Any]) -> dict[str, Any]:
+    case = convert(fields, _Case)
+    chain = OpenChain(_streams(case))
+    chunks = [case.output] if isinstance(case.output, str) else case.output
+    events = [event for chunk in chunks for event in chain.feed(Text(chunk))]
+    events += chain.feed(Finished(case.finish))
+    calls: list[tuple[str, list[str]]] = []
+    for event in events:
+        if isinstance(event, ToolCallStart):
+            calls.append((event.name, []))
+        elif isinstance(event, ToolCallArguments):
+            calls[event.index][1].append(event.text)
+    return {
+        "reasoning": "".join(e.text for e in events if isinstance(e, Reasoning)) or None,
+        "content": "".join(e.text for e in events if isinstance(e, Text)) or None,
+        "tool_calls": [{"name": name, "arguments": "".join(pieces)} for name, pieces in calls],
+        "finish_reason": "tool_calls" if calls and case.finish == "stop" else case.finish,
+    }
+
+
+def _streams(case: _Case) -> list[tuple[str, OutputStream]]:
+    streams: list[tuple[str, OutputStream]] = []
+    # Harmony's calls are messages, which its reasoning format takes apart.
+    reasoning = "harmony" if case.tool_format == "harmony" else case.reasoning_format
+    try:
+        if reasoning != "none":
+            found = find_format(reasoning, ReasoningFormat)
+            splitting = Splitting(
+                found, "open" if case.prompt_opens_reasoning else "optional", True
+            )
+            streams.append(("split_reasoning", splitting))
+        if case.tool_format != "none":
+            tool_format = find_format(case.tool_format, ToolFormat)
+            if tools := read_tools(case.tools):
+                streams.append(("parse_tools", Parsing(tool_format, tools)))
+    except ConfigError as error:
+        raise RequestError(str(error)) from None
+    return streams

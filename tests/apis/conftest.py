@@ -1,0 +1,33 @@
+import pytest
+from support.models import SMOL, THINKING_TEMPLATE, served, variant
+from support.scripted import EXECUTOR
+from support.servers import in_thread, launched
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """`tokenlane serve` with SmolLM2-135M."""
+    with launched(tmp_path_factory.mktemp("real"), SMOL) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def thinking_model(smol):
+    """Its markers are special tokens, which the detokenizer would otherwise skip."""
+    info = variant(
+        smol, THINKING_TEMPLATE, special=["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    )
+    return served(info, name="m", executor=EXECUTOR)
+
+
+@pytest.fixture(scope="session")
+def scripted_server(thinking_model):
+    with in_thread(thinking_model) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    executor = scripted_server.executor
+    executor.__init__(None, executor.model)
+    return scripted_server

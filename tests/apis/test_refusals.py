@@ -1,0 +1,144 @@
+"""Bad input gets OpenAI's error shape, names its field, and never reaches the executor."""
+
+import pytest
+from support.conversations import TIDE, assistant, user
+from support.models import served, variant
+from support.scripted import EXECUTOR
+from support.servers import in_thread
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+VALID = {CHAT: {"messages": [user("Hi")]}, COMPLETIONS: {"prompt": "Hi"}}
+
+
+def refusal(server, route, status=400, **request):
+    response = server.http.post(route, **request)
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert not server.executor.requests
+    return response.json()["error"]
+
+
+@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("temperature", value) for value in (-1, 2.5, "hot")],
+        *[("max_tokens", value) for value in (0, -1, 1.5, True)],
+        *[("logit_bias", value) for value in ({"a": 1}, {"-1": 1}, {"99999": 1}, {"1": 101})],
+        ("max_completion_tokens", 0),
+        ("top_p", 1.1),
+        ("top_k", -2),
+        ("min_p", 2),
+        ("n", 0),
+        ("n", 10**6),
+        ("best_of", 3),
+        ("presence_penalty", 3),
+        ("frequency_penalty", -3),
+        ("repetition_penalty", 0),
+        ("min_tokens", 10**30),
+        ("stop", 5),
+        ("stop_token_ids", [10**30]),
+        ("lora_path", "adapter"),
+        ("session_params", {"id": "a"}),
+        ("bootstrap_host", "h"),
+        ("bootstrap_room", 0),
+    ],
+)
+def test_shared_fields(scripted, route, field, value):
+    error = refusal(scripted, route, json={**VALID[route], field: value, "stream": True})
+    assert error["param"] == field
+    assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param"),
+    [
+        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role"),
+        (CHAT, {"messages": [user("a"), {"role": "bot"}]}, "messages[1].role"),
+        (CHAT, {"messages": [user(5)]}, "messages[0].content"),
+        (CHAT, {"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text"),
+        (CHAT, {"messages": [user([{"type": "input_audio"}])]}, "messages[0].content[0]"),
+        (
+            CHAT,
+            {"messages": [assistant(None, function_call={"name": "f"})]},
+            "messages[0].function_call",
+        ),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"modalities": ["audio"]}, "modalities"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (CHAT, {"tools": [TIDE, TIDE]}, "tools[1].function.name"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (
+            CHAT,
+            {"continue_final_message": True, "add_generation_prompt": True},
+            "continue_final_message",
+        ),
+        (COMPLETIONS, {"prompt": ""}, "prompt"),
+        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", [1, -1]]}, "prompt"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
+        (COMPLETIONS, {"suffix": "b"}, "suffix"),
+        (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+        ("/tokenize", {}, "prompt"),
+    ],
+)
+def test_fields_of_one_route(scripted, route, fields, param):
+    assert refusal(scripted, route, json=VALID.get(route, {}) | fields)["param"] == param
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b'{"a":' + b"[" * 100_000]
+)
+def test_broken_bodies(scripted, body):
+    assert "body" in refusal(scripted, CHAT, content=body)["message"]
+
+
+def test_context_length_gives_both_numbers(scripted):
+    for fields, number in (
+        ({"prompt": [5] * 9000}, "9000"),
+        ({"prompt": [5], "max_tokens": 8192}, "8193"),
+    ):
+        error = refusal(scripted, COMPLETIONS, json=fields)
+        assert error["code"] == "context_length_exceeded"
+        assert "8192" in error["message"] and number in error["message"]
+
+
+def test_what_does_not_exist(scripted):
+    assert (
+        refusal(scripted, CHAT, 404, json={**VALID[CHAT], "model": "x"})["code"]
+        == "model_not_found"
+    )
+    assert "/v1/nothing" in refusal(scripted, "/v1/nothing", 404)["message"]
+    refusal(scripted, "/health", 405)
+    assert scripted.http.get("/v1/models/x/y").status_code == 404
+
+
+def test_what_clients_really_send_is_accepted(scripted):
+    nothing = dict.fromkeys(("stop", "n", "seed", "tools", "lora_path", "functions", "logit_bias"))
+    odd = {"max_tokens": 9.0, "top_k": -1, "service_tier": "auto", "never_heard_of": {"a": 1}}
+    assert scripted.http.post(CHAT, json=VALID[CHAT] | nothing | odd).status_code == 200
+    assert scripted.http.post(CHAT, json=VALID[CHAT]).status_code == 200
+    limited, unlimited = scripted.executor.requests
+    assert (limited.max_tokens, unlimited.max_tokens) == (9, 8192 - len(unlimited.token_ids))
+
+
+def test_several_models_and_what_each_lacks(smol):
+    bare = served(variant(smol, {}), name="/models/bare", executor=EXECUTOR)
+    unstoppable = served(smol, name="b", executor=EXECUTOR, output=["detokenize"])
+    with in_thread(bare, unstoppable) as server:
+        assert refusal(server, CHAT, json=VALID[CHAT])["param"] == "model"
+        error = refusal(server, CHAT, json={**VALID[CHAT], "model": bare.name})
+        assert "--chat-template" in error["message"]
+        assert (
+            refusal(server, CHAT, json={**VALID[CHAT], "model": "b", "stop": "a"})["param"]
+            == "stop"
+        )
+        assert (
+            server.client.completions.create(model=bare.name, prompt="a").choices[0].text
+            == "Hello."
+        )
+        assert server.client.models.retrieve(bare.name).id == bare.name

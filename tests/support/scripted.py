@@ -1,0 +1,70 @@
+"""An executor that says what a test tells it to."""
+
+import asyncio
+
+from tokenlane.pipeline.events import Logprobs, Token
+from tokenlane.pipeline.executor import Capabilities, Executor, Step
+
+EXECUTOR = {"kind": "support.scripted:ScriptedExecutor"}
+HANG = object()
+
+
+class ScriptedExecutor(Executor):
+    """`script` holds texts, token ids, exceptions and HANG. An end token follows it."""
+
+    healthy = True
+
+    def __init__(self, options, model):
+        super().__init__(options, model)
+        self.script, self.requests, self.aborts, self.tokens_per_step = ["Hello."], [], 0, 1
+
+    @property
+    def capabilities(self):
+        return Capabilities(context_length=self.model.context_length)
+
+    async def start(self):
+        self.healthy = True
+
+    async def stop(self):
+        self.healthy = False
+
+    async def submit(self, request):
+        self.requests.append(request)
+        items = []
+        for item in self.script:
+            is_text = isinstance(item, str)
+            items += (
+                self.model.tokenizer.encode(item, add_special_tokens=False).ids
+                if is_text
+                else [item]
+            )
+        return _Stream(self, request, [*items, min(self.model.end_token_ids)])
+
+
+class _Stream:
+    def __init__(self, executor, request, items):
+        self.executor, self.request, self.items = executor, request, iter(items)
+        self.sent, self.over = 0, False
+
+    async def next(self):
+        await asyncio.sleep(0)
+        tokens, reason = [], None
+        while len(tokens) < self.executor.tokens_per_step and not reason:
+            item = next(self.items)
+            if item is HANG:
+                await asyncio.Event().wait()
+            if isinstance(item, Exception):
+                raise item
+            wanted = self.request.logprobs is not None
+            tokens.append(Token(item, Logprobs(-1.0, 1, ((item, -1.0),)) if wanted else None))
+            self.sent += 1
+            if item in self.request.stop_token_ids:
+                reason = "stop"
+            elif self.sent >= self.request.max_tokens:
+                reason = "length"
+        self.over = bool(reason)
+        return Step(tuple(tokens), reason)
+
+    def close(self):
+        self.executor.aborts += not self.over
+        self.over = True

@@ -1,0 +1,85 @@
+"""Servers on loopback: the real command, or the application in a thread."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import openai
+import uvicorn
+
+from tokenlane.apis.app import create_app
+
+COMMAND = [sys.executable, "-m", "tokenlane"]
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen | None = None
+    log: str = ""
+    executor: Any = None
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+
+    def close(self):
+        self.client.close()
+        self.http.close()
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value
+
+
+@contextmanager
+def launched(folder, *arguments, command=COMMAND):
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "serve", *arguments, "--port", "0"], stderr=output, cwd=folder
+        )
+
+    def address():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"ready at (\S+)/v1", log.read_text())
+
+    try:
+        server = Server(wait_for(address, 900)[1], process, log.read_text())
+        yield server
+        server.close()
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+@contextmanager
+def in_thread(*models, **options):
+    config = uvicorn.Config(
+        create_app(models, **options), log_config=None, timeout_graceful_shutdown=1
+    )
+    running = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=running.run, args=([listener],))
+        server = Server(
+            f"http://127.0.0.1:{listener.getsockname()[1]}", executor=models[0].executor
+        )
+        thread.start()
+        try:
+            wait_for(lambda: running.started)
+            yield server
+        finally:
+            server.close()
+            running.should_exit = True
+            thread.join()
