@@ -4,6 +4,7 @@ from typing import Any
 
 from litestar import get
 from litestar.datastructures import State
+from litestar.params import FromPath
 
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.served import ServedModel, select_model
@@ -15,7 +16,7 @@ async def list_models(state: State) -> dict[str, Any]:
 
 
 @get("/v1/models/{name:path}")
-async def retrieve_model(name: str, state: State) -> dict[str, Any]:
+async def retrieve_model(name: FromPath[str], state: State) -> dict[str, Any]:
     # Routing tidies slashes, and the name of a model served from a folder may have any.
     by_path = {_segments(model.name): model.name for model in state.models}
     model = select_model(state.models, by_path.get(_segments(name), name.lstrip("/")))

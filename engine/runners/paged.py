@@ -1,11 +1,12 @@
 """A model of transformers with its attention replaced by ours, where that is exact."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tokenlane.engine.backends.base import AttentionSpec, Backend, LayerCache
@@ -17,6 +18,14 @@ from tokenlane.engine.runners.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.runners.rope import switch_length
 
 _IMPLEMENTATION = "tokenlane"
+_DISCOVERY = "tokenlane_discovery"  # the same, but given a `_Mask`
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for the mask that the model would build. Some have their window only there."""
+
+    window: int | None
 
 
 class PagedRunner(Runner):
@@ -86,10 +95,13 @@ class PagedRunner(Runner):
         self._windows = _windows(cache_of(reference))
 
         AttentionInterface.register(_IMPLEMENTATION, _attention)
-        self._model.set_attn_implementation(_IMPLEMENTATION)
+        AttentionInterface.register(_DISCOVERY, _attention)
+        AttentionMaskInterface.register(_DISCOVERY, lambda local_size=None, **_: _Mask(local_size))
+        self._model.set_attn_implementation(_DISCOVERY)
         self._call(Batch.pack([Chunk(0, texts[0], 0, 2, [0], 1)], device), self._discover)
         if not self._specs:
             raise Unsuited("none of its layers uses our attention")
+        self._model.set_attn_implementation(_IMPLEMENTATION)
 
         blocks = blocks_for(PROBE_TOKENS)
         self.allocate_cache(2 * blocks)
@@ -111,11 +123,9 @@ class PagedRunner(Runner):
             raise Unsuited(f"its attention takes `{extra[0]}`")
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
             raise Unsuited("its attention is not causal")
-        # Some models have their window only in the mask, which we are not given.
-        declared = options.get("sliding_window")
-        window = self._windows.get(module.layer_idx, declared)
-        if declared not in (None, window):
-            raise Unsuited("its attention and its cache disagree about the sliding window")
+        window = options["mask"].window
+        if self._windows.get(module.layer_idx, window) != window:
+            raise Unsuited("its mask and its cache disagree about the sliding window")
         spec = AttentionSpec(
             kv_heads=k.shape[1],
             key_size=k.shape[3],

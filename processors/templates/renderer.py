@@ -71,7 +71,7 @@ class Template:
 class _Generation(Extension):
     """`{% generation %}` marks text for training. Here it only makes a scope."""
 
-    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

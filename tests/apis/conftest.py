@@ -1,4 +1,5 @@
 import pytest
+
 from support.models import SMOL, THINKING_TEMPLATE, served, variant
 from support.scripted import EXECUTOR
 from support.servers import in_thread, launched

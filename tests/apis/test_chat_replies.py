@@ -6,10 +6,10 @@ import httpx
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
 from support.conversations import TIDE, user
 from support.scripted import HANG
 from support.servers import in_thread, wait_for
-
 from tokenlane.pipeline.errors import ServerError
 
 CALL = '<tool_call>\n{"name": "lookup_tide", "arguments": {"harbor": "Osk 😀"}}\n</tool_call>'

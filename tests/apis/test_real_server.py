@@ -9,11 +9,12 @@ import pytest
 import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from transformers import AutoTokenizer
+
 from support.conversations import system, user
 from support.engines import load_reference, reference_logprobs
 from support.models import SMOL
 from support.servers import wait_for
-from transformers import AutoTokenizer
 
 QUESTION = [user("What is the capital of France?")]
 

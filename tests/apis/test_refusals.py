@@ -1,6 +1,7 @@
 """Bad input gets OpenAI's error shape, names its field, and never reaches the executor."""
 
 import pytest
+
 from support.conversations import TIDE, assistant, user
 from support.models import served, variant
 from support.scripted import EXECUTOR

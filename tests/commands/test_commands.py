@@ -10,12 +10,12 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from transformers import AutoTokenizer
+
 from support.conversations import user
 from support.engines import TINY, save_tiny
 from support.models import SMOL
 from support.servers import launched, wait_for
-from transformers import AutoTokenizer
-
 from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.model_files import load_model_info

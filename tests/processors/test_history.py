@@ -5,10 +5,10 @@ import re
 from functools import cache
 
 import pytest
+
 from support.conversations import TIDE, assistant, call, result, system, tool_loop, user
 from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from support.shared import template_names, template_source
-
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline.errors import ConfigError, RequestError
 

@@ -5,8 +5,8 @@ import random
 from pathlib import Path
 
 import pytest
-from support.conversations import tool
 
+from support.conversations import tool
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.events import Text, ToolCallArguments
@@ -208,7 +208,8 @@ def test_bare_values_are_typed_by_the_schema(key, written, value):
 
 
 def test_qwen3_coder_may_omit_closing_tags():
-    text = "<tool_call>\n<function=f>\n<parameter=text>\na\n<parameter=count>\n2\n</function>\n</tool_call>"
+    text = "<tool_call>\n<function=f>\n<parameter=text>\na\n"
+    text += "<parameter=count>\n2\n</function>\n</tool_call>"
     assert calls_of(parse(text, "qwen3_coder")) == [("f", strictly({"text": "a", "count": 2}))]
 
 

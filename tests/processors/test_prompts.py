@@ -1,8 +1,6 @@
 """From a request to token ids, against transformers."""
 
 import pytest
-from support.conversations import AWKWARD, TIDE, assistant, system, tool, tool_loop, user
-from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from tokenizers import (
     AddedToken,
     Tokenizer,
@@ -14,6 +12,8 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer
 
+from support.conversations import AWKWARD, TIDE, assistant, system, tool, tool_loop, user
+from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import Completion, InputRequest
 

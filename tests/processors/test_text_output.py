@@ -3,9 +3,9 @@
 import random
 
 import pytest
-from support.models import served, variant
 from tokenizers import Tokenizer, decoders, models
 
+from support.models import served, variant
 from tokenlane.pipeline.events import Finished, Text, Token
 from tokenlane.pipeline.request import Chat, Completion, InputRequest, OutputOptions, Sampling
 

@@ -1,0 +1,79 @@
+"""The project as others install it. The dependencies are borrowed from this environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support.conversations import user
+from support.models import SMOL
+from support.servers import launched
+from tokenlane.engine.kernels.binding import Unavailable, load_library
+
+ROOT = Path(__file__).parents[1]
+LEFT_OUT = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=LEFT_OUT)
+
+
+def install_and_chat(requirement, folder, **environment):
+    """Returns the server's log."""
+    venv.create(folder / "env")
+    (packages,) = (folder / "env").glob("lib/*/site-packages")
+    python = folder / "env/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, env=os.environ | environment)
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(folder / "checkout")
+    assert {path.name.partition("-")[0] for path in packages.iterdir()} == {
+        "tokenlane",
+        "borrowed.pth",
+    }
+    with launched(folder, SMOL, command=[folder / "env/bin/tokenlane"]) as server:
+        messages = [user("What is the capital of France?")]
+        reply = server.client.chat.completions.create(model=SMOL, messages=messages, temperature=0)
+    assert "Paris" in reply.choices[0].message.content
+    return server.log
+
+
+def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
+    log = install_and_chat(next(tmp_path.glob("dist/*.whl")), tmp_path)
+    try:
+        load_library()
+    except Unavailable:
+        assert "falling back to torch" in log
+    else:
+        assert "native AVX2 kernels" in log
+
+
+def test_a_git_url_with_no_compiler(checkout, tmp_path):
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        run("git", *command, cwd=checkout)
+    assert "falling back to torch" in install_and_chat(
+        f"git+file://{checkout}", tmp_path, CC="false"
+    )
+
+
+def test_a_checkout_without_symlinks_does_not_build(checkout):
+    (link := checkout / "src/tokenlane/engine").unlink()
+    link.write_text("../../engine")
+    done = subprocess.run(
+        [sys.executable, "-m", "build", "--sdist", checkout], capture_output=True, text=True
+    )
+    assert done.returncode
+    assert "core.symlinks" in done.stdout + done.stderr
