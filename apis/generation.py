@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import invalid, unsupported
+from tokenlane.apis.output_format import read_output_format
 from tokenlane.pipeline.request import OutputOptions, Sampling
 
 MAX_CHOICES = 128
@@ -17,8 +18,6 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
-_CONSTRAINTS = ("structured_outputs", "regex", "ebnf", "json_schema", "grammar", "structural_tag")
-_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _SAMPLERS = ("use_beam_search", "bad_words", "allowed_token_ids", "stop_regex")
 
 # Fields that other servers honour. Ignoring one would change the result without a word.
@@ -29,7 +28,6 @@ UNSUPPORTED = {
         ("bootstrap_host", "bootstrap_port", "bootstrap_room", "kv_transfer_params"),
         "this server does not split prefill from decode",
     ),
-    **dict.fromkeys((*_CONSTRAINTS, *_GUIDED), "this server cannot constrain output"),
     **dict.fromkeys(_SAMPLERS, "the sampler has no such setting"),
     **dict.fromkeys(("logits_processors", "custom_logit_processor"), "requests cannot bring code"),
     **dict.fromkeys(
@@ -72,7 +70,6 @@ class GenerationBody(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
-    response_format: dict[str, Any] = {}
 
     def reply_id(self, prefix: str) -> str:
         given = next(iter(self.rid), None) if isinstance(self.rid, list) else self.rid
@@ -86,8 +83,6 @@ class GenerationBody(Struct, kw_only=True):
             raise unsupported("best_of", "ask for `n` choices with logprobs and pick among them")
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "a stream has no place for them")
-        if self.response_format.get("type", "text") != "text":
-            raise unsupported("response_format", "this server cannot constrain output")
         return Sampling(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -106,12 +101,13 @@ class GenerationBody(Struct, kw_only=True):
             prompt_logprobs=self.prompt_logprobs,
         )
 
-    def output(self) -> OutputOptions:
+    def output(self, fields: dict[str, Any]) -> OutputOptions:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return OutputOptions(
             stop=[stop for stop in stops if stop],
             keep_stop=self.no_stop_trim or self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
+            format=read_output_format(fields),
         )
 
 

@@ -7,6 +7,7 @@ import torch
 
 from tokenlane.engine import sampler
 from tokenlane.engine.batch import Chunk
+from tokenlane.engine.grammar.matching import Matcher
 from tokenlane.engine.messages import Outputs
 from tokenlane.engine.runners.base import Runner
 from tokenlane.engine.scheduler import Scheduler
@@ -24,13 +25,19 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         # Those of a failed step. They run alone until it is clear which one is at fault.
         self._suspects: set[int] = set()
+        self._threads = torch.get_num_threads()
+
+    def spare_cores(self, count: int) -> None:
+        torch.set_num_threads(max(self._threads - count, 1))
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def add(self, sequence_id: int, request: GenerationRequest) -> None:
-        self._sequences[sequence_id] = Sequence(sequence_id, request)
+    def add(
+        self, sequence_id: int, request: GenerationRequest, matcher: Matcher | None = None
+    ) -> None:
+        self._sequences[sequence_id] = Sequence(sequence_id, request, matcher)
         self.scheduler.add(self._sequences[sequence_id])
 
     def remove(self, sequence_id: int) -> None:
@@ -73,7 +80,8 @@ class Engine:
         for sequence, token in zip(sampled, tokens, strict=True):
             self._suspects.discard(sequence.id)
             if token is None:
-                self._fail(sequence.id, "the model gave no token a finite score", outputs)
+                constrained = sequence.matcher and sequence.matcher.fault
+                self._fail(sequence.id, constrained or "no token is possible", outputs)
                 continue
             step = _advance(sequence, token)
             outputs.steps.append((sequence.id, step))
@@ -106,7 +114,8 @@ def _advance(sequence: Sequence, token: Token) -> Step:
     tokens = (token,) if request.max_tokens else ()
     sequence.append(token.id)
     reason: Literal["stop", "length"] | None = None
-    if tokens and token.id in request.stop_token_ids:
+    completed = sequence.matcher and sequence.matcher.accept(token.id)
+    if tokens and (completed or token.id in request.stop_token_ids):
         reason = "stop"
     elif sequence.generated >= request.max_tokens:
         reason = "length"

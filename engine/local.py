@@ -3,17 +3,23 @@
 import asyncio
 import itertools
 import logging
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
+from tokenlane.engine.grammar.compiler import Compiler
+from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
 from tokenlane.engine.memory import parse_cache_memory
 from tokenlane.engine.messages import (
     Abort,
+    Compiling,
     Load,
     LoadFailed,
     LocalOptions,
@@ -50,7 +56,9 @@ class LocalExecutor(Executor):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(context_length=self._ready.context_length, prompt_logprobs=True)
+        return Capabilities(
+            context_length=self._ready.context_length, prompt_logprobs=True, grammars=True
+        )
 
     @property
     def healthy(self) -> bool:
@@ -63,11 +71,14 @@ class LocalExecutor(Executor):
         loop = asyncio.get_running_loop()
         self._loaded: asyncio.Future[Ready | LoadFailed] = loop.create_future()
         ours, theirs = socket.socketpair()
-        with theirs:
+        self._forge, its_forge = socket.socketpair()
+        self._compiler = Compiler(self._forge, lambda count: self._send(Compiling(count)))
+        with theirs, its_forge:
+            descriptors = [theirs.fileno(), its_forge.fileno()]
             # In a session of its own, so that Ctrl-C reaches the server alone, which then stops it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenlane.engine.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", "tokenlane.engine.worker", *map(str, descriptors)],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
@@ -80,6 +91,7 @@ class LocalExecutor(Executor):
                 folder=str(self.model.folder),
                 context_length=self.model.context_length,
                 options=self._options,
+                vocabulary=grammar_vocabulary(self.model),
             )
         )
         result = await self._loaded
@@ -92,14 +104,19 @@ class LocalExecutor(Executor):
         if self._transport:
             self._transport.abort()
         if self._process:
-            self._process.kill()  # It holds nothing that needs saving.
+            self._forge.close()
+            with suppress(ProcessLookupError):  # Neither it nor its forks hold anything to save.
+                os.killpg(self._process.pid, signal.SIGKILL)
             await asyncio.to_thread(self._process.wait)
 
     async def submit(self, request: GenerationRequest) -> StepStream:
+        grammar = None
+        if request.constraint and self._healthy:
+            grammar = await self._compiler.compile(request.constraint)
         if not self._healthy:
             raise _engine_gone()
         sequence_id = next(self._ids)
-        self._send(Submit(sequence_id, request))
+        self._send(Submit(sequence_id, msgspec.structs.replace(request, constraint=None), grammar))
         queue = self._open[sequence_id] = asyncio.Queue()
         return _Stream(queue, lambda: self._abort(sequence_id))
 

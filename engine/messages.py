@@ -24,16 +24,46 @@ class LocalOptions(Options, frozen=True, kw_only=True):
     prefix_caching: bool = True
 
 
+class GrammarVocabulary(Struct, kw_only=True):
+    tokens: list[bytes]
+    end_ids: list[int]
+    control_ids: list[int]  # These have text, but are kept out of quoted strings.
+
+
+class CompileJob(Struct):
+    grammar: bytes
+    compact_json: bool
+    seconds: float
+
+
+class Compiled(Struct):
+    serialized: bytes = b""
+    fault: str = ""
+
+
+class Grammar(Struct):
+    key: bytes
+    serialized: bytes
+
+
 class Load(Struct, tag=True, kw_only=True):
     source: str
     folder: str
     context_length: int
     options: LocalOptions
+    vocabulary: GrammarVocabulary | None = None
 
 
 class Submit(Struct, tag=True):
     id: int
     request: GenerationRequest
+    grammar: Grammar | None = None
+
+
+class Compiling(Struct, tag=True):
+    """So many cores are busy with grammars. Threads that share one would stall at each barrier."""
+
+    count: int
 
 
 class Abort(Struct, tag=True):

@@ -10,6 +10,7 @@ from tokenlane.pipeline.events import Logprobs, Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 _GREEDY_BELOW = 1e-5
+_LAST_RESORT = 1e32
 # Sorting a whole vocabulary takes milliseconds, and filters seldom keep more than this many.
 _CANDIDATES = 128
 
@@ -65,8 +66,16 @@ def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
     if request.logit_bias:
         ids, biases = zip(*request.logit_bias, strict=True)
         all_logits[row, list(ids)] += all_logits.new_tensor(biases)
-    if sequence.generated < request.min_tokens:
-        all_logits[row, list(request.stop_token_ids)] = -torch.inf
+    too_early = sequence.generated < request.min_tokens
+    unwanted = request.stop_token_ids if too_early else frozenset()
+    if matcher := sequence.matcher:
+        matcher.mask(all_logits[row])
+        if unwanted := unwanted | (matcher.stop_token_ids - request.stop_token_ids):
+            all_logits[row, list(unwanted)] -= (
+                _LAST_RESORT  # A complete grammar may allow no other.
+            )
+    elif unwanted:
+        all_logits[row, list(unwanted)] = -torch.inf
 
 
 def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:

@@ -4,14 +4,18 @@ import random
 from collections import Counter
 
 from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
+from tokenlane.engine.grammar.matching import Matcher
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 
 class Sequence:
-    def __init__(self, sequence_id: int, request: GenerationRequest) -> None:
+    def __init__(
+        self, sequence_id: int, request: GenerationRequest, matcher: Matcher | None = None
+    ) -> None:
         self.id = sequence_id
         self.request = request
+        self.matcher = matcher
         self.tokens = list(request.token_ids)
         self.computed = 0  # how many of them the cache holds
         self.blocks: list[int] = []

@@ -9,25 +9,26 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tokenlane.engine.messages import Abort, Load, LoadFailed, Submit, Unframer, frame
+from tokenlane.engine.messages import Abort, Compiling, Load, LoadFailed, Submit, Unframer, frame
 from tokenlane.pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     from tokenlane.engine.core import Engine
+    from tokenlane.engine.grammar.matching import Grammars
+
+ServerMessage = Load | Submit | Abort | Compiling
 
 
 class _Link:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._unframer: Unframer[Load | Submit | Abort] = Unframer(
-            msgspec.msgpack.Decoder(Load | Submit | Abort)
-        )
+        self.connection = connection
+        self._unframer: Unframer[ServerMessage] = Unframer(msgspec.msgpack.Decoder(ServerMessage))
 
-    def receive(self, *, wait: bool) -> list[Load | Submit | Abort]:
+    def receive(self, *, wait: bool) -> list[ServerMessage]:
         """Everything that has arrived; with `wait`, at least one message."""
-        messages: list[Load | Submit | Abort] = []
+        messages: list[ServerMessage] = []
         with suppress(BlockingIOError):
-            while data := self._connection.recv(
+            while data := self.connection.recv(
                 1 << 16, 0 if wait and not messages else socket.MSG_DONTWAIT
             ):
                 messages += self._unframer.feed(data)
@@ -35,32 +36,41 @@ class _Link:
         return messages
 
     def send(self, message: msgspec.Struct) -> None:
-        self._connection.sendall(frame(message))
+        self.connection.sendall(frame(message))
 
 
-def _load(link: _Link) -> "Engine | None":
+def _load(link: _Link, forge: socket.socket) -> "tuple[Engine, Grammars] | None":
     (load,) = link.receive(wait=True)
     assert isinstance(load, Load)
+    assert load.vocabulary is not None
     try:
+        from tokenlane.engine.grammar.forge import start_forge
+        from tokenlane.engine.grammar.matching import Grammars
         from tokenlane.engine.loader import load_engine
 
+        grammars = Grammars(load.vocabulary)
+        gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
+        start_forge(forge, grammars.tokenizer, link.connection)
         engine, ready = load_engine(load)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
         link.send(LoadFailed(f"{kind}{error}"))
         return None
-    gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
     link.send(ready)
-    return engine
+    return engine, grammars
 
 
-def _serve(link: _Link, engine: "Engine") -> None:
+def _serve(link: _Link, engine: "Engine", grammars: "Grammars") -> None:
     while True:
         for message in link.receive(wait=not engine.busy):
             if isinstance(message, Submit):
-                engine.add(message.id, message.request)
+                request, grammar = message.request, message.grammar
+                matcher = grammars.matcher(grammar, request.stop_token_ids) if grammar else None
+                engine.add(message.id, request, matcher)
             elif isinstance(message, Abort):
                 engine.remove(message.id)
+            elif isinstance(message, Compiling):
+                engine.spare_cores(message.count)
         outputs = engine.step()
         if outputs.steps or outputs.failures:
             link.send(outputs)
@@ -68,10 +78,11 @@ def _serve(link: _Link, engine: "Engine") -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    link = _Link(socket.socket(fileno=int(sys.argv[1])))
+    connection, forge = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
+    link = _Link(connection)
     with suppress(ConnectionError):
-        if engine := _load(link):
-            _serve(link, engine)
+        if loaded := _load(link, forge):
+            _serve(link, *loaded)
 
 
 if __name__ == "__main__":

@@ -44,12 +44,16 @@ class InputChain:
 
     def run(self, request: InputRequest) -> None:
         for name, processor in self.steps:
-            try:
-                processor.process(request)
-            except RecursionError:
-                raise RequestError("The request is nested too deeply.") from None
-            except Exception as error:
-                raise _blame(name, error) from error
+            run_processor(name, processor, request)
+
+
+def run_processor(name: str, processor: InputProcessor, request: InputRequest) -> None:
+    try:
+        processor.process(request)
+    except RecursionError:
+        raise RequestError("The request is nested too deeply.") from None
+    except Exception as error:
+        raise _blame(name, error) from error
 
 
 class OutputChain:

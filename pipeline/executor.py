@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from tokenlane.pipeline.constraint import Constraint
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.processor import Component
 
@@ -27,6 +28,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    constraint: Constraint | None = None
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -42,6 +44,7 @@ class Step(Struct, frozen=True, array_like=True):
 class Capabilities(Struct, frozen=True, kw_only=True):
     context_length: int
     prompt_logprobs: bool = False
+    grammars: bool = False
 
 
 class StepStream(Protocol):

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from tokenlane.pipeline.chain import OpenChain
+from tokenlane.pipeline.collected import collect
+from tokenlane.pipeline.constraint import Outcome
 from tokenlane.pipeline.events import (
     Event,
     Finished,
@@ -28,6 +30,8 @@ class Choice:
         self._completion_tokens = 0
         self._reasoning_tokens = 0
         self._called = False
+        self._stopped_by_processor = False
+        self._to_check: list[Event] = []
 
     @property
     def usage(self) -> Usage:
@@ -43,15 +47,24 @@ class Choice:
                 self._reasoning_tokens += len(event.tokens)
             elif isinstance(event, ToolCallStart):
                 self._called = True
+        if self.request.check:
+            self._to_check += events
         if events and isinstance(last := events[-1], Finished):
             self.finished = True
             self.close()  # A processor may have ended it before the executor did.
+            if self.request.check and last.reason == "stop":
+                await asyncio.to_thread(self.request.check, self._outcome())
             reason = "tool_calls" if self._called and last.reason == "stop" else last.reason
             events[-1] = Finished(reason, self.usage)
         return events
 
     def close(self) -> None:
         self._steps.close()
+
+    def _outcome(self) -> Outcome:
+        answer = collect(self._to_check)
+        calls = [(start.name, arguments) for start, arguments in answer.calls]
+        return Outcome(answer.text, calls, self._stopped_by_processor)
 
     def _process(self, step: Step) -> list[Event]:
         self._cached_tokens += step.cached_tokens
@@ -66,6 +79,7 @@ class Choice:
             self._completion_tokens += 1
             events += self._chain.feed(token)
             if events and isinstance(events[-1], Finished):
+                self._stopped_by_processor = True
                 return events
         self._completion_tokens += len(step.tokens) - len(shown)
         if step.finish_reason:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from tokenlane.pipeline.constraint import Check, Constraint
 from tokenlane.pipeline.prompt import MarkedText
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -77,15 +78,27 @@ class Sampling(Struct, kw_only=True):
     prompt_logprobs: int | None = None
 
 
+class OutputFormat(Struct, frozen=True, kw_only=True):
+    """What the content must be."""
+
+    kind: Literal["json", "choice", "regex", "grammar", "tag"]
+    value: Any  # a JSON Schema, the choices, a pattern, EBNF, or a structural tag's format
+    param: str  # the request field that asked for it
+    compact_json: bool = False
+
+
 class OutputOptions(Struct, kw_only=True):
-    """What the output chain does with the generated tokens."""
+    """What is wanted of the reply."""
 
     stop: list[str] = []
     keep_stop: bool = False  # leave the stop string or stop token in the text
     skip_special_tokens: bool = True
     separate_reasoning: bool = True  # False: `Reasoning` events keep their markers and layout
     tools: list[dict[str, Any]] = []  # those that the model may call
+    must_call: bool = False
     parallel_tool_calls: bool = True
+    format: OutputFormat | None = None
+    thinking_budget: int | None = None  # in tokens
 
 
 class InputRequest(Struct, kw_only=True):
@@ -97,6 +110,8 @@ class InputRequest(Struct, kw_only=True):
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
     reasoning: ReasoningState = "closed"
+    constraint: Constraint | None = None
+    check: Check | None = None
 
     @property
     def chat(self) -> Chat:

@@ -29,6 +29,10 @@ def resolve(request: InputRequest, model: ModelInfo, able: Capabilities) -> Gene
         )
     if sampling.prompt_logprobs is not None and not able.prompt_logprobs:
         raise RequestError("This model cannot give prompt logprobs.", param="prompt_logprobs")
+    constraint = request.constraint
+    if constraint and constraint.essential and not able.grammars:
+        message = f"`{constraint.param}` cannot be enforced: this model's executor has no grammars."
+        raise RequestError(message, param=constraint.param)
     end_token_ids = frozenset() if sampling.ignore_eos else model.end_token_ids
     return GenerationRequest(
         token_ids=tuple(request.token_ids),
@@ -46,6 +50,7 @@ def resolve(request: InputRequest, model: ModelInfo, able: Capabilities) -> Gene
         seed=sampling.seed,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
+        constraint=constraint if able.grammars else None,
     )
 
 

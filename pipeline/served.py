@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tokenlane.pipeline.chain import InputChain, OutputChain
+from tokenlane.pipeline.chain import InputChain, OutputChain, run_processor
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.executor import Executor, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo
-from tokenlane.pipeline.processor import ChainKind, Component
+from tokenlane.pipeline.processor import ChainKind, Component, InputProcessor
 from tokenlane.pipeline.reply import Choice, Reply
 from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.pipeline.resolve import resolve
@@ -22,6 +22,7 @@ class ServedModel:
     info: ModelInfo
     input: Mapping[ChainKind, InputChain]
     output: OutputChain
+    constrain: InputProcessor
     executor: Executor
 
     def notes(self) -> list[str]:
@@ -52,6 +53,7 @@ class ServedModel:
 
     def _resolve(self, request: InputRequest) -> GenerationRequest:
         self.prepare(request)
+        run_processor("constrain", self.constrain, request)
         return resolve(request, self.info, self.executor.capabilities)
 
 

@@ -35,7 +35,8 @@ class _Decoding(OutputStream):
         self._vocabulary = vocabulary
         self._skipped = skipped
         payload = request.payload
-        self._opening = isinstance(payload, Chat) and not payload.continue_final_message
+        begins_turn = isinstance(payload, Chat) and not payload.continue_final_message
+        self._opening = begins_turn and not request.output.format  # A grammar saw its first space.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt given as ids may end inside a character, which the reply then completes.
         self._decoder.decode(b"".join(map(vocabulary.token_bytes, (request.token_ids or [])[-3:])))

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tokenlane.apis.chat.request import ChatBody
 from tokenlane.apis.choices import ChoicesEncoder, Json, finite
+from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.events import (
     Event,
     Finished,
@@ -41,39 +42,26 @@ class ChatEncoder(ChoicesEncoder):
         return await super().whole() | self._prompt_logprobs
 
     def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
-        texts: list[Text] = []
-        thoughts: list[str] = []
-        calls: list[tuple[ToolCallStart, list[str]]] = []
-        finish_reason = None
-        for event in self._shown(events):
-            match event:
-                case Text():
-                    texts.append(event)
-                case Reasoning():
-                    thoughts.append(event.text)
-                case ToolCallStart():
-                    calls.append((event, []))
-                case ToolCallArguments():
-                    calls[event.index][1].append(event.text)
-                case PromptLogprobs():
-                    self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(event)}
-                case Finished():
-                    finish_reason = event.reason
-        content = "".join(text.text for text in texts)
+        shown = list(self._shown(events))
+        reasoning, content, calls = collect(shown)
+        if isinstance(events[0], PromptLogprobs):
+            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(events[0])}
         message: Json = {
             "role": "assistant",
-            "content": content or (None if calls or thoughts else ""),
+            "content": content or (None if calls or reasoning else ""),
             "refusal": None,
         }
-        if thoughts:
-            message |= dict.fromkeys(self._reasoning_keys, "".join(thoughts))
+        if reasoning:
+            message |= dict.fromkeys(self._reasoning_keys, reasoning)
         if calls:
-            message["tool_calls"] = [_call(start, "".join(pieces)) for start, pieces in calls]
+            message["tool_calls"] = [_call(*call) for call in calls]
+        finished = events[-1]
+        assert isinstance(finished, Finished)
         return {
             "index": index,
             "message": message,
-            "logprobs": self._logprobs(token for text in texts for token in text.tokens),
-            "finish_reason": finish_reason,
+            "logprobs": self._logprobs(t for e in shown if isinstance(e, Text) for t in e.tokens),
+            "finish_reason": finished.reason,
         }
 
     def opening_choices(self) -> Iterator[Json]:

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from tokenlane.apis.body import convert, invalid, refuse_unsupported, unsupported
 from tokenlane.apis.chat.messages import WireMessage
-from tokenlane.apis.chat.tools import read_tools
+from tokenlane.apis.chat.tools import apply_tool_choice, read_tools
 from tokenlane.apis.generation import UNSUPPORTED, Alternatives, GenerationBody
 from tokenlane.pipeline.request import Chat, InputRequest
 
@@ -20,6 +20,8 @@ _UNSUPPORTED = UNSUPPORTED | {
     "add_special_tokens": "a chat gets only the special tokens that its template writes",
 }
 
+_Budget = Annotated[int, Meta(ge=0, lt=2**31)]
+
 
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[WireMessage], Meta(min_length=1)]
@@ -29,6 +31,8 @@ class ChatBody(GenerationBody, kw_only=True):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    thinking_token_budget: _Budget | None = None
+    max_thinking_tokens: _Budget | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     include_reasoning: bool = True
@@ -49,8 +53,6 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
     if body.continue_final_message and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with `add_generation_prompt: true`")
-    if body.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", "this server cannot force a call")
     tools = read_tools(body.tools or [])
     chat = Chat(
         messages=[message.read(f"messages[{i}]") for i, message in enumerate(body.messages)],
@@ -61,9 +63,11 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
     )
-    output = body.output()
-    output.tools = [] if body.tool_choice == "none" else tools
+    output = body.output(fields)
     output.parallel_tool_calls = body.parallel_tool_calls
+    apply_tool_choice(body.tool_choice, tools, output)
+    budget = body.thinking_token_budget
+    output.thinking_budget = body.max_thinking_tokens if budget is None else budget
     output.separate_reasoning = body.separate_reasoning
     sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
     return body, InputRequest(payload=chat, sampling=sampling, output=output)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import convert, invalid, unsupported
+from tokenlane.pipeline.request import OutputOptions
 
 
 class _Function(Struct):
@@ -17,6 +18,40 @@ class _Function(Struct):
 class _Tool(Struct):
     function: _Function
     type: Literal["function"] = "function"
+
+
+class _Allowed(Struct):
+    tools: Annotated[list[_Tool], Meta(min_length=1)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+def apply_tool_choice(
+    choice: str | dict[str, Any], tools: list[dict[str, Any]], output: OutputOptions
+) -> None:
+    by_name = {tool["function"]["name"]: tool for tool in tools}
+    if isinstance(choice, str):
+        if choice not in ("auto", "none", "required", "any"):  # `any` is Mistral's `required`.
+            raise invalid("tool_choice", "it must be `auto`, `none`, `required` or an object")
+        names, output.must_call = (
+            [] if choice == "none" else list(by_name),
+            choice not in ("auto", "none"),
+        )
+    elif choice.get("type") == "allowed_tools":
+        allowed = convert(
+            choice.get("allowed_tools", choice), _Allowed, "tool_choice.allowed_tools"
+        )
+        names, output.must_call = (
+            [t.function.name for t in allowed.tools],
+            allowed.mode == "required",
+        )
+    else:
+        names, output.must_call = [convert(choice, _Tool, "tool_choice").function.name], True
+        output.parallel_tool_calls = False
+    if unknown := [name for name in names if name not in by_name]:
+        raise invalid("tool_choice", f"`tools` has no function `{unknown[0]}`")
+    if output.must_call and not names:
+        raise invalid("tool_choice", "it requires a call, but there are no `tools`")
+    output.tools = [by_name[name] for name in dict.fromkeys(names)]
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

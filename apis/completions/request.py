@@ -1,5 +1,6 @@
 """A Completions body, and its reading into one `InputRequest` per prompt."""
 
+from copy import copy
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -34,7 +35,7 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
     prompts = _prompts(body.prompt)
     if len(prompts) * body.n > MAX_SEQUENCES:
         raise invalid("prompt", f"prompts times `n` is over the limit of {MAX_SEQUENCES}")
-    requests = []
+    output, requests = body.output(fields), []
     for prompt in prompts:
         sampling = body.sampling(logprobs=body.alternatives, allow_no_tokens=body.echo)
         if body.echo and body.alternatives is not None:
@@ -44,7 +45,7 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
             suffix=None if body.echo else body.suffix,
             add_special_tokens=body.add_special_tokens,
         )
-        requests.append(InputRequest(payload=completion, sampling=sampling, output=body.output()))
+        requests.append(InputRequest(payload=completion, sampling=sampling, output=copy(output)))
     return body, requests
 
 

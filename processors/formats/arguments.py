@@ -8,7 +8,9 @@ from typing import Any
 
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats.framing import accept, comes_next
+from tokenlane.processors.formats.grammar import Grammar, json_value, one_of, regex, sequence, text
 from tokenlane.processors.formats.literals import GEMMA_QUOTE, Dialect, escape, read_literal
+from tokenlane.processors.formats.parameters import BARE_PATTERN, Schema, parameter_list
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
 _KEYWORD = all_but("=(),'\"\n")
@@ -33,11 +35,17 @@ class OpenCall:
 
 
 class Arguments(ABC):
+    opening = ""
+
     def framings(self) -> tuple[str, ...]:
         return ()
 
     @abstractmethod
     def write(self, arguments: dict[str, Any]) -> Iterator[Span]: ...
+
+    @abstractmethod
+    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
+        """What follows `opening`. The schema has been simplified."""
 
     @abstractmethod
     def begins(self, call: OpenCall) -> Reading[bool]:
@@ -55,6 +63,9 @@ class JsonArguments(Arguments):
 
     def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
         yield Span(dump(arguments))
+
+    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
+        return json_value(schema)
 
     def begins(self, call: OpenCall) -> Reading[bool]:
         return comes_next(call.source, "{", *call.ends)
@@ -75,6 +86,9 @@ class GemmaArguments(JsonArguments):
     def framings(self) -> tuple[str, ...]:
         return (GEMMA_QUOTE,)
 
+    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
+        return json_value(_for_gemma(schema), "gemma")
+
     def write(self, arguments: Any) -> Iterator[Span]:
         if isinstance(arguments, str):
             yield from (fixed(GEMMA_QUOTE), Span(arguments), fixed(GEMMA_QUOTE))
@@ -94,8 +108,37 @@ class GemmaArguments(JsonArguments):
             yield Span(dump(arguments))
 
 
+def _for_gemma(schema: Any, *, listing: bool = False) -> Any:
+    """With bare strings, and properties in the order that it was trained on."""
+    if isinstance(schema, list):
+        return [_for_gemma(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if BARE_PATTERN in schema and not listing:
+        return {"type": "string", "pattern": schema[BARE_PATTERN]}
+    if "minLength" in schema and not listing:  # xgrammar ignores lengths in this style.
+        return {
+            "type": "string",
+            "pattern": f"[^<]{{{schema['minLength']},{schema.get('maxLength', '')}}}",
+        }
+    return {
+        key: _for_gemma(schema[key], listing=key == "properties" and not listing)
+        for key in (sorted(schema, key=str.lower) if listing else schema)
+    }
+
+
 class KeywordArguments(Arguments):
     """`(k='v', n=1)`. Not read with Python's parser: legal names such as `a-b` would fail it."""
+
+    opening = "("
+
+    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
+        def parameter(name: str | None, values: list[Schema]) -> Grammar:
+            key = regex(r"[A-Za-z_]\w{0,63}") if name is None else name
+            spellings = (x for value in values for x in (json_value(value), *_in_python(value)))
+            return sequence(key, "=", one_of(*spellings))
+
+        return sequence(parameter_list(schema, parameter, ", "), ")")
 
     def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
         yield Span("(" + ", ".join(f"{key}={value!r}" for key, value in arguments.items()) + ")")
@@ -129,3 +172,12 @@ class KeywordArguments(Arguments):
             comma = ", "
         call.emit("}")
         return True
+
+
+def _in_python(schema: Schema) -> list[Grammar]:
+    """The spellings that JSON lacks, at the top level, where models use them."""
+    kind = schema.get("type")
+    constants: dict[Any, list[Any]] = {"boolean": [True, False], "null": [None]}
+    if kind == "string" and schema.keys() <= {"type", "$defs"}:
+        return [regex(r"'([^'\\\x00-\x1f]|\\['\\nrt])*'")]
+    return [text(repr(value)) for value in constants.get(kind, schema.get("enum", []))]

@@ -10,8 +10,16 @@ import msgspec
 from tokenlane.pipeline.prompt import Span
 from tokenlane.pipeline.request import ToolCall
 from tokenlane.processors.formats.arguments import Arguments, JsonArguments, OpenCall, dump, fixed
-from tokenlane.processors.formats.framing import accept, comes_next, read_framing
+from tokenlane.processors.formats.framing import (
+    SLOT,
+    accept,
+    comes_next,
+    framing_grammar,
+    read_framing,
+)
+from tokenlane.processors.formats.grammar import Grammar, json_value, optional, sequence
 from tokenlane.processors.formats.literals import read_literal
+from tokenlane.processors.formats.parameters import Schema
 from tokenlane.processors.formats.source import Reading, Source
 
 
@@ -36,6 +44,10 @@ class Body(ABC):
     def write(self, call: ToolCall) -> Iterator[Span]: ...
 
     @abstractmethod
+    def grammar(self, name: str, schema: Schema, ends: tuple[str, ...]) -> tuple[str, Grammar]:
+        """The fixed text with which a call of this tool begins, and the rest."""
+
+    @abstractmethod
     def read(self, source: Source, sink: CallSink, ends: tuple[str, ...]) -> Reading[bool]:
         """False if it breaks off. If that is before `sink.start`, the text was no call."""
 
@@ -58,6 +70,11 @@ class NamedBody(Body):
             yield Span(call.arguments)
         else:
             raise NeedsObject
+
+    def grammar(self, name: str, schema: Schema, ends: tuple[str, ...]) -> tuple[str, Grammar]:
+        head, *slotted = SLOT.split(self.after_name + self.arguments.opening)
+        rest = framing_grammar("".join(slotted)) if slotted else None
+        return name + head, sequence(rest, self.arguments.grammar(schema, ends))
 
     def read(self, source: Source, sink: CallSink, ends: tuple[str, ...]) -> Reading[bool]:
         yield from source.spaces()
@@ -90,6 +107,11 @@ class JsonBody(Body):
         arguments = call.arguments if isinstance(call.arguments, str) else dump(call.arguments)
         tail = f', "id": {dump(call.id)}' if self.with_id else ""
         yield Span(f'{{"name": {dump(call.name)}, "{self.arguments_key}": {arguments}{tail}}}')
+
+    def grammar(self, name: str, schema: Schema, ends: tuple[str, ...]) -> tuple[str, Grammar]:
+        tail = optional(framing_grammar(', "id": "{id}"')) if self.with_id else None
+        head = f'{{"name": {dump(name)}, "{self.arguments_key}":'
+        return head, sequence(" ", json_value(schema), tail, "}")
 
     def read(self, source: Source, sink: CallSink, ends: tuple[str, ...]) -> Reading[bool]:
         if not (yield from read_framing(source, "{")):

@@ -257,10 +257,12 @@ HARMONY = (
                 call_open=harmony.CALL_OPEN,
                 body=_named_json(harmony.CALL_AFTER_NAME),
                 separator="<|call|><|start|>assistant",
+                parallel=False,
             ),
             Layout(
                 call_open=" to=functions.",
                 body=_named_json("<|channel|>commentary json<|message|>"),
+                parallel=False,
             ),
         ),
         stop_tokens=("<|call|>", "<|return|>"),

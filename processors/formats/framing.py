@@ -3,6 +3,7 @@
 import re
 from functools import cache
 
+from tokenlane.processors.formats.grammar import Grammar, regex, sequence
 from tokenlane.processors.formats.source import Reading, Source
 
 # `{id}` and `{index}` stand for a call's id and number.
@@ -15,6 +16,11 @@ _GAP = re.compile(r"\s+|(?<=[>\]])(?=[<\[])")
 def words(framing: str) -> tuple[str, ...]:
     """Between these, models vary the whitespace."""
     return tuple(word for run in _GAP.split(framing) for word in SLOT.split(run) if word)
+
+
+def framing_grammar(framing: str) -> Grammar:
+    slots = {"{id}": regex("[A-Za-z0-9]{9}"), "{index}": regex("[0-9]{1,4}")}
+    return sequence(*(slots.get(piece, piece) for piece in SLOT.split(framing)))
 
 
 def read_framing(source: Source, framing: str, *, or_end: bool = False) -> Reading[bool]:

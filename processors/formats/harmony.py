@@ -4,6 +4,16 @@ import re
 from dataclasses import dataclass
 
 from tokenlane.pipeline.request import ReasoningState
+from tokenlane.processors.formats.grammar import (
+    Answer,
+    Grammar,
+    any_text,
+    one_of,
+    optional,
+    repeated,
+    sequence,
+    text,
+)
 from tokenlane.processors.formats.literals import read_literal
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat, ReasoningSink
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
@@ -34,6 +44,24 @@ class Harmony(ReasoningFormat):
 
     def state_after(self, prompt: str, continued: str | None) -> ReasoningState:
         return "optional" if continued is None else "closed"
+
+    def grammar(self, answer: Answer, state: ReasoningState, budget: int | None) -> Grammar:
+        def message(header: str, most: int | None = None) -> Grammar:
+            body = any_text(self.framings(), max_tokens=most)
+            return sequence(header, body, "<|end|><|start|>assistant")
+
+        thoughts = (repeated if budget is None else optional)(message(self.open, budget))
+        final = sequence(
+            "<|channel|>final",
+            optional(text(" <|constrain|>json")),
+            _MESSAGE,
+            answer.content or any_text(self.framings()),
+        )
+        is_free = answer.calls and not (answer.content or answer.must_call)
+        preamble = optional(message(f"<|channel|>commentary{_MESSAGE}")) if is_free else None
+        return sequence(
+            thoughts, preamble, one_of(answer.calls, None if answer.must_call else final)
+        )
 
     def read(self, source: Source, sink: ReasoningSink, state: ReasoningState) -> Reading[None]:
         used: set[Emit] = set()

@@ -4,7 +4,20 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenlane.pipeline.request import ReasoningState
+from tokenlane.processors.formats.grammar import (
+    LAYOUT,
+    Answer,
+    Grammar,
+    any_text,
+    dispatch,
+    one_of,
+    regex,
+    sequence,
+)
 from tokenlane.processors.formats.source import Reading, Source, TrailingSpace, all_but
+
+_MENTION = regex(r"[.,;:)`'\"]| [a-z]")  # after a call's marker, when it is only spoken of
+_AFTER_CLOSE = regex(r"\n{0,2}")
 
 
 class ReasoningSink(Protocol):
@@ -43,6 +56,20 @@ class ReasoningFormat:
         if tail.endswith((self.open, self.open + self.label)):
             return "open"
         return "closed" if tail.endswith(self.close) else "optional"
+
+    def grammar(self, answer: Answer, state: ReasoningState, budget: int | None) -> Grammar:
+        """Free reasoning, then the answer. A call begun in the reasoning is held to its grammar."""
+        if budget is None:
+            drafts = {mark: one_of(calls, _MENTION) for mark, calls in answer.triggers.items()}
+            thoughts = dispatch(drafts, [self.close], loop=True)
+        else:  # xgrammar counts tokens only in text that has no triggers.
+            thoughts = any_text([self.close, *answer.triggers], max_tokens=budget)
+        last_calls = [sequence(mark, calls) for mark, calls in answer.triggers.items()]
+        ending = one_of(sequence(self.close, _AFTER_CLOSE, answer.grammar()), *last_calls)
+        if state == "open":
+            return sequence(thoughts, ending)
+        opened = sequence(LAYOUT, self.open + self.label, thoughts, ending)
+        return one_of(opened, answer.grammar(excludes=[self.open]))
 
     def read(self, source: Source, sink: ReasoningSink, state: ReasoningState) -> Reading[None]:
         """Returns once all that follows is answer."""

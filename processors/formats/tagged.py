@@ -7,8 +7,18 @@ from typing import Any
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats import value_types
 from tokenlane.processors.formats.arguments import Arguments, OpenCall, dump, fixed
-from tokenlane.processors.formats.framing import accept, comes_next, read_framing
+from tokenlane.processors.formats.framing import accept, comes_next, read_framing, words
+from tokenlane.processors.formats.grammar import (
+    Grammar,
+    any_text,
+    json_value,
+    one_of,
+    regex,
+    sequence,
+    text,
+)
 from tokenlane.processors.formats.literals import escape, read_literal
+from tokenlane.processors.formats.parameters import BARE_PATTERN, Schema, parameter_list
 from tokenlane.processors.formats.source import Emit, Reading, Source, TrailingSpace, all_but
 
 _KEY = all_but('<>"\n')
@@ -36,6 +46,32 @@ class TaggedArguments(Arguments):
             yield Span(value if is_string else dump(value))
             yield fixed(self.padding + self.after_value)
 
+    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
+        # What would end a value early when it is read.
+        closers = [self.after_value]
+        closers += [words(x)[0] for x in (self.before_key, *ends[:1]) if self.padding]
+
+        def parameter(name: str | None, values: list[Schema]) -> Grammar:
+            strings = [x for value in values for x in _bare_strings(value, closers)]
+            others = [x for value in values for x in _other_values(value, bool(self.before_json))]
+            return sequence(
+                self.before_key,
+                regex(r"[\w-]{1,64}") if name is None else name,
+                one_of(
+                    *(
+                        sequence(opener + self.padding, one_of(*choices))
+                        for opener, choices in (
+                            (self.before_value, strings),
+                            (self.before_json or self.before_value, others),
+                        )
+                        if choices
+                    )
+                ),
+                self.padding + self.after_value,
+            )
+
+        return parameter_list(schema, parameter)
+
     def begins(self, call: OpenCall) -> Reading[bool]:
         return comes_next(call.source, self.before_key, *call.ends)
 
@@ -47,7 +83,7 @@ class TaggedArguments(Arguments):
             call.emit(f'{", " if seen else ""}"{escape(key)}": ')
             seen.add(key)
             yield from source.accept(self.padding)
-            if not (yield from self._read_value(call, types, seen)):
+            if not (yield from self._read_value(call, key, types, seen)):
                 return False
         # Closed by the end of the text, a call may have had more parameters to come.
         if source.cut and not (yield from comes_next(source, *call.ends)):
@@ -73,7 +109,9 @@ class TaggedArguments(Arguments):
         source.rewind(start)
         return None
 
-    def _read_value(self, call: OpenCall, types: frozenset[str], seen: set[str]) -> Reading[bool]:
+    def _read_value(
+        self, call: OpenCall, key: str, types: frozenset[str], seen: set[str]
+    ) -> Reading[bool]:
         source = call.source
         if "string" not in types and (yield from comes_next(source, "[", "{")):
             yield from source.spaces()
@@ -83,7 +121,7 @@ class TaggedArguments(Arguments):
             return (yield from self._read_text(call, lambda t: call.emit(space.feed(t)), seen))
         value = _Value(call.emit, types)
         closed = yield from self._read_text(call, value.add, seen)
-        value.finish(closed=closed)
+        value.finish(value_types.listed_strings(call.parameters, key), closed=closed)
         return closed
 
     def _read_text(self, call: OpenCall, emit: Emit, seen: set[str]) -> Reading[bool]:
@@ -114,6 +152,28 @@ class TaggedArguments(Arguments):
         return value_types.declared_types(call.parameters, head[0]) is not None
 
 
+def _bare_strings(schema: Schema, closers: list[str]) -> list[Grammar]:
+    if "enum" in schema:
+        return [text(value) for value in schema["enum"] if isinstance(value, str)]
+    if schema.get("type", "string") != "string":
+        return []
+    if BARE_PATTERN in schema:
+        return [regex(schema[BARE_PATTERN])]
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    start = regex(f"[^<]{{{least}}}") if least else None
+    return [sequence(start, any_text(closers, max_chars=None if most is None else most - least))]
+
+
+def _other_values(schema: Schema, flagged: bool) -> list[Grammar]:
+    if "enum" in schema:
+        return [text(dump(value)) for value in schema["enum"] if not isinstance(value, str)]
+    if "type" not in schema:  # Unflagged, any value can be written as text.
+        kinds = sorted(value_types.ANY_TYPE - _STRING)
+        return [json_value({"anyOf": [{"type": kind} for kind in kinds]})] if flagged else []
+    spelled = {"boolean": ("True", "False"), "null": ("None",)}.get(schema["type"], ())
+    return [] if schema["type"] == "string" else [json_value(schema), *map(text, spelled)]
+
+
 class _Value:
     """Streams a value as a string as soon as it can be nothing else; otherwise types it whole."""
 
@@ -134,8 +194,10 @@ class _Value:
                 self._streaming = True
                 self._emit('"' + escape("".join(self._pieces)))
 
-    def finish(self, *, closed: bool) -> None:
+    def finish(self, strings: list[str], *, closed: bool) -> None:
         if not self._streaming:
-            self._emit(value_types.as_json("".join(self._pieces), self._types))
+            whole = "".join(self._pieces)
+            is_listed = whole in strings and "string" in self._types
+            self._emit(value_types.as_json(whole, _STRING if is_listed else self._types))
         elif closed:
             self._emit('"')

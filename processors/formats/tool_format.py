@@ -1,4 +1,4 @@
-"""The description of a tool format. Its parser, its writer and its detection all follow from it."""
+"""The description of a tool format. Its parser, writer, grammar and detection follow from it."""
 
 import secrets
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ from tokenlane.pipeline.request import ToolCall
 from tokenlane.processors.formats.arguments import fixed
 from tokenlane.processors.formats.bodies import Body
 from tokenlane.processors.formats.framing import words
+from tokenlane.processors.formats.grammar import Grammar, one_of, repeated, sequence
+from tokenlane.processors.formats.parameters import Schema
+
+Tools = Sequence[tuple[str, Schema]]  # names, with simplified schemas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class Layout:
     lead: str = ""  # between the text of a turn and its calls
     # With no marker of its own, a call is recognized only at the start of a line of the answer.
     bare: bool = False
+    parallel: bool = True  # False: the model's turn ends with its first call
 
     @cached_property
     def first_word(self) -> str:
@@ -36,6 +41,39 @@ class Layout:
     def framings(self) -> tuple[str, ...]:
         own = (self.open, self.call_open, self.call_close, self.separator, self.close)
         return (*own, *self.body.framings())
+
+    def grammar(self, tools: Tools, *, parallel: bool) -> Grammar:
+        return sequence(self.open + self.call_open, self._after_opening(tools, parallel))
+
+    def triggers(self, tools: Tools, *, parallel: bool) -> dict[str, Grammar]:
+        """The texts that turn free text into calls, each with what must follow."""
+        opening = self.open + self.call_open
+        if self.bare:  # Only a tool's name tells such a call from an answer.
+            rest = self._after_first(tools, parallel)
+            return {opening + head: sequence(body, rest) for head, body in self._bodies(tools)}
+        # Where each call brings its own marker, the next one is triggered afresh.
+        repeats = parallel and self.first_word not in self.separator + self.call_open
+        remainder = opening.partition(self.first_word)[2]
+        return {self.first_word: sequence(remainder, self._after_opening(tools, repeats))}
+
+    def _bodies(self, tools: Tools) -> list[tuple[str, Grammar]]:
+        ends = (self.call_close, self.close)
+        return [self.body.grammar(name, schema, ends) for name, schema in tools]
+
+    def _any_body(self, tools: Tools) -> Grammar:
+        return one_of(*(sequence(head, body) for head, body in self._bodies(tools)))
+
+    def _after_opening(self, tools: Tools, parallel: bool) -> Grammar:
+        return sequence(self._any_body(tools), self._after_first(tools, parallel))
+
+    def _after_first(self, tools: Tools, parallel: bool) -> Grammar:
+        between = self.call_close + self.separator + self.call_open
+        more = (
+            repeated(sequence(between, self._any_body(tools)))
+            if parallel and self.parallel
+            else None
+        )
+        return sequence(more, self.call_close + self.close)
 
     def write(self, calls: Sequence[ToolCall], first_index: int = 0) -> MarkedText:
         spans = [fixed(self.open)]

@@ -43,12 +43,28 @@ def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     return found
 
 
-def declared_types(parameters: Any, name: str) -> frozenset[str] | None:
-    """The JSON types that a tool's parameter may have. None: the tool does not declare it."""
+def _schemas_of(parameters: Any, name: str) -> list[Any]:
     objects = _alternatives(parameters, parameters)
     listed = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
-    schemas = [properties[name] for properties in listed if name in properties]
+    return [properties[name] for properties in listed if name in properties]
+
+
+def declared_types(parameters: Any, name: str) -> frozenset[str] | None:
+    """The JSON types that a tool's parameter may have. None: the tool does not declare it."""
+    schemas = _schemas_of(parameters, name)
     return schema_types(schemas, parameters) if schemas else None
+
+
+def listed_strings(parameters: Any, name: str) -> list[str]:
+    """The strings in a parameter's `enum` or `const`. They are strings whatever they look like."""
+    schemas = (x for top in _schemas_of(parameters, name) for x in _alternatives(top, parameters))
+    return [value for schema in schemas for value in _listed(schema) if isinstance(value, str)]
+
+
+def _listed(schema: dict[str, Any]) -> list[Any]:
+    if "const" in schema:
+        return [schema["const"]]
+    return schema["enum"] if isinstance(schema.get("enum"), list) else []
 
 
 def undeclared_types(parameters: Any) -> frozenset[str]:
@@ -62,8 +78,7 @@ def schema_types(schemas: list[Any], root: Any) -> frozenset[str]:
         declared = schema.get("type", [])
         for name in declared if isinstance(declared, list) else [declared]:
             types.add(_ALIASES.get(str(name), str(name)))
-        values = schema["enum"] if isinstance(schema.get("enum"), list) else []
-        types.update(_NAMES[type(v)] for v in ([schema["const"]] if "const" in schema else values))
+        types.update(_NAMES[type(value)] for value in _listed(schema))
         if schema.get("nullable") is True and declared:
             types.add("null")
     return frozenset(types & ANY_TYPE) or ANY_TYPE

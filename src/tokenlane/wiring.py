@@ -6,8 +6,9 @@ from tokenlane.pipeline import registry
 from tokenlane.pipeline.chain import InputChain, OutputChain, StepSpec
 from tokenlane.pipeline.executor import Executor
 from tokenlane.pipeline.model import ModelInfo
-from tokenlane.pipeline.processor import ChainKind
+from tokenlane.pipeline.processor import ChainKind, Options
 from tokenlane.pipeline.served import ServedModel
+from tokenlane.processors.constrain import Constrain
 from tokenlane.processors.describe_tools import ignores_tools
 
 _CHAT: Chain = ["normalize_text", "adapt_history", "describe_tools", "chat_template", "tokenize"]
@@ -40,7 +41,14 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         executor_type = registry.find(registry.EXECUTORS, kind, Executor)
         executor = registry.build(kind, executor_type, options, info)
     chains: dict[ChainKind, InputChain] = {"chat": chat, "completion": completion}
-    return ServedModel(name=name, info=info, input=chains, output=output, executor=executor)
+    return ServedModel(
+        name=name,
+        info=info,
+        input=chains,
+        output=output,
+        constrain=Constrain(Options(), info),
+        executor=executor,
+    )
 
 
 def _steps(chain: Chain | None, default: Chain) -> list[StepSpec]:

@@ -198,5 +198,7 @@ def test_models_health_and_tokens(real, reference):
 
 def test_resident_memory(real, smol):
     parent = psutil.Process(real.process.pid)
-    resident = sum(process.memory_info().rss for process in (parent, *parent.children()))
+    resident = sum(
+        process.memory_info().rss for process in (parent, *parent.children(recursive=True))
+    )
     assert resident < (smol.folder / "model.safetensors").stat().st_size + 1.2 * 2**30

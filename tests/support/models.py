@@ -52,3 +52,9 @@ def prepare(model, messages, **fields):
 
 def render(model, messages, **fields):
     return str(prepare(model, messages, **fields).prompt)
+
+
+def constrained(model, messages=({"role": "user", "content": "Hi"},), **fields):
+    request = prepare(model, messages, **fields)
+    model.constrain.process(request)
+    return request

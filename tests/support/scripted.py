@@ -20,7 +20,7 @@ class ScriptedExecutor(Executor):
 
     @property
     def capabilities(self):
-        return Capabilities(context_length=self.model.context_length)
+        return Capabilities(context_length=self.model.context_length, grammars=True)
 
     async def start(self):
         self.healthy = True

@@ -11,13 +11,11 @@ from tokenlane.apis.body import convert, parse_fields
 from tokenlane.apis.chat.tools import read_tools
 from tokenlane.apis.errors import error_body
 from tokenlane.pipeline.chain import OpenChain
+from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.pipeline.events import (
     Finished,
-    Reasoning,
     Text,
-    ToolCallArguments,
-    ToolCallStart,
 )
 from tokenlane.pipeline.processor import OutputStream
 from tokenlane.processors.formats.detection import find_format
@@ -53,16 +51,11 @@ def replay(fields: dict[str, Any]) -> dict[str, Any]:
     chunks = [case.output] if isinstance(case.output, str) else case.output
     events = [event for chunk in chunks for event in chain.feed(Text(chunk))]
     events += chain.feed(Finished(case.finish))
-    calls: list[tuple[str, list[str]]] = []
-    for event in events:
-        if isinstance(event, ToolCallStart):
-            calls.append((event.name, []))
-        elif isinstance(event, ToolCallArguments):
-            calls[event.index][1].append(event.text)
+    reasoning, content, calls = collect(events)
     return {
-        "reasoning": "".join(e.text for e in events if isinstance(e, Reasoning)) or None,
-        "content": "".join(e.text for e in events if isinstance(e, Text)) or None,
-        "tool_calls": [{"name": name, "arguments": "".join(pieces)} for name, pieces in calls],
+        "reasoning": reasoning or None,
+        "content": content or None,
+        "tool_calls": [{"name": start.name, "arguments": arguments} for start, arguments in calls],
         "finish_reason": "tool_calls" if calls and case.finish == "stop" else case.finish,
     }
 

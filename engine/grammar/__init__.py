@@ -1,0 +1,1 @@
+"""Compiling grammars in processes that can be killed, and masking logits with them."""

@@ -1,0 +1,108 @@
+"""Compiles a constraint's grammar, mending what xgrammar gets wrong about JSON on the way."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+import xgrammar
+
+# Up to this length, a string's characters and escapes are counted exactly. Each one counted costs
+# 10 to 40 ms of compiling; counting them any other way costs 20 ms or more for every mask.
+_EXACT_LENGTH = 40
+_CHARACTER = r'[^"\\\x00-\x1f]'
+_COUNTED = re.compile(r'^(\w+) ::= \(\("\\"" \w+_characters\{(\d+), (-?\d+)\} "\\""\)\).*$', re.M)
+_ATOM = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\w+\{0, -?\d+\}')
+_RULE = re.compile(r"^([^\s\[]+)(?:\[.*?\])? ::= (.*)$", re.M)
+_SOURCE_PLACE = re.compile(r"\[[\d:]+\] \S+:\d+: |Check failed: \(.*?\) is false: ")
+
+
+class Refused(Exception):
+    """The grammar is at fault."""
+
+
+def compile_grammar(
+    grammar: bytes, tokenizer: xgrammar.TokenizerInfo, *, compact_json: bool = False
+) -> xgrammar.CompiledGrammar:
+    try:
+        tag = {
+            "type": "structural_tag",
+            "format": _lower(msgspec.json.decode(grammar), compact_json),
+        }
+        compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
+        compiled: xgrammar.CompiledGrammar = compiler.compile_structural_tag(json.dumps(tag))
+    except RuntimeError as error:
+        raise Refused(_SOURCE_PLACE.sub("", str(error)).strip().partition("\n")[0][:300]) from None
+    return compiled
+
+
+def _lower(node: Any, compact_json: bool) -> Any:
+    if isinstance(node, list):
+        return [_lower(item, compact_json) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf":
+        _check_can_finish(str(xgrammar.Grammar.from_ebnf(str(node.get("grammar")))))
+    if node.get("type") == "regex":
+        xgrammar.Grammar.from_regex(str(node.get("pattern")))  # It refuses what `Regex` ignores.
+        # As an automaton. As rules, `([a-z]+ ?)+` compiles at once and then takes 200 ms a mask.
+        pattern = json.dumps(node["pattern"], ensure_ascii=False)
+        return {"type": "grammar", "grammar": f"root ::= Regex({pattern})"}
+    if node.get("type") != "json_schema":
+        return {key: _lower(value, compact_json) for key, value in node.items()}
+    if node["style"] != "json" or node.get("excludes"):
+        return node
+    # Through EBNF, since a structural tag can neither turn whitespace off nor count escapes.
+    ebnf = str(
+        xgrammar.Grammar.from_json_schema(
+            json.dumps(node["json_schema"]),
+            any_whitespace=not compact_json,
+            separators=(",", ":") if compact_json else None,
+            max_whitespace_cnt=None if compact_json else node["max_whitespace_cnt"],
+            any_order=bool(node.get("any_order")),
+        )
+    )
+    _check_can_finish(ebnf)
+    # Our patterns are over JSON text already. xgrammar's own filter would bar their escapes.
+    ebnf = re.sub(r", json_string=true\)$", ")", ebnf, flags=re.M)
+    return {"type": "grammar", "grammar": _count_escapes(ebnf)}
+
+
+def _count_escapes(ebnf: str) -> str:
+    """xgrammar's own length-limited strings forbid `\\n` and allow a raw tab."""
+    added: dict[str, str] = {}
+
+    def mend(rule: re.Match[str]) -> str:
+        least, most = int(rule[2]), int(rule[3])
+        name, counts = f"counted_{least}_{most + 1}", f"{{{least},{most if most >= 0 else ''}}}"
+        if max(least, most) <= _EXACT_LENGTH:
+            pattern = rf'"({_CHARACTER}|\\["\\/bfnrt]){counts}"'
+            added[name] = f"Regex({json.dumps(pattern)})"
+        else:  # After an escape, only the check of the finished value counts.
+            escaped = f'{_CHARACTER}{{0,{most - 1 if most > 0 else ""}}} "\\\\" basic_escape'
+            added[name] = f'"\\"" {_CHARACTER}{counts} "\\"" | "\\"" {escaped} basic_string_sub'
+        return f"{rule[1]} ::= {name}"
+
+    return _COUNTED.sub(mend, ebnf) + "".join(
+        f"{name} ::= {body}\n" for name, body in added.items()
+    )
+
+
+def _check_can_finish(ebnf: str) -> None:
+    """Of a grammar as xgrammar prints it: each rule is a choice among sequences of atoms."""
+    pending = {
+        name: [
+            set(re.findall(r"(?<![\w{-])[A-Za-z_][\w.-]*", choice))
+            for choice in _ATOM.sub("", body).partition("(=")[0].split("|")
+        ]
+        for name, body in _RULE.findall(ebnf)
+    }
+    changed = True
+    while changed:
+        changed = False
+        for name in reversed(list(pending)):
+            if any(pending.keys().isdisjoint(choice) for choice in pending[name]):
+                del pending[name]
+                changed = True
+    if "root" in pending:
+        raise Refused("it allows nothing, since it can never end")

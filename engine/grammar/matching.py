@@ -1,0 +1,78 @@
+"""Following a sequence through its grammar."""
+
+import time
+from collections.abc import Collection
+
+import numpy as np
+import torch
+import xgrammar
+from cachetools import LRUCache
+
+from tokenlane.engine.messages import Grammar, GrammarVocabulary
+
+_CACHE_BYTES = 128 << 20
+# Two tokens that the model does not have. Where a grammar allows the first but not the second, it
+# is inside a quoted string.
+_PROBES = (b"<|zq|>", b"\x01")
+# Masks are filled in the model's loop, so a grammar that stays this slow holds everyone up.
+_SLOW_SECONDS, _MOST_SLOW_MASKS = 0.25, 4
+
+
+class Grammars:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.tokenizer = xgrammar.TokenizerInfo(
+            [*vocabulary.tokens, *_PROBES], stop_token_ids=vocabulary.end_ids or None
+        )
+        self._known: LRUCache[bytes, xgrammar.CompiledGrammar] = LRUCache(
+            _CACHE_BYTES, getsizeof=lambda compiled: min(compiled.memory_size_bytes, _CACHE_BYTES)
+        )
+
+    def matcher(self, grammar: Grammar, stop_token_ids: Collection[int]) -> "Matcher":
+        if (compiled := self._known.get(grammar.key)) is None:
+            compiled = xgrammar.CompiledGrammar.deserialize_json(
+                grammar.serialized.decode(), self.tokenizer
+            )
+            self._known[grammar.key] = compiled
+        return Matcher(compiled, self._vocabulary, stop_token_ids)
+
+
+class Matcher:
+    def __init__(
+        self,
+        compiled: xgrammar.CompiledGrammar,
+        vocabulary: GrammarVocabulary,
+        stop_token_ids: Collection[int],
+    ) -> None:
+        self.stop_token_ids = frozenset({*vocabulary.end_ids, *stop_token_ids})
+        self._matcher = xgrammar.GrammarMatcher(
+            compiled, override_stop_tokens=sorted(self.stop_token_ids) or None
+        )
+        self._size = len(vocabulary.tokens)
+        self._bitmask = xgrammar.allocate_token_bitmask(1, self._size + len(_PROBES))
+        self._words = self._bitmask.numpy()[0].view(np.uint32)
+        self._control_ids = vocabulary.control_ids
+        self._slow_masks = 0
+        self.fault = ""  # why it allows nothing any more
+
+    def mask(self, logits: torch.Tensor) -> None:
+        """Sets the logits of the tokens that cannot come next to minus infinity."""
+        started = time.thread_time()
+        self._matcher.fill_next_token_bitmask(self._bitmask)
+        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
+        if self._slow_masks >= _MOST_SLOW_MASKS:
+            self.fault = "its grammar is too ambiguous to follow at speed"
+            self._words[:] = 0
+        bitmask = self._bitmask.to(logits.device)
+        xgrammar.apply_token_bitmask_inplace(logits[None], bitmask, vocab_size=self._size)
+        if self._control_ids and self._allows(self._size) and not self._allows(self._size + 1):
+            logits[self._control_ids] = -torch.inf
+
+    def accept(self, token_id: int) -> bool:
+        """Whether that ended it."""
+        if not self._matcher.accept_token(token_id):
+            raise RuntimeError("the grammar refuses a token that its mask allowed")
+        return bool(self._matcher.is_terminated())
+
+    def _allows(self, token_id: int) -> bool:
+        return bool(int(self._words[token_id // 32]) >> token_id % 32 & 1)

@@ -1,0 +1,1 @@
+"""From what a request asks of its reply to one grammar, and a check of the finished reply."""

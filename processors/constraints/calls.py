@@ -1,0 +1,73 @@
+"""The grammar of a reply's tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.processors.constraints.simplify import simplify
+from tokenlane.processors.constraints.validation import SchemaFault, Validator
+from tokenlane.processors.formats.grammar import Answer, Grammar, one_of
+from tokenlane.processors.formats.tool_format import ToolFormat
+
+_OBJECT = {"type": "object"}
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_ANY_OBJECT = {"type": "object", "properties": {}, "additionalProperties": True}
+
+
+@dataclass(frozen=True)
+class CallableTool:
+    name: str
+    validator: Validator | None  # for a strict tool
+    # From the most exact to the loosest. A tool that is not strict is never refused.
+    schemas: tuple[Any, Any, Any]
+
+
+def read_tool(function: dict[str, Any]) -> CallableTool:
+    name, parameters = function["name"], function.get("parameters")
+    parameters = _NO_PARAMETERS if parameters is None else parameters
+    if function.get("strict"):
+        try:
+            validator = Validator(parameters)
+            schema = simplify(validator, _OBJECT).schema
+        except SchemaFault as fault:
+            message = f"Invalid `tools`: the parameters of the strict tool `{name}`: {fault}."
+            raise RequestError(message, param="tools") from None
+        return CallableTool(name, validator, (schema, schema, schema))
+    try:
+        repaired = Validator(parameters, repair=True)
+        exact, plain = (
+            simplify(repaired, _OBJECT, lenient=True, plain=p).schema for p in (False, True)
+        )
+    except (SchemaFault, RecursionError):
+        exact = plain = _ANY_OBJECT
+    return CallableTool(name, None, (exact, plain, _ANY_OBJECT))
+
+
+def constrain_answer(
+    tool_format: ToolFormat | None,
+    tools: Sequence[tuple[str, Any]],
+    content: Grammar | None,
+    *,
+    must_call: bool,
+    parallel: bool,
+) -> Answer:
+    """`tools` are names with simplified schemas."""
+    triggers: dict[str, Grammar] = {}
+    bare_triggers: dict[str, Grammar] = {}
+    runs: dict[str, Grammar] = {}
+    for layout in tool_format.layouts if tool_format and tools else ():
+        if layout.first_word in runs:  # Of the layouts that open alike, the template's comes first.
+            continue
+        runs[layout.first_word] = layout.grammar(tools, parallel=parallel)
+        (bare_triggers if layout.bare else triggers).update(
+            layout.triggers(tools, parallel=parallel)
+        )
+    return Answer(
+        content=content,
+        calls=one_of(*runs.values()) if runs else None,
+        triggers=triggers,
+        bare_triggers=bare_triggers,
+        must_call=must_call,
+        parallel=parallel,
+    )

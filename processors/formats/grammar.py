@@ -1,0 +1,76 @@
+"""Builds grammars in xgrammar's structural tag notation, which remote engines take too."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Grammar = dict[str, Any]
+
+# Enough for indentation, and too little for a model to loop on.
+_MOST_WHITESPACE = 16
+
+
+def text(value: str) -> Grammar:
+    return {"type": "const_string", "value": value}
+
+
+def regex(pattern: str) -> Grammar:
+    return {"type": "regex", "pattern": pattern}
+
+
+def any_text(excludes: Iterable[str] = (), **limits: int | None) -> Grammar:
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    return {"type": "any_text", "excludes": sorted(set(excludes)), **given}
+
+
+def json_value(schema: Any, style: str = "json") -> Grammar:
+    whitespace = {"max_whitespace_cnt": _MOST_WHITESPACE}
+    return {"type": "json_schema", "json_schema": schema, "style": style, **whitespace}
+
+
+def sequence(*parts: Grammar | str | None) -> Grammar:
+    elements = [text(part) if isinstance(part, str) else part for part in parts if part]
+    if len(elements) < 2:
+        return elements[0] if elements else text("")
+    return {"type": "sequence", "elements": elements}
+
+
+def one_of(*choices: Grammar | None) -> Grammar:
+    elements = [choice for choice in choices if choice]
+    return elements[0] if len(elements) == 1 else {"type": "or", "elements": elements}
+
+
+def optional(part: Grammar) -> Grammar:
+    return {"type": "optional", "content": part}
+
+
+def repeated(part: Grammar) -> Grammar:
+    return {"type": "star", "content": part}
+
+
+def dispatch(rules: dict[str, Grammar], excludes: Iterable[str] = (), *, loop: bool) -> Grammar:
+    """Free text, in which each trigger must be followed by its grammar."""
+    if not rules:
+        return any_text(excludes)
+    return {"type": "dispatch", "rules": list(rules.items()), "loop": loop, "excludes": [*excludes]}
+
+
+LAYOUT = regex(r"[\n ]{0,3}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """What may follow the model's reasoning."""
+
+    content: Grammar | None  # None: any text
+    calls: Grammar | None  # a run of calls, from its first marker on
+    triggers: dict[str, Grammar]  # the same after each text that opens it; markers only
+    bare_triggers: dict[str, Grammar]  # for calls with no marker
+    must_call: bool
+    parallel: bool
+
+    def grammar(self, excludes: Iterable[str] = ()) -> Grammar:
+        calls = self.calls and sequence(LAYOUT, self.calls)
+        if self.must_call or self.content:
+            return one_of(calls, None if self.must_call else self.content)
+        return dispatch(self.triggers | self.bare_triggers, excludes, loop=self.parallel)

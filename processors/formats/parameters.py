@@ -1,0 +1,65 @@
+"""Takes apart a simplified schema, for notations that write each parameter by itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenlane.processors.formats.grammar import Grammar, one_of, optional, repeated, sequence
+
+Schema = dict[str, Any]
+# Beside `pattern`, which is over JSON text: the same for a string that is written unescaped.
+BARE_PATTERN = "x-bare-pattern"
+# From a parameter's name and the alternatives of its value. No name: any name.
+Parameter = Callable[[str | None, list[Schema]], Grammar]
+
+
+def alternatives(schema: Schema, definitions: Schema) -> list[Schema]:
+    """With no `anyOf` or `$ref` at the top, each complete by itself."""
+    pending, seen, found = [schema], set(), []
+    for each in pending:
+        if "anyOf" in each:
+            pending += each["anyOf"]
+        elif "$ref" not in each:
+            found.append(each | {"$defs": definitions} if definitions else each)
+        elif each["$ref"] not in seen:
+            seen.add(each["$ref"])
+            pending.append(definitions[each["$ref"].rpartition("/")[2]])
+    return found
+
+
+def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") -> Grammar:
+    """The parameters in the schema's order, each at most once."""
+    definitions, lists = schema.get("$defs", {}), []
+    for each in alternatives(schema, definitions):
+        required = each.get("required", ())
+        items = [
+            (parameter(name, alternatives(value, definitions)), name in required)
+            for name, value in each.get("properties", {}).items()
+        ]
+        extra = each.get("additionalProperties", not each.keys() & {"properties"})
+        if items:
+            some = _some_of(items, separator) if separator else _each_of(items, "")
+        elif extra is not False:
+            free = parameter(None, alternatives({} if extra is True else extra, definitions))
+            some = sequence(free, repeated(sequence(separator, free)))
+        else:
+            some = sequence()
+        lists.append(some if required else optional(some))
+    return one_of(*lists)
+
+
+def _each_of(items: list[tuple[Grammar, bool]], separator: str) -> Grammar:
+    led = [(sequence(separator, item), required) for item, required in items]
+    return sequence(*(item if required else optional(item) for item, required in led))
+
+
+def _some_of(items: list[tuple[Grammar, bool]], separator: str) -> Grammar:
+    """At least one, with the separator only between them. Halving keeps the grammar small."""
+    if len(items) == 1:
+        return items[0][0]
+    middle = 1 if items[0][1] else len(items) // 2
+    first, rest = items[:middle], items[middle:]
+    skippable = not any(required for _, required in first)
+    return one_of(
+        sequence(_some_of(first, separator), _each_of(rest, separator)),
+        _some_of(rest, separator) if skippable else None,
+    )

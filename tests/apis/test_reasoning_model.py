@@ -1,0 +1,80 @@
+"""SmolLM3-3B, which reasons and calls tools, through the openai SDK."""
+
+import json
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from support.conversations import tool, user
+from support.servers import launched
+
+pytestmark = pytest.mark.slow
+
+MODEL = "HuggingFaceTB/SmolLM3-3B"
+WEATHER = tool("get_weather", "Get the current weather in a city.", city={"type": "string"})
+SCHEMA = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
+SUM = {"type": "json_schema", "json_schema": {"name": "sum", "schema": SCHEMA}}
+QUESTION = [{"role": "system", "content": "Think very briefly."}, user("What is 7 + 4?")]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with launched(tmp_path_factory.mktemp("smollm3"), MODEL) as running:
+        yield running
+
+
+@pytest.fixture(params=["whole", "stream"])
+def ask(request, server):
+    def asking(messages, **fields):
+        fields |= {"model": MODEL, "messages": messages, "temperature": 0}
+        if request.param == "whole":
+            return server.client.chat.completions.create(**fields).choices[0]
+        state = ChatCompletionStreamState()
+        for chunk in server.client.chat.completions.create(**fields, stream=True):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot.choices[0]
+
+    return asking
+
+
+def test_a_two_turn_tool_loop(ask):
+    messages, fields = (
+        [user("What is the weather in Oslo?")],
+        {"tools": [WEATHER], "reasoning_effort": "none"},
+    )
+    first = ask(messages, **fields, max_tokens=60)
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, json.loads(call.function.arguments)) == (
+        "tool_calls",
+        {"city": "Oslo"},
+    )
+    messages += [
+        first.message.to_dict(),
+        {"role": "tool", "tool_call_id": call.id, "content": "17 C, sunny"},
+    ]
+    second = ask(messages, **fields, max_tokens=60)
+    assert not second.message.tool_calls
+    assert "17" in second.message.content
+
+
+def test_reasoning_is_separate(ask):
+    message = ask(QUESTION, max_tokens=600).message
+    assert message.reasoning_content and "11" in message.content
+    assert "think>" not in message.reasoning_content + message.content
+
+
+def test_a_schema_with_thinking_on(ask):
+    choice = ask(QUESTION, response_format=SUM, extra_body={"thinking_token_budget": 24})
+    assert choice.message.reasoning_content
+    assert (choice.finish_reason, json.loads(choice.message.content)) == ("stop", {"sum": 11})
+
+
+def test_a_schema_with_thinking_off(ask):
+    message = ask(QUESTION, response_format=SUM, reasoning_effort="none").message
+    assert (getattr(message, "reasoning", None), json.loads(message.content)) == (None, {"sum": 11})
+
+
+def test_a_schema_with_too_few_tokens_to_finish_thinking(ask):
+    choice = ask(QUESTION, response_format=SUM, max_completion_tokens=8)
+    assert choice.message.reasoning_content and not choice.message.content
+    assert choice.finish_reason == "length"

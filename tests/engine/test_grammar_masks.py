@@ -1,0 +1,55 @@
+"""Masks over a real vocabulary whose markers are special tokens."""
+
+import pytest
+import torch
+
+from support.conversations import TIDE
+from support.models import THINKING_TEMPLATE, constrained, served, variant
+from tokenlane.engine.grammar.lowering import compile_grammar
+from tokenlane.engine.grammar.matching import Grammars
+from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
+from tokenlane.engine.messages import Grammar
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+CONTROL = {*MARKERS, "<|im_start|>", "<|im_end|>"}
+
+
+@pytest.fixture(scope="module")
+def allowed_after(smol):
+    model = served(variant(smol, THINKING_TEMPLATE, special=MARKERS))
+    grammars, tokenizer = Grammars(grammar_vocabulary(model.info)), model.info.tokenizer
+
+    def allowed(text, **fields):
+        (source, *_) = constrained(model, **fields).constraint.grammars
+        serialized = compile_grammar(source, grammars.tokenizer).serialize_json().encode()
+        matcher, logits = (
+            grammars.matcher(Grammar(source, serialized), ()),
+            torch.zeros(model.info.vocab_size),
+        )
+        for token_id in tokenizer.encode(text).ids:
+            matcher.mask(logits.zero_())
+            assert logits[token_id] == 0
+            matcher.accept(token_id)
+        matcher.mask(logits.zero_())
+        return {
+            tokenizer.id_to_token(token_id)
+            for token_id in logits.isfinite().nonzero()[:, 0].tolist()
+        }
+
+    return allowed
+
+
+def test_markers_are_tokens_where_they_belong_and_never_inside_strings(allowed_after):
+    call = '<think>a</think><tool_call>\n{"name": "lookup_tide", "arguments": {"harbor": "'
+    assert allowed_after("<think>a", tools=[TIDE]) >= {"</think>", "<tool_call>"}
+    assert not allowed_after(call, tools=[TIDE]) & CONTROL
+    assert allowed_after(call + 'a"}}\n', tools=[TIDE]) & CONTROL == {"</tool_call>"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"guided_json": {}}, {"tools": [TIDE]}])
+def test_a_spent_budget_closes_the_reasoning(allowed_after, fields):
+    assert "Ġfour" in allowed_after("<think>one two", thinking_token_budget=3, **fields)
+    allowed = allowed_after("<think>one two three", thinking_token_budget=3, **fields)
+    assert "</think>" in allowed
+    assert all(token.startswith("<") for token in allowed)
+    assert "1" in allowed_after("<think>one two three</think>", max_thinking_tokens=3, **fields)

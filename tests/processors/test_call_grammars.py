@@ -1,0 +1,171 @@
+"""Each format's grammar against its own parser."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from support.conversations import TIDE, tool
+from support.models import THINKING_TEMPLATE, constrained, served, variant
+from support.walks import Walker
+from tokenlane.commands.parse import replay
+from tokenlane.pipeline import registry
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.request import ToolCall
+from tokenlane.processors.formats.detection import find_format
+from tokenlane.processors.formats.tool_format import ToolFormat
+
+FORMATS = [name for name in registry.installed(registry.FORMATS) if "think" not in name]
+KINDS = tool(
+    "kinds-2",
+    count={"type": "integer", "minimum": 1, "maximum": 9},
+    flag={"type": "boolean"},
+    maybe={"anyOf": [{"type": "string"}, {"type": "null"}]},
+    mode={"enum": ["it's", "7", 8]},
+    code={"type": "string", "pattern": "^[A-Z]{2}$"},
+    short={"type": "string", "minLength": 1, "maxLength": 3},
+    hull={"$ref": "#/$defs/Hull"},
+    free={},
+)
+HULL = {"type": "object", "properties": {"beams": {"type": "array", "items": {"type": "number"}}}}
+KINDS["function"]["parameters"] |= {"$defs": {"Hull": HULL}, "required": ["mode"]}
+TOOLS = [TIDE, KINDS, tool("ring")]
+SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+ESCAPES = {
+    "qwen3_coder": ["\n</parameter>"],
+    "minimax_m2": ["</parameter>"],
+    "glm": ["</arg_value>"],
+    "deepseek_dsml": ["</｜DSML｜parameter>"],
+    "gemma4": ['<|"|>'],
+    "harmony": ["<|end|><|start|>assistant"],
+}
+CALL = '<tool_call>\n{"name": "ring", "arguments": {}}\n</tool_call>'
+JSON = {"response_format": {"type": "json_object"}}
+
+
+def with_format(smol, name):
+    reasoning = "harmony" if name == "harmony" else "none"
+    chain = [
+        "detokenize",
+        {"split_reasoning": {"format": reasoning}},
+        {"parse_tools": {"format": name}},
+    ]
+    return served(smol, output=chain)
+
+
+@pytest.fixture(scope="module")
+def thinker(smol):
+    return served(variant(smol, THINKING_TEMPLATE))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_random_walks_are_valid_calls(smol, name):
+    walker = Walker(constrained(with_format(smol, name), tools=TOOLS, tool_choice="required"))
+    called = set()
+    for text in walker.walks(random.Random(name), 40, escapes=ESCAPES.get(name)):
+        result = replay({"output": text, "tool_format": name, "tools": TOOLS})
+        assert (result["content"], result["finish_reason"]) == (None, "tool_calls"), text
+        for call in result["tool_calls"]:
+            jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
+            called.add(call["name"])
+    assert called == SCHEMAS.keys()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_under_auto_text_is_free_until_a_call_opens(smol, name):
+    model, layout = with_format(smol, name), find_format(name, ToolFormat).layouts[0]
+    walker = Walker(constrained(model, tools=TOOLS))
+
+    def written(*arguments, tool_name="lookup_tide"):
+        return str(
+            layout.write([ToolCall(id="a1B2c3D4e", name=tool_name, arguments=a) for a in arguments])
+        )
+
+    good, said = {"harbor": 'Osk "<b>"\n', "days": 3}, "Any [text] {at} <all>."
+    assert walker.accepts(f"<|channel|>final<|message|>{said}" if name == "harmony" else said)
+    assert walker.accepts(written(good))
+    assert not walker.accepts(written({"days": 3}))
+    assert not walker.accepts(written(good | {"days": "three"}))
+    assert walker.accepts(written(good, tool_name="unknown")) == layout.bare
+    if name != "harmony":
+        assert walker.accepts(said + layout.lead + written(good, good))
+        single = Walker(constrained(model, tools=TOOLS, parallel_tool_calls=False))
+        assert single.accepts(written(good)) and not single.accepts(written(good, good))
+
+
+def test_tool_choice_narrows_the_grammar(thinker):
+    def accepts(text, choice):
+        return Walker(constrained(thinker, tools=TOOLS, tool_choice=choice)).accepts(text)
+
+    def named(name):
+        return {"type": "function", "function": {"name": name}}
+
+    def allowed(mode, name):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named(name)]}}
+
+    assert accepts(f"<think>Hmm.</think>\n\n{CALL}", named("ring"))
+    assert not accepts(CALL, named("lookup_tide"))
+    assert not accepts("Prose.", "required")
+    assert accepts("Prose.", allowed("auto", "lookup_tide"))
+    assert not accepts(CALL, allowed("auto", "lookup_tide"))
+    assert accepts(CALL, allowed("required", "ring")) and not accepts(
+        "Prose.", allowed("required", "ring")
+    )
+    assert constrained(thinker, tools=TOOLS, tool_choice="none").constraint is None
+
+
+def test_tools_with_a_schema_allow_either(thinker):
+    walker = Walker(constrained(thinker, tools=TOOLS, **JSON))
+    assert walker.accepts(CALL) and walker.accepts('<think>a</think>{"a": 1}')
+    assert not walker.accepts("Prose.") and not walker.accepts("{}" + CALL)
+
+
+@pytest.mark.parametrize(
+    ("fields", "allowed", "barred"),
+    [
+        (
+            {},
+            ["{}", "<think>{ free</think>\n\n{}"],
+            ["<think>a", "<think>a</think>b", "a</think>{}"],
+        ),
+        ({"chat_template_kwargs": {"opened": True}}, ["a {}</think>{}"], ["{}"]),
+        ({"reasoning_effort": "none"}, ["{}"], ["<think>a</think>{}"]),
+        ({"separate_reasoning": False}, ["<think>a</think>{}"], ["<think>a</think>b"]),
+    ],
+)
+def test_the_constraint_begins_with_the_answer(thinker, fields, allowed, barred):
+    walker = Walker(constrained(thinker, **JSON, **fields))
+    assert all(map(walker.accepts, allowed))
+    assert not any(map(walker.accepts, barred))
+
+
+def test_a_call_inside_reasoning_is_held_to_the_grammar(thinker):
+    walker = Walker(constrained(thinker, tools=TOOLS))
+    assert walker.accepts(f"<think>So {CALL}")
+    assert walker.accepts("<think>No <tool_call> is needed.</think>Eleven.")
+    assert not walker.accepts(f"<think>So {CALL}".replace("ring", "rung"))
+
+
+def test_harmony_binds_the_final_channel(smol):
+    walker = Walker(constrained(with_format(smol, "harmony"), **JSON))
+    thought = (
+        "<|channel|>analysis<|message|>free<|end|><|start|>assistant<|channel|>final<|message|>"
+    )
+    assert walker.accepts(thought + "{}") and not walker.accepts(thought + "free")
+
+
+def test_only_a_strict_tool_is_refused_over_its_schema(thinker):
+    broken = tool(
+        "f",
+        a={"type": "integer"},
+        b="string",
+        c={"$ref": "http://127.0.0.1:9/"},
+        d={"pattern": "("},
+    )
+    walker = Walker(constrained(thinker, tools=[broken]))
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": %s, "b": [], "c": 1}}\n</tool_call>'
+    assert walker.accepts(call % "1") and not walker.accepts(call % "true")
+    broken["function"]["strict"] = True
+    with pytest.raises(RequestError, match=r"strict tool `f`: at \$\.properties\.b"):
+        constrained(thinker, tools=[broken])
