@@ -180,4 +180,4 @@ def _in_python(schema: Schema) -> list[Grammar]:
     constants: dict[Any, list[Any]] = {"boolean": [True, False], "null": [None]}
     if kind == "string" and schema.keys() <= {"type", "$defs"}:
         return [regex(r"'([^'\\\x00-\x1f]|\\['\\nrt])*'")]
-    return [text(repr(value)) for value in constants.get(kind, schema.get("enum", []))]
+    return [text(repr(value)) for value in constants.get(kind) or schema.get("enum", [])]

@@ -9,7 +9,7 @@ END = 256
 _BYTES = xgrammar.TokenizerInfo([bytes([b]) for b in range(256)] + [b""], stop_token_ids=[END])
 _WEIGHTS = np.array([1.0 if 32 <= byte < 127 else 0.05 for byte in range(256)] + [60.0])
 _WEIGHTS[list(b"\"'}]),<\\\n")] = 8
-# xgrammar allows ill-formed UTF-8 after these, and any in free text. The server decodes it as U+FFFD.
+# xgrammar allows ill-formed UTF-8 after these, which the server would decode as U+FFFD.
 _WEIGHTS[[0xC0, 0xC1, 0xE0, 0xED, 0xF0, *range(0xF4, 256)]] = 0
 
 
