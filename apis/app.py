@@ -1,35 +1,66 @@
 """The HTTP application."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 from litestar import Litestar
 from litestar.datastructures import State
 
 from tokenlane.apis.body import MAX_BODY_BYTES
-from tokenlane.apis.chat.encoder import ReasoningField
 from tokenlane.apis.chat.route import create_chat_completion
 from tokenlane.apis.completions.route import create_completion
 from tokenlane.apis.errors import error_response
 from tokenlane.apis.models import health, list_models, retrieve_model
+from tokenlane.apis.responses.background import Background
+from tokenlane.apis.responses.routes import responses_router
+from tokenlane.apis.responses.sealing import Sealer
+from tokenlane.apis.settings import ApiSettings
+from tokenlane.apis.store.store import Store
 from tokenlane.apis.tokens import detokenize, tokenize
 from tokenlane.pipeline.served import ServedModel
 
 
-def create_app(models: Sequence[ServedModel], reasoning_field: ReasoningField = "both") -> Litestar:
+def create_app(
+    models: Sequence[ServedModel],
+    store: Store,
+    settings: ApiSettings,
+    encryption_key: str | None = None,
+) -> Litestar:
+    background = Background(store)
+    keys = [encryption_key.encode()] if encryption_key else []
+
+    @asynccontextmanager
+    async def lifespan(app: Litestar) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(store.keep_bounded())
+        try:
+            yield
+        finally:
+            sweeping.cancel()
+            await background.stop()
+
+    shared = {
+        "models": models,
+        "started": int(time.time()),
+        "settings": settings,
+        "store": store,
+        "background": background,
+        "sealer": Sealer(*keys, store.encryption_key),
+    }
     return Litestar(
         route_handlers=[
             create_chat_completion,
             create_completion,
+            responses_router(),
             list_models,
             retrieve_model,
             health,
             tokenize,
             detokenize,
         ],
-        state=State(
-            {"models": models, "started": int(time.time()), "reasoning_field": reasoning_field}
-        ),
+        state=State(shared),
+        lifespan=[lifespan],
         exception_handlers={Exception: error_response},
         request_max_body_size=MAX_BODY_BYTES,
         openapi_config=None,

@@ -47,10 +47,10 @@ def parse_fields(body: bytes) -> dict[str, Any]:
     }
 
 
-def convert(value: Any, wire_type: type[T], at: str = "") -> T:
+def convert(value: Any, wire_type: type[T], at: str = "", *, strict: bool = True) -> T:
     """`at` is the place of `value` in the body."""
     try:
-        return msgspec.convert(value, wire_type)
+        return msgspec.convert(value, wire_type, strict=strict)
     except msgspec.ValidationError as error:
         placed = _PLACE.fullmatch(str(error))
         cause, path = placed.groups() if placed else (str(error), "")

@@ -7,17 +7,13 @@ from contextlib import aclosing
 from typing import Any, ClassVar
 
 from tokenlane.apis.generation import GenerationBody, StreamOptions
+from tokenlane.apis.logprobs import finite
 from tokenlane.apis.transport import sse
 from tokenlane.pipeline.events import Event, PromptLogprobs
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.served import ServedModel
 
 Json = dict[str, Any]
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity. OpenAI writes this instead."""
-    return max(logprob, -9999.0)
 
 
 class ChoicesEncoder(ABC):

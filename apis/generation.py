@@ -1,7 +1,7 @@
 """The request fields that Chat and Completions share."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -16,6 +16,8 @@ Count = Annotated[int, Meta(ge=0)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+ThinkingBudget = Annotated[int, Meta(ge=0, lt=2**31)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 _SAMPLERS = ("use_beam_search", "bad_words", "allowed_token_ids", "stop_regex")
@@ -70,6 +72,8 @@ class GenerationBody(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
+    thinking_token_budget: ThinkingBudget | None = None
+    max_thinking_tokens: ThinkingBudget | None = None
 
     def reply_id(self, prefix: str) -> str:
         given = next(iter(self.rid), None) if isinstance(self.rid, list) else self.rid
@@ -101,13 +105,18 @@ class GenerationBody(Struct, kw_only=True):
             prompt_logprobs=self.prompt_logprobs,
         )
 
-    def output(self, fields: dict[str, Any]) -> OutputOptions:
+    def output(
+        self, fields: dict[str, Any], response_format: tuple[str, Any] | None = None
+    ) -> OutputOptions:
+        """`response_format` is that field's name and value, in an API that has it elsewhere."""
+        budget = self.thinking_token_budget
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return OutputOptions(
             stop=[stop for stop in stops if stop],
             keep_stop=self.no_stop_trim or self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
-            format=read_output_format(fields),
+            format=read_output_format(fields, response_format),
+            thinking_budget=self.max_thinking_tokens if budget is None else budget,
         )
 
 

@@ -38,7 +38,9 @@ class _Tag(Struct):
         return {"type": "tag", "begin": self.begin, "content": content, "end": self.end}
 
 
-def read_output_format(fields: Mapping[str, Any]) -> OutputFormat | None:
+def read_output_format(
+    fields: Mapping[str, Any], response_format: tuple[str, Any] | None = None
+) -> OutputFormat | None:
     structured = convert(fields.get("structured_outputs", {}), dict[str, Any], "structured_outputs")
     refuse_unsupported(fields, {"guided_whitespace_pattern": _OWN_WHITESPACE})
     if structured.get("whitespace_pattern"):
@@ -53,7 +55,8 @@ def read_output_format(fields: Mapping[str, Any]) -> OutputFormat | None:
         raise invalid(explicit[1][0], f"it cannot go with `{explicit[0][0]}`; give one constraint")
     if not explicit and structured.keys() - {*_STRUCTURED, *_OPTIONS}:
         raise invalid("structured_outputs", f"it needs one of {', '.join(_STRUCTURED)}")
-    found = explicit[0] if explicit else _response_format(fields.get("response_format", {}))
+    at, given = response_format or ("response_format", fields.get("response_format", {}))
+    found = explicit[0] if explicit else _response_format(at, given)
     if found is None:
         return None
     switch = "disable_any_whitespace"
@@ -64,8 +67,7 @@ def read_output_format(fields: Mapping[str, Any]) -> OutputFormat | None:
 _OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 
 
-def _response_format(value: Any) -> tuple[str, str, Any] | None:
-    at = "response_format"
+def _response_format(at: str, value: Any) -> tuple[str, str, Any] | None:
     given = convert(value, _ResponseFormat, at)
     if given.type == "structural_tag":
         return at, "tag", value if given.structural_tag is None else given.structural_tag
@@ -75,7 +77,10 @@ def _response_format(value: Any) -> tuple[str, str, Any] | None:
             raise invalid(f"{at}.type", "it must say which format is wanted")
         return None
     if schema is None and given.type == "json_schema":
-        raise invalid(f"{at}.json_schema.schema", "it is missing")
+        raise invalid(
+            f"{at}.json_schema.schema" if at == "response_format" else f"{at}.schema",
+            "it is missing",
+        )
     return (at, "json_object", True) if schema is None else (at, "json", schema)
 
 

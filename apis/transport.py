@@ -15,6 +15,8 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from tokenlane.apis.errors import as_request_error, error_body
 from tokenlane.pipeline.reply import Reply
 
+Start = Callable[[], Awaitable[Reply]]
+
 DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.Encoder().encode
@@ -27,15 +29,17 @@ _STREAM_HEADERS = (
 _LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\x85\u2028\u2029"}
 
 
-class Encoder(Protocol):
-    """Writes one reply in one API's terms."""
-
-    async def whole(self) -> Any: ...
-
+class Streaming(Protocol):
     def stream(self) -> AsyncGenerator[bytes, None]: ...
 
     def failure(self, error: dict[str, Any]) -> bytes:
         """The end of a stream that failed with this error body."""
+
+
+class Encoder(Streaming, Protocol):
+    """Writes one reply in one API's terms."""
+
+    async def whole(self) -> Any: ...
 
 
 def sse(data: Any) -> bytes:
@@ -46,18 +50,41 @@ def sse(data: Any) -> bytes:
     return b"data: %b\n\n" % encoded
 
 
-def respond(
-    start: Callable[[], Awaitable[Reply]], encoder: Callable[[Reply], Encoder], *, stream: bool
-) -> ASGIApp:
+def respond(start: Start, encoder: Callable[[Reply], Encoder], *, stream: bool) -> ASGIApp:
+    if stream:
+        return _with_reply(start, lambda reply, send: _send_stream(encoder(reply), send))
+    return respond_with_result(start, lambda reply: encoder(reply).whole())
+
+
+def respond_with_result(start: Start, result: Callable[[Reply], Awaitable[Any]]) -> ASGIApp:
+    async def deliver(reply: Reply, send: Send) -> None:
+        await _send_json(await result(reply), send)
+
+    return _with_reply(start, deliver)
+
+
+def respond_with_stream(source: Streaming) -> ASGIApp:
+    return _as_app(lambda send: _send_stream(source, send))
+
+
+def respond_with_json(value: Any) -> ASGIApp:
+    return _as_app(lambda send: _send_json(value, send))
+
+
+def _with_reply(start: Start, deliver: Callable[[Reply, Send], Awaitable[None]]) -> ASGIApp:
     """Nothing is sent until `start` has returned, so that a refusal gets its own status."""
 
     async def work(send: Send) -> None:
         reply = await start()
         try:
-            await (_send_stream if stream else _send_whole)(encoder(reply), send)
+            await deliver(reply, send)
         finally:
             reply.close()
 
+    return _as_app(work)
+
+
+def _as_app(work: Callable[[Send], Coroutine[Any, Any, None]]) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await _until_hang_up(work(send), receive)
 
@@ -82,14 +109,14 @@ async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> N
         working.result()
 
 
-async def _send_whole(encoder: Encoder, send: Send) -> None:
-    body = _encode(await encoder.whole())
+async def _send_json(value: Any, send: Send) -> None:
+    body = _encode(value)
     length = str(len(body)).encode()
     await _begin(send, [(b"content-type", b"application/json"), (b"content-length", length)])
     await send({"type": "http.response.body", "body": body, "more_body": False})
 
 
-async def _send_stream(encoder: Encoder, send: Send) -> None:
+async def _send_stream(encoder: Streaming, send: Send) -> None:
     await _begin(send, _STREAM_HEADERS)
     ending = DONE
     try:

@@ -15,12 +15,12 @@ from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from tokenlane.engine.checkpoint import Checkpoint, download_weights
 from tokenlane.engine.core import Engine
 from tokenlane.engine.kernels.binding import Unavailable
-from tokenlane.engine.memory import format_size, parse_cache_memory
 from tokenlane.engine.messages import Load, LocalOptions, Ready
 from tokenlane.engine.runners.base import Runner, Unsuited
 from tokenlane.engine.runners.llama import FAMILY, LlamaRunner
 from tokenlane.engine.scheduler import Budget, Scheduler
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.sizes import format_size
 
 _PROMPT_LOGIT_ROWS = 128
 
@@ -113,7 +113,7 @@ def _choose_runner(
 
 def _count_blocks(load: Load, bytes_per_token: int, device: torch.device) -> int:
     block_bytes = bytes_per_token * BLOCK_TOKENS
-    memory = parse_cache_memory(load.options.kv_cache_memory)
+    memory = load.options.cache_bytes()
     if memory is None:
         if device.type == "cuda":
             memory = int(torch.cuda.mem_get_info(device)[0] * 0.8)

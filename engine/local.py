@@ -16,7 +16,6 @@ import msgspec
 
 from tokenlane.engine.grammar.compiler import Compiler
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
-from tokenlane.engine.memory import parse_cache_memory
 from tokenlane.engine.messages import (
     Abort,
     Compiling,
@@ -45,7 +44,7 @@ class LocalExecutor(Executor):
         super().__init__(options, model)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", options.device):
             raise ConfigError(f"`device` must be auto, cpu, cuda or cuda:N, not `{options.device}`")
-        parse_cache_memory(options.kv_cache_memory)  # A fault must show before any weights load.
+        options.cache_bytes()  # A fault must show before any weights load.
         self._options = options
         self._ready = Ready(model.context_length, [])
         self._healthy = False

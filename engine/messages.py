@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenlane.pipeline.executor import GenerationRequest, Step
 from tokenlane.pipeline.processor import Options
+from tokenlane.pipeline.sizes import parse_size
 
 Positive = Annotated[int, Meta(ge=1, le=1 << 20)]
 T = TypeVar("T")
@@ -22,6 +23,11 @@ class LocalOptions(Options, frozen=True, kw_only=True):
     max_batch_tokens: Positive = 512
     max_sequences: Positive = 128
     prefix_caching: bool = True
+
+    def cache_bytes(self) -> int | None:
+        """None: auto."""
+        setting = self.kv_cache_memory
+        return None if setting == "auto" else parse_size(setting, "kv_cache_memory")
 
 
 class GrammarVocabulary(Struct, kw_only=True):

@@ -87,6 +87,11 @@ class OutputFormat(Struct, frozen=True, kw_only=True):
     compact_json: bool = False
 
 
+class TextGrammar(Struct, frozen=True):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class OutputOptions(Struct, kw_only=True):
     """What is wanted of the reply."""
 
@@ -95,6 +100,7 @@ class OutputOptions(Struct, kw_only=True):
     skip_special_tokens: bool = True
     separate_reasoning: bool = True  # False: `Reasoning` events keep their markers and layout
     tools: list[dict[str, Any]] = []  # those that the model may call
+    text_grammars: dict[str, TextGrammar] = {}  # by name, for tools that take one `input` string
     must_call: bool = False
     parallel_tool_calls: bool = True
     format: OutputFormat | None = None

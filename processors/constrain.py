@@ -76,7 +76,8 @@ class Constrain(InputProcessor):
         budget = None if state == "closed" else output.thinking_budget
         if not (output.format or tools or budget is not None):
             return
-        asked = (output.format, tools, output.must_call, output.parallel_tool_calls, state, budget)
+        calls = (tools, output.text_grammars, output.must_call, output.parallel_tool_calls)
+        asked = (output.format, calls, state, budget)
         key = blake2b(encoded := msgspec.json.encode(asked)).digest()
         with self._lock:
             known = self._known.get(key)
@@ -101,7 +102,8 @@ class Constrain(InputProcessor):
             content = constrain_content(output.format) if output.format else None
         except SchemaFault as fault:
             raise RequestError(f"Invalid `{param}`: {fault}.", param=param) from None
-        tools = [read_tool(tool["function"]) for tool in output.tools if self._tool_format]
+        functions = [tool["function"] for tool in output.tools if self._tool_format]
+        tools = [read_tool(f, output.text_grammars.get(f["name"])) for f in functions]
         grammars = []
         for looseness in range(3):
             answer = constrain_answer(

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
 from tokenlane.apis.chat.request import ChatBody
-from tokenlane.apis.choices import ChoicesEncoder, Json, finite
+from tokenlane.apis.choices import ChoicesEncoder, Json
+from tokenlane.apis.logprobs import token_entries
+from tokenlane.apis.settings import ReasoningField
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.events import (
     Event,
@@ -19,8 +20,6 @@ from tokenlane.pipeline.events import (
 )
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.served import ServedModel
-
-ReasoningField = Literal["both", "reasoning_content", "reasoning"]
 
 
 class ChatEncoder(ChoicesEncoder):
@@ -99,20 +98,7 @@ class ChatEncoder(ChoicesEncoder):
     def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
         if not self._body.logprobs:
             return None
-        content = [
-            self._entry(token.id, token.logprobs.logprob)
-            | {"top_logprobs": [self._entry(*other) for other in token.logprobs.top]}
-            for token in tokens
-            if token.logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        return {
-            "token": self.vocabulary.token_text(token_id),
-            "logprob": finite(logprob),
-            "bytes": list(self.vocabulary.token_bytes(token_id)),
-        }
+        return {"content": token_entries(self.vocabulary, tokens), "refusal": None}
 
 
 def _call(start: ToolCallStart, arguments: str) -> Json:

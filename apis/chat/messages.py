@@ -4,10 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.apis.body import convert, invalid, unsupported
-from tokenlane.pipeline.request import Message, Role, TextPart, ToolCall
-
-_MEDIA = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file")
+from tokenlane.apis.body import invalid, unsupported
+from tokenlane.apis.content import read_part
+from tokenlane.pipeline.request import Message, Role, ToolCall
 
 
 class _Function(Struct):
@@ -19,12 +18,6 @@ class _Call(Struct):
     function: _Function
     id: str | None = None
     type: Literal["function"] | None = None
-
-
-class _Part(Struct):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
 
 
 class WireMessage(Struct):
@@ -50,7 +43,7 @@ class WireMessage(Struct):
             raise invalid(f"{at}.tool_calls", "only an assistant message can have them")
         content = self.refusal if self.content is None else self.content
         if isinstance(content, list):
-            content = [_read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
+            content = [read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
         return Message(
             role=self.role,
             content=content,
@@ -66,17 +59,3 @@ def _read_call(call: _Call) -> ToolCall:
     return ToolCall(
         id=call.id or "", name=call.function.name, arguments="" if arguments is None else arguments
     )
-
-
-def _read_part(value: Any, at: str) -> TextPart:
-    if isinstance(value, str):
-        return TextPart(value)
-    part = convert(value, _Part, at)
-    if part.type in _MEDIA:
-        raise unsupported(at, f"this model takes text, not `{part.type}` parts")
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
-        raise invalid(f"{at}.type", f"there is no part type `{part.type[:40]}`")
-    text = part.refusal if part.type == "refusal" else part.text
-    if text is None:
-        raise invalid(f"{at}.text", "the part has no text")
-    return TextPart(text)

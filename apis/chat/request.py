@@ -1,13 +1,13 @@
 """A Chat Completions body, and its reading into an `InputRequest`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from tokenlane.apis.body import convert, invalid, refuse_unsupported, unsupported
 from tokenlane.apis.chat.messages import WireMessage
 from tokenlane.apis.chat.tools import apply_tool_choice, read_tools
-from tokenlane.apis.generation import UNSUPPORTED, Alternatives, GenerationBody
+from tokenlane.apis.generation import UNSUPPORTED, Alternatives, Effort, GenerationBody
 from tokenlane.pipeline.request import Chat, InputRequest
 
 _UNSUPPORTED = UNSUPPORTED | {
@@ -20,19 +20,13 @@ _UNSUPPORTED = UNSUPPORTED | {
     "add_special_tokens": "a chat gets only the special tokens that its template writes",
 }
 
-_Budget = Annotated[int, Meta(ge=0, lt=2**31)]
-
 
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[WireMessage], Meta(min_length=1)]
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
-    thinking_token_budget: _Budget | None = None
-    max_thinking_tokens: _Budget | None = None
+    reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     include_reasoning: bool = True
@@ -66,8 +60,6 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
     output = body.output(fields)
     output.parallel_tool_calls = body.parallel_tool_calls
     apply_tool_choice(body.tool_choice, tools, output)
-    budget = body.thinking_token_budget
-    output.thinking_budget = body.max_thinking_tokens if budget is None else budget
     output.separate_reasoning = body.separate_reasoning
     sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
     return body, InputRequest(payload=chat, sampling=sampling, output=output)

@@ -15,6 +15,6 @@ async def create_chat_completion(request: HttpRequest, state: State) -> ASGIApp:
     model = select_model(state.models, body.model)
     return respond(
         lambda: model.generate([chat], body.n),
-        lambda reply: ChatEncoder(model, body, reply, state.reasoning_field),
+        lambda reply: ChatEncoder(model, body, reply, state.settings.reasoning_field),
         stream=body.stream,
     )

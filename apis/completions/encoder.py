@@ -4,8 +4,9 @@ import codecs
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tokenlane.apis.choices import ChoicesEncoder, Json, finite
+from tokenlane.apis.choices import ChoicesEncoder, Json
 from tokenlane.apis.completions.request import CompletionBody
+from tokenlane.apis.logprobs import finite
 from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Text, Token
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.served import ServedModel

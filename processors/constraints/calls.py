@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.request import TextGrammar
+from tokenlane.processors.constraints.free_text import text_input_schema
 from tokenlane.processors.constraints.simplify import simplify
 from tokenlane.processors.constraints.validation import SchemaFault, Validator
 from tokenlane.processors.formats.grammar import Answer, Grammar, one_of
@@ -23,16 +25,25 @@ class CallableTool:
     schemas: tuple[Any, Any, Any]
 
 
-def read_tool(function: dict[str, Any]) -> CallableTool:
+def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> CallableTool:
     name, parameters = function["name"], function.get("parameters")
     parameters = _NO_PARAMETERS if parameters is None else parameters
-    if function.get("strict"):
+    if text_grammar or function.get("strict"):
         try:
+            if text_grammar and text_grammar.syntax == "regex":
+                whole = {"pattern": f"^(?:{text_grammar.definition})$"}
+                parameters = parameters | {"properties": {"input": {"type": "string", **whole}}}
             validator = Validator(parameters)
-            schema = simplify(validator, _OBJECT).schema
+            schema = (
+                text_input_schema(text_grammar)
+                if text_grammar
+                else simplify(validator, _OBJECT).schema
+            )
         except SchemaFault as fault:
-            message = f"Invalid `tools`: the parameters of the strict tool `{name}`: {fault}."
-            raise RequestError(message, param="tools") from None
+            kind = "custom" if text_grammar else "strict"
+            raise RequestError(
+                f"Invalid `tools`: the {kind} tool `{name}`: {fault}.", param="tools"
+            ) from None
         return CallableTool(name, validator, (schema, schema, schema))
     try:
         repaired = Validator(parameters, repair=True)

@@ -20,9 +20,10 @@ _WIDE_ITEM = re.compile(f"{_WIDE}(?:-{_WIDE})?")
 _MOST_REPEATS = 64
 
 
-def for_output(pattern: str) -> str:
+def for_output(pattern: str, *, dot_takes_newlines: bool = False) -> str:
     """xgrammar's dot matches a newline too."""
-    pieces = (r"[^\n]" if piece == "." else piece for piece in _PIECE.findall(pattern))
+    dot = r"[\s\S]" if dot_takes_newlines else r"[^\n]"
+    pieces = (dot if piece == "." else piece for piece in _PIECE.findall(pattern))
     return _spell_out_optional_groups("".join(pieces))
 
 
@@ -53,9 +54,14 @@ def anchor(pattern: str, least: int = 0, most: int | None = None) -> tuple[str |
     ), exact and kept == pieces and not inner_anchors
 
 
-def in_json(anchored: str) -> str:
+def escaped(anchored: str) -> str:
     """The pattern over a string's JSON text: quotes and the like only as their escapes."""
-    return f"^({_barring(_NOT_RAW_IN_JSON, anchored, _ESCAPES)})$"
+    return _barring(_NOT_RAW_IN_JSON, anchored, _ESCAPES)
+
+
+def in_json(anchored: str) -> str:
+    """The same, as a schema's `pattern`."""
+    return f"^({escaped(anchored)})$"
 
 
 def before_tag(anchored: str) -> str:
@@ -67,7 +73,7 @@ def _barring(
     barred: str, pattern: str, spellings: dict[str, str], *, only_literally: bool = False
 ) -> str:
     def rewrite(piece: str) -> str:
-        if _STRUCTURE.fullmatch(piece):
+        if _STRUCTURE.fullmatch(piece) or piece[0] == "(":
             return piece
         members = regex.findall(piece, _ASCII)
         if not set(barred).intersection(members):

@@ -6,6 +6,8 @@ from typing import Any
 
 Grammar = dict[str, Any]
 
+# In a string's simplified schema: its grammar as JSON text, and as bare text.
+TEXT_GRAMMARS = "x-text-grammars"
 # Enough for indentation, and too little for a model to loop on.
 _MOST_WHITESPACE = 16
 
@@ -24,6 +26,13 @@ def any_text(excludes: Iterable[str] = (), **limits: int | None) -> Grammar:
 
 
 def json_value(schema: Any, style: str = "json") -> Grammar:
+    quote = '"' if style == "json" else '<|"|>'
+    if TEXT_GRAMMARS in schema:
+        return sequence(quote, schema[TEXT_GRAMMARS][style != "json"], quote)
+    if TEXT_GRAMMARS in (value := schema.get("properties", {}).get("input", {})):
+        return sequence(
+            '{"input": ' if style == "json" else "{input:", json_value(value, style), "}"
+        )
     whitespace = {"max_whitespace_cnt": _MOST_WHITESPACE}
     return {"type": "json_schema", "json_schema": schema, "style": style, **whitespace}
 

@@ -9,6 +9,7 @@ from tokenlane.processors.formats import value_types
 from tokenlane.processors.formats.arguments import Arguments, OpenCall, dump, fixed
 from tokenlane.processors.formats.framing import accept, comes_next, read_framing, words
 from tokenlane.processors.formats.grammar import (
+    TEXT_GRAMMARS,
     Grammar,
     any_text,
     json_value,
@@ -157,6 +158,8 @@ def _bare_strings(schema: Schema, closers: list[str]) -> list[Grammar]:
         return [text(value) for value in schema["enum"] if isinstance(value, str)]
     if schema.get("type", "string") != "string":
         return []
+    if TEXT_GRAMMARS in schema:
+        return [schema[TEXT_GRAMMARS][1]]
     if BARE_PATTERN in schema:
         return [regex(schema[BARE_PATTERN])]
     least, most = schema.get("minLength", 0), schema.get("maxLength")

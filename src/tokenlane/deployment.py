@@ -1,25 +1,37 @@
 """The deployment YAML."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import yaml
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from tokenlane.apis.settings import ApiSettings
+from tokenlane.apis.store.database import resolve_url
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.processor import Options
+from tokenlane.pipeline.sizes import parse_size
 
 Name = Annotated[str, Meta(min_length=1)]
 # A step is a name, or a mapping from one name to its options.
 Chain = list[str | Annotated[dict[str, dict[str, Any] | None], Meta(min_length=1, max_length=1)]]
 
 
-class ServerConfig(Options, frozen=True):
+class ServerConfig(ApiSettings, frozen=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
-    reasoning_field: Literal["both", "reasoning_content", "reasoning"] = "both"
+
+
+class StoreConfig(Options, frozen=True):
+    url: Name | None = None
+    max_age_days: Annotated[float, Meta(gt=0)] = 30
+    max_size: int | str = "1GiB"
+    encryption_key: Annotated[str, Meta(min_length=32)] | None = None
+
+    def max_bytes(self) -> int:
+        return parse_size(self.max_size, "store.max_size")
 
 
 class InputChains(Options, frozen=True):
@@ -39,6 +51,7 @@ class ModelConfig(Options, frozen=True):
 
 class Deployment(Options, frozen=True):
     server: ServerConfig = field(default_factory=ServerConfig)
+    store: StoreConfig = field(default_factory=StoreConfig)
     models: list[ModelConfig] = []
 
 
@@ -69,7 +82,9 @@ def _read(file: Path) -> Deployment:
     names = [entry.name for entry in models]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f"{file}: two models are called `{repeated}`; give each its own `name`")
-    return replace(deployment, models=models)
+    deployment.store.max_bytes()  # A fault must show in `check` too.
+    url = resolve_url(deployment.store.url, file.parent).render_as_string(hide_password=False)
+    return replace(deployment, models=models, store=replace(deployment.store, url=url))
 
 
 def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:

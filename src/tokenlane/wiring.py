@@ -1,6 +1,8 @@
 """Builds the served models of a deployment. Nothing here loads weights."""
 
-from tokenlane.deployment import Chain, Deployment, ModelConfig
+from tokenlane.apis.store.database import resolve_url
+from tokenlane.apis.store.store import Store
+from tokenlane.deployment import Chain, Deployment, ModelConfig, StoreConfig
 from tokenlane.model_files import load_model_info
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.chain import InputChain, OutputChain, StepSpec
@@ -49,6 +51,11 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         constrain=Constrain(Options(), info),
         executor=executor,
     )
+
+
+def open_store(config: StoreConfig) -> Store:
+    seconds = config.max_age_days * 24 * 3600
+    return Store(resolve_url(config.url), max_age=seconds, max_size=config.max_bytes())
 
 
 def _steps(chain: Chain | None, default: Chain) -> list[StepSpec]:

@@ -4,19 +4,27 @@ import asyncio
 
 from tokenlane.pipeline.events import Logprobs, Token
 from tokenlane.pipeline.executor import Capabilities, Executor, Step
+from tokenlane.pipeline.processor import Options
 
 EXECUTOR = {"kind": "support.scripted:ScriptedExecutor"}
 HANG = object()
+
+
+class ScriptedOptions(Options, frozen=True):
+    hang: bool = False
 
 
 class ScriptedExecutor(Executor):
     """`script` holds texts, token ids, exceptions and HANG. An end token follows it."""
 
     healthy = True
+    options_type = ScriptedOptions
 
     def __init__(self, options, model):
         super().__init__(options, model)
-        self.script, self.requests, self.aborts, self.tokens_per_step = ["Hello."], [], 0, 1
+        self.script = [HANG] if options and options.hang else ["Hello."]
+        self.earlier_scripts = []  # each used once, before `script`
+        self.requests, self.aborts, self.tokens_per_step = [], 0, 1
 
     @property
     def capabilities(self):
@@ -31,7 +39,7 @@ class ScriptedExecutor(Executor):
     async def submit(self, request):
         self.requests.append(request)
         items = []
-        for item in self.script:
+        for item in self.earlier_scripts.pop(0) if self.earlier_scripts else self.script:
             is_text = isinstance(item, str)
             items += (
                 self.model.tokenizer.encode(item, add_special_tokens=False).ids

@@ -1,13 +1,16 @@
 """Servers on loopback: the real command, or the application in a thread."""
 
+import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -15,6 +18,9 @@ import openai
 import uvicorn
 
 from tokenlane.apis.app import create_app
+from tokenlane.apis.settings import ApiSettings
+from tokenlane.deployment import StoreConfig
+from tokenlane.wiring import open_store
 
 COMMAND = [sys.executable, "-m", "tokenlane"]
 
@@ -48,7 +54,11 @@ def launched(folder, *arguments, command=COMMAND):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, "serve", *arguments, "--port", "0"], stderr=output, cwd=folder
+            [*command, "serve", *arguments, "--port", "0"],
+            stderr=output,
+            cwd=folder,
+            env=os.environ
+            | {"XDG_DATA_HOME": str(folder), "PYTHONPATH": str(Path(__file__).parents[1])},
         )
 
     def address():
@@ -65,10 +75,11 @@ def launched(folder, *arguments, command=COMMAND):
 
 
 @contextmanager
-def in_thread(*models, **options):
-    config = uvicorn.Config(
-        create_app(models, **options), log_config=None, timeout_graceful_shutdown=1
-    )
+def in_thread(*models, store=None, **settings):
+    folder = tempfile.TemporaryDirectory()
+    opened = open_store(StoreConfig(**{"url": f"sqlite:///{folder.name}/store.db"} | (store or {})))
+    app = create_app(models, opened, ApiSettings(**settings))
+    config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)
     running = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=running.run, args=([listener],))
@@ -83,3 +94,5 @@ def in_thread(*models, **options):
             server.close()
             running.should_exit = True
             thread.join()
+            opened.close()
+            folder.cleanup()

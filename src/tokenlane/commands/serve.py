@@ -9,16 +9,17 @@ import socket
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import uvicorn
 import uvloop
+from litestar import Litestar
 
 from tokenlane.apis.app import create_app
-from tokenlane.deployment import ServerConfig, load_deployment
+from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
-from tokenlane.wiring import build_models
+from tokenlane.wiring import build_models, open_store
 
 _DRAIN_SECONDS = 5
 
@@ -28,9 +29,11 @@ def run(options: Namespace) -> int:
     host = options.host or deployment.server.host
     port = deployment.server.port if options.port is None else options.port
     # Bound first, so that a taken port shows before minutes of loading.
-    with _bind(host, port) as listener:
+    with _bind(host, port) as listener, closing(open_store(deployment.store)) as store:
         _say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
-        uvloop.run(_serve(build_models(deployment), deployment.server, listener))
+        models = build_models(deployment)
+        app = create_app(models, store, deployment.server, deployment.store.encryption_key)
+        uvloop.run(_serve(models, app, listener))
     return 0
 
 
@@ -45,9 +48,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(
-    models: Sequence[ServedModel], server: ServerConfig, listener: socket.socket
-) -> None:
+async def _serve(models: Sequence[ServedModel], app: Litestar, listener: socket.socket) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
     assert task is not None
@@ -64,10 +65,9 @@ async def _serve(
                 for note in model.executor.notes():
                     _say(f"  {note}")
             config = uvicorn.Config(
-                create_app(models, server.reasoning_field),
+                app,
                 log_config=None,
                 access_log=False,
-                lifespan="off",
                 timeout_graceful_shutdown=_DRAIN_SECONDS,
             )
             listener.listen(config.backlog)

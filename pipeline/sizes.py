@@ -7,12 +7,10 @@ from tokenlane.pipeline.errors import ConfigError
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
-def parse_cache_memory(setting: int | str) -> int | None:
-    """In bytes. None: auto."""
-    if setting == "auto":
-        return None
+def parse_size(setting: int | str, key: str) -> int:
+    """In bytes."""
     if not (match := _SIZE.fullmatch(str(setting))):
-        raise ConfigError(f"`kv_cache_memory` must be `auto` or a size such as `2GiB`: `{setting}`")
+        raise ConfigError(f"`{key}` must be a size such as `2GiB`, not `{setting}`")
     number, prefix, binary = match.groups()
     power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)

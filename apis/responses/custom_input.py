@@ -1,0 +1,33 @@
+"""A custom tool's input, out of the `{"input": "..."}` in which the model writes it."""
+
+import json
+import re
+
+_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+# Up to the closing quote or an unfinished escape. Half of a surrogate pair is unfinished.
+_WHOLE = re.compile(
+    r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u])|\\u(?![dD][89abAB])\w{4})*'
+)
+_LONGEST_OPENING = 64
+
+
+class CustomInput:
+    def __init__(self) -> None:
+        self._pending = ""
+        self._opened = False
+
+    def feed(self, fragment: str) -> str:
+        self._pending += fragment
+        if not self._opened:
+            if not (opening := _OPENING.match(self._pending, 0, _LONGEST_OPENING)):
+                return ""
+            self._opened, self._pending = True, self._pending[opening.end() :]
+        whole = _WHOLE.match(self._pending)
+        assert whole is not None
+        self._pending = self._pending[whole.end() :]
+        text: str = json.loads(f'"{whole[0]}"')
+        return text.encode(errors="replace").decode()
+
+    def flush(self) -> str:
+        """Arguments of any other shape are passed on as they are."""
+        return "" if self._opened else self._pending

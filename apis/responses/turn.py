@@ -1,0 +1,157 @@
+"""One request in its conversation: from the body and the stored history to an `InputRequest`."""
+
+import asyncio
+import secrets
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+from tokenlane.apis.body import invalid
+from tokenlane.apis.responses import items
+from tokenlane.apis.responses.request import ResponseBody
+from tokenlane.apis.responses.sealing import Sealer
+from tokenlane.apis.responses.tools import Tools
+from tokenlane.apis.store import chains
+from tokenlane.apis.store.chains import Item, Link
+from tokenlane.apis.store.store import UNFINISHED, Store
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.request import Chat, InputRequest, Message
+from tokenlane.pipeline.served import ServedModel
+
+Json = dict[str, Any]
+
+_REPLY_ROOM = 1024  # the most that truncation leaves free when there is no `max_output_tokens`
+
+
+async def load_inputs(body: ResponseBody, store: Store) -> list[Link]:
+    earlier: list[Link] = []
+    if previous := body.previous_response_id:
+        stored = await store.get(previous)
+        if stored is None:
+            raise RequestError(
+                f"The previous response `{previous:.80}` was not found.",
+                param="previous_response_id",
+                code="previous_response_not_found",
+            )
+        if stored.response["status"] in UNFINISHED:
+            raise invalid("previous_response_id", "that response has not finished yet")
+        earlier = stored.chain
+    given = await asyncio.to_thread(items.read_items, body.input)
+    resolved = items.resolve_references(given, await store.find_items(items.ids_to_look_up(given)))
+    return await asyncio.to_thread(chains.extend, earlier, resolved)
+
+
+class Turn:
+    def __init__(
+        self,
+        model: ServedModel,
+        body: ResponseBody,
+        fields: Json,
+        inputs: list[Link],
+        sealer: Sealer,
+    ) -> None:
+        self.model, self.body, self.inputs = model, body, inputs
+        self.items: list[Item] = list(items.unpack([link.item for link in inputs], sealer))
+        added = [
+            tool
+            for item in self.items
+            if item["type"] == "additional_tools"
+            for tool in item["tools"]
+        ]
+        self.tools = Tools(body.tools, added)
+        messages = items.as_messages(self.items, sealer)
+        if body.instructions:
+            messages.insert(0, Message(role="system", content=body.instructions))
+        if not messages:
+            raise invalid("input", "it holds no message")
+        functions = self.tools.functions
+        chat = Chat(
+            messages=messages,
+            tools=functions or None,
+            template_arguments=body.chat_template_kwargs,
+            reasoning_effort=body.reasoning.effort,
+        )
+        sampling = body.sampling(logprobs=body.top_logprobs if body.wants_logprobs else None)
+        sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
+        output = body.output(fields, ("text.format", body.text.format or {}))
+        output.parallel_tool_calls = body.parallel_tool_calls
+        self.tools.choose(body.tool_choice, functions, output)
+        self.request = InputRequest(payload=chat, sampling=sampling, output=output)
+
+    async def start(self) -> Reply:
+        try:
+            if self.body.truncation == "auto":
+                await asyncio.to_thread(self.truncate)
+            return await self.model.generate([self.request])
+        except RequestError as error:
+            if error.param and error.param.startswith("messages"):
+                error.param = "input"
+            raise
+
+    def count_tokens(self, messages: Sequence[Message] | None = None) -> int:
+        trial = deepcopy(self.request)
+        trial.chat.messages = deepcopy(list(messages)) if messages else trial.chat.messages
+        self.model.prepare(trial)
+        return len(trial.token_ids or ())
+
+    def truncate(self) -> None:
+        """Drops the oldest turns. Instructions, the last user message and whole exchanges stay."""
+        messages, wanted = self.request.chat.messages, self.request.sampling.max_tokens
+        context = self.model.executor.capabilities.context_length
+        if self.count_tokens() + (wanted or 1) <= context:
+            return
+        asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
+        cuts = [
+            i for i, m in enumerate(messages) if m.role == ("user" if i <= asked else "assistant")
+        ]
+
+        def kept(cut: int) -> list[Message]:
+            return [
+                m
+                for i, m in enumerate(messages)
+                if i >= cut or i == asked or m.role in ("system", "developer")
+            ]
+
+        room = context - (wanted or min(_REPLY_ROOM, context // 4))
+        fitting = bisect_left(cuts, True, key=lambda cut: self.count_tokens(kept(cut)) <= room)
+        if cuts:
+            self.request.chat.messages = kept(cuts[min(fitting, len(cuts) - 1)])
+
+    def blank_response(self) -> Json:
+        """With every field that the OpenAI SDK or the Open Responses specification requires."""
+        body, defaults = self.body, self.model.info.sampling_defaults
+        text_format = body.text.format or {"type": "text"}
+        if text_format.get("type") == "json_schema":
+            text_format = {"name": "response", "description": None, "strict": False} | text_format
+        return {
+            "id": f"resp_{secrets.token_hex(20)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "status": "queued" if body.background else "in_progress",
+            "model": self.model.name,
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "tools": self.tools.echo,
+            "tool_choice": "required" if body.tool_choice == "any" else body.tool_choice,
+            "text": {"format": text_format}
+            | ({"verbosity": body.text.verbosity} if body.text.verbosity else {}),
+            "reasoning": {
+                "effort": body.reasoning.effort,
+                "summary": body.reasoning.summary if body.wants_summary else None,
+            },
+            "temperature": defaults.temperature if body.temperature is None else body.temperature,
+            "top_p": defaults.top_p if body.top_p is None else body.top_p,
+            "service_tier": "default",
+            **{name: getattr(body, name) for name in _ECHOED},
+        }
+
+
+_ECHOED = (
+    *("previous_response_id", "instructions", "truncation", "parallel_tool_calls", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "max_output_tokens", "max_tool_calls", "store"),
+    *("background", "metadata", "safety_identifier", "prompt_cache_key", "user"),
+)

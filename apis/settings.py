@@ -1,0 +1,13 @@
+"""The operator's choices where clients disagree."""
+
+from typing import Literal
+
+from tokenlane.pipeline.processor import Options
+
+ReasoningField = Literal["both", "reasoning_content", "reasoning"]
+ReasoningEvents = Literal["openai", "open_responses"]
+
+
+class ApiSettings(Options, frozen=True, kw_only=True):
+    reasoning_field: ReasoningField = "both"
+    reasoning_events: ReasoningEvents = "openai"

@@ -1,0 +1,1 @@
+"""Where responses are kept: SQLite or PostgreSQL, through SQLAlchemy."""

@@ -1,0 +1,111 @@
+"""Conversations as chains of items that share their beginnings."""
+
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, bindparam, delete, exists, insert, literal, select
+
+from tokenlane.apis.store.schema import items, responses
+
+Item = dict[str, Any]
+
+_BATCH = 500
+
+
+class Link(NamedTuple):
+    key: bytes
+    parent: bytes | None
+    item: Item
+    generated: bool
+
+
+def extend(chain: Sequence[Link], added: Iterable[Item], *, generated: bool = False) -> list[Link]:
+    """An item with no id gets one from its place, the same each time it is sent."""
+    links = list(chain)
+    for item in added:
+        parent = links[-1].key if links else None
+        content = msgspec.json.encode(item, order="sorted")
+        key = blake2b((parent or b"") + content, digest_size=20).digest()
+        prefix = "msg" if item.get("type") == "message" else "item"
+        links.append(
+            Link(key, parent, item | {"id": item.get("id") or f"{prefix}_{key.hex()}"}, generated)
+        )
+    return links
+
+
+def _ancestors() -> Any:
+    columns = (items.c.key, items.c.parent, items.c.body, items.c.generated)
+    found = (
+        select(*columns, literal(0).label("depth"))
+        .where(items.c.key == bindparam("last"))
+        .cte(recursive=True)
+    )
+    found = found.union_all(
+        select(*columns, found.c.depth + 1).where(items.c.key == found.c.parent)
+    )
+    return select(found).order_by(found.c.depth.desc())
+
+
+_ANCESTORS = _ancestors()
+
+
+def load(connection: Connection, last: bytes | None) -> list[Link]:
+    rows = connection.execute(_ANCESTORS, {"last": last}) if last else ()
+    return [Link(row.key, row.parent, msgspec.json.decode(row.body), row.generated) for row in rows]
+
+
+def save(connection: Connection, chain: Sequence[Link]) -> int:
+    """Adds the links that are missing, even early ones deleted meanwhile. Returns their bytes."""
+    known = 0
+    for end in range(len(chain), 0, -_BATCH):
+        places = {chain[i].key: i for i in range(max(end - _BATCH, 0), end)}
+        if present := connection.scalars(select(items.c.key).where(items.c.key.in_(places))).all():
+            known = max(places[key] for key in present) + 1
+            break
+    rows = [
+        {
+            "key": link.key,
+            "parent": link.parent,
+            "id": link.item["id"].encode(),
+            "generated": link.generated,
+            "size": len(body := msgspec.json.encode(link.item)),
+            "body": body,
+        }
+        for link in chain[known:]
+    ]
+    if rows:
+        connection.execute(insert(items), rows)
+    return sum(row["size"] for row in rows)
+
+
+def find(connection: Connection, ids: Sequence[str]) -> dict[str, Item]:
+    found = {}
+    for start in range(0, len(ids), _BATCH):
+        wanted = items.c.id.in_([each.encode() for each in ids[start : start + _BATCH]])
+        # Last wins, so a client's item never stands in for the model's own of that id.
+        for row in connection.execute(
+            select(items.c.id, items.c.body).where(wanted).order_by(items.c.generated)
+        ):
+            found[row.id.decode()] = msgspec.json.decode(row.body)
+    return found
+
+
+def prune(connection: Connection, last: bytes | None) -> int:
+    """Removes a chain from its end back to the first item still in use. Returns the bytes freed."""
+    children, freed = items.alias(), 0
+    while last:
+        unused = (
+            ~exists().where(children.c.parent == last)
+            & ~exists().where(responses.c.last_input == last)
+            & ~exists().where(responses.c.last_output == last)
+        )
+        removing = (
+            delete(items)
+            .where((items.c.key == last) & unused)
+            .returning(items.c.parent, items.c.size)
+        )
+        last, size = connection.execute(removing).first() or (None, 0)
+        freed += size
+    return freed

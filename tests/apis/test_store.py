@@ -1,0 +1,235 @@
+"""The response store, on SQLite and on PostgreSQL."""
+
+import json
+import secrets
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import sqlalchemy
+
+from support.conversations import user
+from support.postgres import postgres
+from support.responses import check_stream, events_of, last_prompt, respond, text_of
+from support.scripted import EXECUTOR, HANG
+from support.servers import in_thread, launched, wait_for
+from tokenlane.apis.store import schema
+from tokenlane.apis.store.database import resolve_url
+from tokenlane.deployment import StoreConfig
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.wiring import open_store
+
+
+def sql(url, statement):
+    engine = sqlalchemy.create_engine(
+        resolve_url(url), isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
+    )
+    with engine.connect() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.scalar() if result.returns_rows else None
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with postgres() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/new folder/store.db"
+    cluster, name = request.getfixturevalue("cluster"), f"test_{secrets.token_hex(4)}"
+    sql(cluster.format("postgres"), f"CREATE DATABASE {name}")
+    return cluster.format(name)
+
+
+@pytest.fixture
+def serve(thinking_model, url):
+    thinking_model.executor.__init__(None, thinking_model.info)
+    return lambda **store: in_thread(thinking_model, store={"url": url, **store})
+
+
+def status(server, response):
+    reply = server.http.get(f"/v1/responses/{response['id']}")
+    return reply.json()["status"] if reply.status_code == 200 else reply.status_code
+
+
+def converse(server, turns, previous=None):
+    responses = []
+    for text in turns:
+        responses.append(respond(server, input=text, previous_response_id=previous))
+        previous = responses[-1]["id"]
+    return responses
+
+
+def test_a_conversation_alternates_between_two_servers(serve):
+    with serve() as one, serve() as two:
+        previous = None
+        for index, server in enumerate([one, two, one, two]):
+            previous = converse(server, [f"turn{index} \0"], previous)[0]["id"]
+        assert [f"turn{index} \0" in last_prompt(one) for index in range(4)] == [True] * 4
+
+        one.executor.script = ["<think>Secret.</think>Hi.", HANG]
+        running = respond(one, input="a", background=True)
+        assert two.client.responses.cancel(running["id"]).status == "cancelled"
+        wait_for(lambda: one.executor.aborts)
+
+
+def test_the_key_survives_a_restart_and_nothing_else_is_written(serve, url):
+    with serve() as server:
+        server.executor.script = ["<think>Secret.</think>Hi."]
+        reasoning, message = respond(server, input="a", store=False)["output"]
+    with serve(encryption_key="k" * 32) as server:
+        respond(
+            server, input=[user("a"), reasoning | {"content": []}, message, user("b")], store=False
+        )
+        assert "Secret." in last_prompt(server)
+    assert [sql(url, f"SELECT count(*) FROM tokenlane_{t}") for t in ("items", "responses")] == [
+        0,
+        0,
+    ]
+
+
+def test_deleting_early_turns_spares_later_ones_and_the_last_frees_all(serve, url):
+    with serve() as server:
+        first, second, third = converse(server, ["one", "two", "three"])
+        for early in (first, second):
+            server.client.responses.delete(early["id"])
+        assert (status(server, first), status(server, third)) == (404, "completed")
+        (fourth,) = converse(server, ["four"], third["id"])
+        assert "one<|im_end|>" in last_prompt(server)
+        for late in (fourth, third):
+            server.client.responses.delete(late["id"])
+    assert sql(url, "SELECT count(*) FROM tokenlane_items") == 0
+
+
+def test_expiry(serve, url):
+    with serve() as server:
+        old, new = converse(server, ["one", "two"])
+        sql(url, f"UPDATE tokenlane_responses SET created_at = 1 WHERE id = '{old['id']}'")
+        assert status(server, old) == 404
+    with serve() as server:
+        wait_for(lambda: sql(url, "SELECT count(*) FROM tokenlane_responses") == 1)
+        converse(server, ["three"], new["id"])
+        assert "one<|im_end|>" in last_prompt(server)
+
+
+def test_the_oldest_go_when_it_is_full(serve, url):
+    with serve(max_size="20KB") as server:
+        responses = [respond(server, input=f"{index} " + "word " * 400) for index in range(20)]
+        wait_for(lambda: status(server, responses[10]) == 404)
+        assert status(server, responses[-1]) == "completed"
+
+
+@pytest.mark.parametrize("resend", [False, True])
+def test_space_is_linear_in_the_turns(serve, url, resend):
+    sizes, history, previous = [], [], None
+    with serve() as server:
+        for turn in range(24):
+            history.append(user(f"{turn:02} " + "word " * 100))
+            fields = (
+                {"input": history}
+                if resend
+                else {"input": history[-1:], "previous_response_id": previous}
+            )
+            response = respond(server, **fields)
+            history, previous = history + response["output"], response["id"]
+            sizes.append(int(sql(url, "SELECT sum(size) FROM tokenlane_items")))
+    assert sizes[23] < 2.1 * sizes[11]
+
+
+def test_many_at_once_share_a_history_while_it_is_deleted(serve):
+    with serve() as one, serve() as two, ThreadPoolExecutor(8) as pool:
+
+        def write_and_delete(index):
+            server = (one, two)[index % 2]
+            response = respond(server, input=[user("same"), user(f"own{index % 3}")])
+            listed = server.client.responses.input_items.list(response["id"]).data
+            server.client.responses.delete(response["id"])
+            return len(listed)
+
+        assert set(pool.map(write_and_delete, range(60))) == {2}
+
+
+def test_a_store_that_cannot_be_written_is_no_success(serve, url):
+    with serve() as server:
+        sql(url, "ALTER TABLE tokenlane_responses RENAME TO elsewhere")
+        reply = server.http.post("/v1/responses", json={"input": "a"})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "store_unavailable")
+        events = events_of(server.http.post("/v1/responses", json={"input": "a", "stream": True}))
+        assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        assert text_of(respond(server, input="a", store=False)) == "Hello."
+
+
+def test_kill_9_loses_nothing_that_was_promised(serve, url, smol, tmp_path):
+    models = [
+        {"source": str(smol.folder), "name": name, "executor": EXECUTOR | {"hang": name == "stuck"}}
+        for name in ("m", "stuck")
+    ]
+    (tmp_path / "d.yaml").write_text(json.dumps({"store": {"url": url}, "models": models}))
+    promised = []
+
+    def keep_writing(server):
+        previous = None
+        with suppress(httpx.TransportError):
+            for _ in range(500):
+                promised.append(
+                    response := respond(server, model="m", input="a", previous_response_id=previous)
+                )
+                previous = response["id"]
+
+    with (
+        launched(tmp_path, "-c", "d.yaml") as doomed,
+        serve() as other,
+        ThreadPoolExecutor() as pool,
+    ):
+        running = respond(doomed, model="stuck", input="a", background=True)
+        writers = [pool.submit(keep_writing, doomed) for _ in range(4)]
+        wait_for(lambda: len(promised) > 30)
+        with serve() as newcomer:  # Its start must not fail work that is alive.
+            assert status(newcomer, running) == "in_progress"
+        doomed.process.kill()
+        assert [writer.result() for writer in writers] == [None] * 4
+        for response in promised:
+            assert other.http.get(f"/v1/responses/{response['id']}").json() == response
+        followed = other.http.get(f"/v1/responses/{running['id']}", params={"stream": "true"})
+        assert "has stopped" in check_stream(events_of(followed))["error"]["message"]
+        assert status(other, running) == "failed"
+
+
+def test_migrations_run_in_order_and_a_newer_store_is_refused(url, monkeypatch):
+    config, ran = StoreConfig(url=url), []
+    open_store(config).close()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            schema,
+            "MIGRATIONS",
+            [*schema.MIGRATIONS, lambda _: ran.append(1), lambda _: ran.append(2)],
+        )
+        for _ in range(2):
+            open_store(config).close()
+    assert ran == [1, 2]
+    with pytest.raises(ConfigError, match="knows only up to"):
+        open_store(config)
+
+
+def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch):
+    data = Path(__file__).parents[1] / "data"
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        connection.executescript((data / "store_v1.sql").read_text())
+    expected = json.loads((data / "store_v1.json").read_text())
+    with in_thread(
+        thinking_model, store={"url": f"sqlite:///{tmp_path}/old.db", "max_age_days": 1e6}
+    ) as server:
+        for response in expected:
+            assert server.http.get(f"/v1/responses/{response['id']}").json() == response
+        streamed = server.http.get(f"/v1/responses/{expected[-1]['id']}", params={"stream": "true"})
+        assert check_stream(events_of(streamed)) == expected[-1]
+        reasoning, message = expected[0]["output"]
+        respond(server, input=[user("a"), reasoning | {"content": []}, message, user("b")])
+        assert "Old thought." in last_prompt(server)
