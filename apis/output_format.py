@@ -71,7 +71,11 @@ def _response_format(at: str, value: Any) -> tuple[str, str, Any] | None:
     given = convert(value, _ResponseFormat, at)
     if given.type == "structural_tag":
         return at, "tag", value if given.structural_tag is None else given.structural_tag
-    schema = (given.json_schema or {}).get("schema", given.schema)
+    wrapper = given.json_schema or {}
+    unwrapped = (
+        wrapper if wrapper.keys() & {"type", "properties", "anyOf", "$ref"} else given.schema
+    )
+    schema = wrapper.get("schema", unwrapped)
     if given.type == "text":
         if schema is not None or ("type" not in value and value):
             raise invalid(f"{at}.type", "it must say which format is wanted")

@@ -72,7 +72,9 @@ class Choice:
         if step.prompt_logprobs is not None:
             events += self._chain.feed(PromptLogprobs(step.prompt_logprobs))
         shown = step.tokens
-        if step.finish_reason == "stop" and not self.request.output.keep_stop:
+        output = self.request.output
+        # A stop token is no part of a constrained value.
+        if step.finish_reason == "stop" and (output.format or not output.keep_stop):
             shown = shown[:-1]
         # Token by token, so that neither text nor usage depends on how steps are cut.
         for token in shown:

@@ -1,5 +1,6 @@
 """The render step of a chat chain."""
 
+import json
 import secrets
 from typing import Any
 
@@ -60,12 +61,16 @@ class ChatTemplate(InputProcessor):
         probed = self._choose(request)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None
-        variables = self._protect(self._arguments(chat, probed), False) | {
-            "tools": self._protect(chat.tools, False),
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
+        variables = self._protect(self._arguments(chat, probed), False)
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+        tools = self._protect(chat.tools, False)
         try:
-            text = probed.render(messages, **variables)
+            try:
+                text = probed.render(messages, tools=tools, **variables)
+            except TemplateError:
+                if not tools:
+                    raise
+                text = probed.render(messages, tools=_plainer(tools), **variables)
         except TemplateError as error:
             cause = self._guard.reveal(str(error)) if self._guard else error
             raise RequestError(f"The chat template failed: {cause}", param="messages") from None
@@ -110,6 +115,22 @@ class ChatTemplate(InputProcessor):
         ):  # It has three levels, and no off.
             effort = "low" if thinking is False else _HARMONY_EFFORTS.get(str(effort), effort)
         return implied | ({"reasoning_effort": effort} if effort else {}) | given
+
+
+def _plainer(value: Any, *, listing: bool = False) -> Any:
+    """Tools for a template that takes every `type` and `default` for a string."""
+    if isinstance(value, list):
+        return [_plainer(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    plain = {
+        k: _plainer(item, listing=k == "properties" and not listing) for k, item in value.items()
+    }
+    if not listing and isinstance(plain.get("type"), list):
+        plain["type"] = next((kind for kind in plain["type"] if kind != "null"), "string")
+    if not listing and not isinstance(plain.get("default", ""), str):
+        plain["default"] = json.dumps(plain["default"])
+    return plain
 
 
 def _mark_end(message: dict[str, Any]) -> str:

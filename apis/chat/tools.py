@@ -1,11 +1,14 @@
 """A Chat request's tools."""
 
+import logging
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import convert, invalid, unsupported
 from tokenlane.pipeline.request import OutputOptions
+
+logger = logging.getLogger(__name__)
 
 
 class _Function(Struct):
@@ -55,13 +58,17 @@ def apply_tool_choice(
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Checked, but otherwise as they came: templates print them."""
-    names = set()
+    """The functions, checked but otherwise as they came: templates print them."""
+    functions: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(tools):
-        if tool.get("type", "function") != "function":
-            raise unsupported(f"tools[{index}].type", "only `function` tools can be called here")
+        kind = tool.get("type", "function")
+        if kind == "custom":
+            raise unsupported(f"tools[{index}].type", "custom tools work in /v1/responses")
+        if kind != "function":
+            logger.warning("Left out a tool that cannot run here: %.60r", kind)
+            continue
         name = convert(tool, _Tool, f"tools[{index}]").function.name
-        if name in names:
+        if name in functions:
             raise invalid(f"tools[{index}].function.name", "another tool has the same name")
-        names.add(name)
-    return [{"type": "function", **tool} if "type" not in tool else tool for tool in tools]
+        functions[name] = tool if "type" in tool else {"type": "function", **tool}
+    return list(functions.values())

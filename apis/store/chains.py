@@ -64,20 +64,16 @@ def save(connection: Connection, chain: Sequence[Link]) -> int:
         if present := connection.scalars(select(items.c.key).where(items.c.key.in_(places))).all():
             known = max(places[key] for key in present) + 1
             break
-    rows = [
-        {
-            "key": link.key,
-            "parent": link.parent,
-            "id": link.item["id"].encode(),
-            "generated": link.generated,
-            "size": len(body := msgspec.json.encode(link.item)),
-            "body": body,
-        }
-        for link in chain[known:]
-    ]
+    rows = list(map(as_row, chain[known:]))
     if rows:
         connection.execute(insert(items), rows)
     return sum(row["size"] for row in rows)
+
+
+def as_row(link: Link) -> dict[str, Any]:
+    body = msgspec.json.encode(link.item)
+    identity = {"key": link.key, "parent": link.parent, "id": link.item["id"].encode()}
+    return identity | {"generated": link.generated, "size": len(body), "body": body}
 
 
 def find(connection: Connection, ids: Sequence[str]) -> dict[str, Item]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from hashlib import blake2b
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from tokenlane.engine.messages import Compiled, CompileJob, Grammar
 from tokenlane.pipeline.constraint import Constraint
@@ -18,6 +18,8 @@ _SECONDS = (6.0, 1.5, 1.5)
 _MOST_AT_ONCE = 8
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
+# A grammar that ran out of time may succeed once the machine is less busy.
+_RETRY_SECONDS = 600
 
 
 class Compiler:
@@ -26,6 +28,7 @@ class Compiler:
         self._forge, self._on_load = forge, on_load
         self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
         self._active = 0
+        self._too_complex: TTLCache[bytes, Compiled] = TTLCache(1024, _RETRY_SECONDS)
         self._running: dict[bytes, asyncio.Task[Compiled]] = {}
         self._known: LRUCache[bytes, Compiled] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda x: min(len(x.serialized) + _ENTRY_BYTES, _CACHE_BYTES)
@@ -35,7 +38,7 @@ class Compiler:
         for grammar, seconds in zip(constraint.grammars, _SECONDS, strict=False):
             job = CompileJob(grammar, constraint.compact_json, seconds)
             key = blake2b(grammar, salt=bytes([job.compact_json])).digest()
-            if (result := self._known.get(key)) is None:
+            if (result := self._known.get(key) or self._too_complex.get(key)) is None:
                 if key not in self._running:
                     self._running[key] = asyncio.create_task(self._compile(key, job))
                 # Shielded, since other requests may be waiting for the same one.
@@ -60,10 +63,10 @@ class Compiler:
         if answer:
             self._known[key] = msgspec.msgpack.decode(answer, type=Compiled)
             return self._known[key]
-        # Not remembered: on a machine that is less busy it may yet succeed.
-        if time.monotonic() - started >= job.seconds:
-            return Compiled(fault=f"it is too complex to compile within {_SECONDS[0]:g} seconds")
-        return Compiled(fault="it is too complex to compile within the memory limit")
+        timed_out = time.monotonic() - started >= job.seconds
+        limit = f"{_SECONDS[0]:g} seconds" if timed_out else "the memory limit"
+        self._too_complex[key] = Compiled(fault=f"it is too complex to compile within {limit}")
+        return self._too_complex[key]
 
     async def _ask(self, job: CompileJob) -> bytes:
         """Empty if the child died."""

@@ -10,6 +10,7 @@ import xgrammar
 # Up to this length, a string's characters and escapes are counted exactly. Each one counted costs
 # 10 to 40 ms of compiling; counting them any other way costs 20 ms or more for every mask.
 _EXACT_LENGTH = 40
+_COUNTING_BUDGET = 6_000_000  # characters counted in one grammar, times the vocabulary's size
 _CHARACTER = r'[^"\\\x00-\x1f]'
 _COUNTED = re.compile(r'^(\w+) ::= \(\("\\"" \w+_characters\{(\d+), (-?\d+)\} "\\""\)\).*$', re.M)
 _ATOM = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\w+\{0, -?\d+\}')
@@ -27,7 +28,9 @@ def compile_grammar(
     try:
         tag = {
             "type": "structural_tag",
-            "format": _lower(msgspec.json.decode(grammar), compact_json),
+            "format": _Lowering(compact_json, tokenizer.vocab_size).lower(
+                msgspec.json.decode(grammar)
+            ),
         }
         compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
         compiled: xgrammar.CompiledGrammar = compiler.compile_structural_tag(json.dumps(tag))
@@ -36,56 +39,72 @@ def compile_grammar(
     return compiled
 
 
-def _lower(node: Any, compact_json: bool) -> Any:
-    if isinstance(node, list):
-        return [_lower(item, compact_json) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf":
-        _check_can_finish(str(xgrammar.Grammar.from_ebnf(str(node.get("grammar")))))
-    if node.get("type") == "regex":
-        xgrammar.Grammar.from_regex(str(node.get("pattern")))  # It refuses what `Regex` ignores.
-        # As an automaton. As rules, `([a-z]+ ?)+` compiles at once and then takes 200 ms a mask.
-        pattern = json.dumps(node["pattern"], ensure_ascii=False)
-        return {"type": "grammar", "grammar": f"root ::= Regex({pattern})"}
-    if node.get("type") != "json_schema":
-        return {key: _lower(value, compact_json) for key, value in node.items()}
-    if node["style"] != "json" or node.get("excludes"):
-        return node
-    # Through EBNF, since a structural tag can neither turn whitespace off nor count escapes.
-    ebnf = str(
-        xgrammar.Grammar.from_json_schema(
-            json.dumps(node["json_schema"]),
-            any_whitespace=not compact_json,
-            separators=(",", ":") if compact_json else None,
-            max_whitespace_cnt=None if compact_json else node["max_whitespace_cnt"],
-            any_order=bool(node.get("any_order")),
+class _Lowering:
+    def __init__(self, compact_json: bool, vocab_size: int) -> None:
+        self._compact_json = compact_json
+        self._countable = _COUNTING_BUDGET // vocab_size
+        self._schemas: dict[str, Any] = {}  # A tool's schema stands in several places.
+
+    def lower(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.lower(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf":
+            _check_can_finish(str(xgrammar.Grammar.from_ebnf(str(node.get("grammar")))))
+        if node.get("type") == "regex":
+            xgrammar.Grammar.from_regex(
+                str(node.get("pattern"))
+            )  # It refuses what `Regex` ignores.
+            # As an automaton. As rules, `([a-z]+ ?)+` compiles at once and takes 200 ms a mask.
+            pattern = json.dumps(node["pattern"], ensure_ascii=False)
+            return {"type": "grammar", "grammar": f"root ::= Regex({pattern})"}
+        if node.get("type") != "json_schema":
+            return {key: self.lower(value) for key, value in node.items()}
+        if node["style"] != "json" or node.get("excludes"):
+            return node
+        if (key := json.dumps(node)) not in self._schemas:
+            self._schemas[key] = {"type": "grammar", "grammar": self._as_ebnf(node)}
+        return self._schemas[key]
+
+    def _as_ebnf(self, node: Any) -> str:
+        """A structural tag can neither turn whitespace off nor count escapes."""
+        compact = self._compact_json
+        ebnf = str(
+            xgrammar.Grammar.from_json_schema(
+                json.dumps(node["json_schema"]),
+                any_whitespace=not compact,
+                separators=(",", ":") if compact else None,
+                max_whitespace_cnt=None if compact else node["max_whitespace_cnt"],
+                any_order=bool(node.get("any_order")),
+            )
         )
-    )
-    _check_can_finish(ebnf)
-    # Our patterns are over JSON text already. xgrammar's own filter would bar their escapes.
-    ebnf = re.sub(r", json_string=true\)$", ")", ebnf, flags=re.M)
-    return {"type": "grammar", "grammar": _count_escapes(ebnf)}
+        _check_can_finish(ebnf)
+        # Our patterns are over JSON text already. xgrammar's own filter would bar their escapes.
+        ebnf = re.sub(r", json_string=true\)$", ")", ebnf, flags=re.M)
+        # Its length-limited strings forbid `\n` and allow a raw tab.
+        strings: dict[str, str] = {}
 
+        def mend(rule: re.Match[str]) -> str:
+            least, most = int(rule[2]), int(rule[3])
+            if (name := f"counted_{least}_{most + 1}") not in strings:
+                strings[name] = f"{name} ::= {self._counted_string(least, most)}\n"
+            return f"{rule[1]} ::= {name}"
 
-def _count_escapes(ebnf: str) -> str:
-    """xgrammar's own length-limited strings forbid `\\n` and allow a raw tab."""
-    added: dict[str, str] = {}
+        return _COUNTED.sub(mend, ebnf) + "".join(strings.values())
 
-    def mend(rule: re.Match[str]) -> str:
-        least, most = int(rule[2]), int(rule[3])
-        name, counts = f"counted_{least}_{most + 1}", f"{{{least},{most if most >= 0 else ''}}}"
-        if max(least, most) <= _EXACT_LENGTH:
-            pattern = rf'"({_CHARACTER}|\\["\\/bfnrt]){counts}"'
-            added[name] = f"Regex({json.dumps(pattern)})"
-        else:  # After an escape, only the check of the finished value counts.
-            escaped = f'{_CHARACTER}{{0,{most - 1 if most > 0 else ""}}} "\\\\" basic_escape'
-            added[name] = f'"\\"" {_CHARACTER}{counts} "\\"" | "\\"" {escaped} basic_string_sub'
-        return f"{rule[1]} ::= {name}"
-
-    return _COUNTED.sub(mend, ebnf) + "".join(
-        f"{name} ::= {body}\n" for name, body in added.items()
-    )
+    def _counted_string(self, least: int, most: int) -> str:
+        """`most` is -1 if there is no limit."""
+        counts, counted = f"{{{least},{most if most >= 0 else ''}}}", max(least, most)
+        unescaped = f'"\\"" {_CHARACTER}{counts} "\\""'
+        if counted > _EXACT_LENGTH:  # After an escape, only the check of the finished value counts.
+            start = f"{_CHARACTER}{{0,{most - 1 if most > 0 else ''}}}"
+            return f'{unescaped} | "\\"" {start} "\\\\" basic_escape basic_string_sub'
+        if counted > self._countable and most >= 0:
+            return unescaped
+        self._countable -= counted
+        pattern = rf'"({_CHARACTER}|\\["\\/bfnrt]){counts}"'
+        return f"Regex({json.dumps(pattern)})"
 
 
 def _check_can_finish(ebnf: str) -> None:

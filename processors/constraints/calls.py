@@ -12,7 +12,8 @@ from tokenlane.processors.constraints.validation import SchemaFault, Validator
 from tokenlane.processors.formats.grammar import Answer, Grammar, one_of
 from tokenlane.processors.formats.tool_format import ToolFormat
 
-_OBJECT = {"type": "object"}
+_OBJECT: dict[str, Any] = {"type": "object"}
+_OPENING_KEYWORDS = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _ANY_OBJECT = {"type": "object", "properties": {}, "additionalProperties": True}
 
@@ -27,7 +28,12 @@ class CallableTool:
 
 def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> CallableTool:
     name, parameters = function["name"], function.get("parameters")
-    parameters = _NO_PARAMETERS if parameters is None else parameters
+    parameters = parameters or _NO_PARAMETERS
+    # Elsewhere an object that lists no properties is free. Here it means that there are none.
+    takes_none = parameters.get("properties") == {} and parameters.keys().isdisjoint(
+        _OPENING_KEYWORDS
+    )
+    shape = _OBJECT | ({"additionalProperties": False} if takes_none else {})
     if text_grammar or function.get("strict"):
         try:
             if text_grammar and text_grammar.syntax == "regex":
@@ -37,7 +43,7 @@ def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> Cal
             schema = (
                 text_input_schema(text_grammar)
                 if text_grammar
-                else simplify(validator, _OBJECT).schema
+                else simplify(validator, shape).schema
             )
         except SchemaFault as fault:
             kind = "custom" if text_grammar else "strict"
@@ -48,7 +54,7 @@ def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> Cal
     try:
         repaired = Validator(parameters, repair=True)
         exact, plain = (
-            simplify(repaired, _OBJECT, lenient=True, plain=p).schema for p in (False, True)
+            simplify(repaired, shape, lenient=True, plain=p).schema for p in (False, True)
         )
     except (SchemaFault, RecursionError):
         exact = plain = _ANY_OBJECT

@@ -57,7 +57,10 @@ def json_fault(text: str, validator: Validator) -> str | None:
 
 def _regex_check(pattern: str) -> Callable[[str, bool], str | None]:
     try:  # Engines differ on whether \w and \s reach past ASCII.
-        readings = [regex.compile(pattern, flags) for flags in (regex.ASCII, regex.UNICODE)]
+        readings = [
+            regex.compile(pattern.replace(r"\z", r"\Z"), flags)
+            for flags in (regex.ASCII, regex.UNICODE)
+        ]
     except (regex.error, ValueError) as error:
         raise SchemaFault(f"the pattern is broken: {error}") from None
 
@@ -71,6 +74,30 @@ def _regex_check(pattern: str) -> Callable[[str, bool], str | None]:
     return fault_in
 
 
+def _kind(node: dict[str, Any]) -> Any:
+    """Like xgrammar, tell a format that has no `type` by its keys."""
+    implied = {"json_schema": "json_schema", "pattern": "regex", "value": "const_string"}
+    return node.get("type") or next((kind for key, kind in implied.items() if key in node), None)
+
+
+def _framed_json(parts: list[Any], place: int) -> Content:
+    """One JSON value among constant strings."""
+    before, after = (
+        "".join(str(part.get("value")) for part in side)
+        for side in (parts[:place], parts[place + 1 :])
+    )
+    inner = constrain_content(
+        OutputFormat(kind="json", value=parts[place].get("json_schema"), param="")
+    )
+
+    def fault_in(text: str, stopped: bool) -> str | None:
+        if not text.endswith(after):
+            return "its end is missing"
+        return inner.fault_in(text.removeprefix(before).removesuffix(after), stopped)
+
+    return Content(grammar.sequence(before, inner.grammar, after), fault_in)
+
+
 class _Tagged:
     """A structural tag, with each schema simplified and each tagged JSON value checked."""
 
@@ -79,9 +106,11 @@ class _Tagged:
         self._root = root
 
     def content(self) -> Content:
-        if self._root.get("type") == "json_schema" and self._root.get("style", "json") == "json":
-            schema = self._root.get("json_schema")
-            return constrain_content(OutputFormat(kind="json", value=schema, param=""))
+        parts = self._root.get("elements") if self._root.get("type") == "sequence" else [self._root]
+        if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
+            kinds = [(_kind(part), part.get("style", "json")) for part in parts]
+            if [kind for kind in kinds if kind[0] != "const_string"] == [("json_schema", "json")]:
+                return _framed_json(parts, kinds.index(("json_schema", "json")))
         return Content(self._rewrite(self._root, "format"), self._fault_in)
 
     def _rewrite(self, node: Any, place: str, tag: Any = None) -> Any:
@@ -89,11 +118,13 @@ class _Tagged:
             return [self._rewrite(item, f"{place}[{i}]") for i, item in enumerate(node)]
         if not isinstance(node, dict):
             return node
-        if node.get("type") == "regex" and isinstance(node.get("pattern"), str):
+        if not node:
+            raise SchemaFault(f"{place} is empty")
+        if _kind(node) == "regex" and isinstance(node.get("pattern"), str):
             return grammar.regex(patterns.for_output(node["pattern"]))
-        if node.get("type") not in ("json_schema", "qwen_xml_parameter"):
+        if _kind(node) not in ("json_schema", "qwen_xml_parameter"):
             return {key: self._rewrite(item, f"{place}.{key}", node) for key, item in node.items()}
-        style = node.get("style", "json" if node["type"] == "json_schema" else "qwen_xml")
+        style = node.get("style", "json" if _kind(node) == "json_schema" else "qwen_xml")
         try:
             validator = Validator(node.get("json_schema"))
             simplified = simplify(validator)

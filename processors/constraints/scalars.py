@@ -4,22 +4,28 @@ import math
 from typing import Any
 
 from tokenlane.processors.constraints import patterns
-from tokenlane.processors.formats.parameters import BARE_PATTERN, Schema
+from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema
 
 # xgrammar counts longer strings only up to their first escape; see engine/grammar/lowering.py.
 _EXACT_LENGTH = 40
-_FORMATS = (
-    "date",
-    "time",
-    "date-time",
-    "duration",
-    "uuid",
-    "ipv4",
-    "ipv6",
-    "hostname",
-    "email",
-    "uri",
-)
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+|)(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]\d|\d)"
+_HOST = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
+# xgrammar knows these formats in JSON. The patterns are for strings that are written bare.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": r"P(\d+[YMWD])+|P(\d+[YMD])*T(\d+[HMS])+",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{0,4}",
+    "hostname": _HOST,
+    "email": rf"[\w%+\-]+(\.[\w%+\-]+)*@{_HOST}",
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.\-]*:[\w.~:/?#@!$&'()*+,;=%\-]+",
+}
+_DECIMALS = 6  # xgrammar writes a number in a range with at most so many, and no exponent.
 _LARGEST_BOUND = 2**53
 _MOST_MULTIPLES = 256
 
@@ -56,7 +62,11 @@ def string(schemas: list[Schema], gaps: set[str]) -> Schema | None:
     known = [name for name in values_of("format", schemas) if name in _FORMATS]
     if lengths and (known or max(lengths.values()) > _EXACT_LENGTH):
         gaps.update(lengths)
-    return {"type": "string"} | ({"format": known[0]} if known else lengths)
+    if known:
+        return {"type": "string", "format": known[0], BARE_PATTERN: _FORMATS[known[0]]}
+    if least := min(lengths.get("minLength", 0), _EXACT_LENGTH):
+        lengths[BARE_START] = patterns.before_tag(rf"[\s\S]{{{least}}}")
+    return {"type": "string", **lengths}
 
 
 def number(kind: str, schemas: list[Schema], gaps: set[str]) -> Schema | None:
@@ -79,6 +89,9 @@ def number(kind: str, schemas: list[Schema], gaps: set[str]) -> Schema | None:
     if low > high or (low == high and (low_open or high_open)):
         return None
     result: Schema = {"type": kind}
+    if kind == "number" and high - low < 10.0 ** (3 - _DECIMALS):
+        gaps.add("maximum")
+        return {"enum": [low]} if low == high else result
     for value, is_open, name in ((low, low_open, "Minimum"), (high, high_open, "Maximum")):
         if abs(value) < math.inf:
             within = max(min(value, _LARGEST_BOUND), -_LARGEST_BOUND)

@@ -88,7 +88,7 @@ class _Builder:
     def _flatten(self, given: list[Any]) -> list[Schema] | None:
         pending, found = list(given), dict[int, Schema]()
         for schema in pending:
-            if schema is False:
+            if schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True)):
                 return None
             if isinstance(schema, dict) and id(schema) not in found:
                 found[id(schema)] = schema
@@ -134,6 +134,8 @@ class _Builder:
             return {"enum": valid} if valid else None
         if (kinds := _types(schemas)) is None:
             return {}
+        if self._lenient and True in values_of("nullable", schemas):  # OpenAPI's spelling
+            kinds.append("null")
         return _any_of([self._typed(kind, schemas, depth + 1) for kind in kinds])
 
     def _typed(self, kind: str, schemas: list[Schema], depth: int) -> Schema | None:
@@ -146,7 +148,11 @@ class _Builder:
         if kind != "string":
             return scalars.number(kind, schemas, self.gaps)
         usable = [s if self._compiles(s.get("pattern", "")) else {} for s in schemas]
-        return scalars.string(usable, self.gaps)
+        try:
+            return scalars.string(usable, self.gaps)
+        except regex.error:  # It is valid as a whole, in a syntax that we cannot take apart.
+            self.gaps.add("pattern")
+            return {"type": "string"}
 
     def _compiles(self, pattern: str) -> bool:
         try:
@@ -167,6 +173,10 @@ class _Builder:
                     n for name in required if isinstance(needs.get(name), list) for n in needs[name]
                 ]
         declared = [name for listed in values_of("properties", schemas) for name in listed]
+        naming = self._flatten(values_of("propertyNames", schemas)) or []
+        declared += [
+            name for names in values_of("enum", naming) for name in names if isinstance(name, str)
+        ]
         properties = {}
         for name in dict.fromkeys(declared + required):
             value = self.build(
@@ -182,6 +192,9 @@ class _Builder:
         result |= {"required": list(dict.fromkeys(required))} if required else {}
         extras = values_of("additionalProperties", schemas)
         keyed = [item for each in values_of("patternProperties", schemas) for item in each.items()]
+        keyed = keyed or [
+            (pattern, next(iter(extras), True)) for pattern in values_of("pattern", naming)
+        ]
         if keyed and not properties and not self._plain and self._compiles(keyed[0][0]):
             keys = [(patterns.anchor(p)[0], self.build([s], depth)) for p, s in keyed]
             return result | {
@@ -190,7 +203,7 @@ class _Builder:
                 }
             }
         too_few = len(properties) < sizes.get("minProperties", 0)
-        is_open = extras or too_few or not values_of("properties", schemas)
+        is_open = (extras or too_few or not declared) and not values_of("enum", naming)
         extra = self.build(extras, depth) if is_open and not keyed else None
         if extra is None and too_few:
             return None

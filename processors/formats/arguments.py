@@ -8,11 +8,21 @@ from typing import Any
 
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats.framing import accept, comes_next
-from tokenlane.processors.formats.grammar import Grammar, json_value, one_of, regex, sequence, text
+from tokenlane.processors.formats.grammar import (
+    Grammar,
+    json_value,
+    one_of,
+    regex,
+    repeated,
+    sequence,
+    text,
+)
 from tokenlane.processors.formats.literals import GEMMA_QUOTE, Dialect, escape, read_literal
-from tokenlane.processors.formats.parameters import BARE_PATTERN, Schema, parameter_list
+from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema, parameter_list
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
+_MOST_COUNTED = 40
+_PYTHON_STRING = r"'([^'\\\x00-\x1f]|\\['\\nrt])*'"
 _KEYWORD = all_but("=(),'\"\n")
 
 
@@ -116,11 +126,10 @@ def _for_gemma(schema: Any, *, listing: bool = False) -> Any:
         return schema
     if BARE_PATTERN in schema and not listing:
         return {"type": "string", "pattern": schema[BARE_PATTERN]}
-    if "minLength" in schema and not listing:  # xgrammar ignores lengths in this style.
-        return {
-            "type": "string",
-            "pattern": f"[^<]{{{schema['minLength']},{schema.get('maxLength', '')}}}",
-        }
+    if BARE_START in schema and not listing:  # xgrammar ignores lengths in this style.
+        most = schema["maxLength"] - schema["minLength"] if "maxLength" in schema else None
+        rest = r"([^<]|<[^|])*" if most is None or most > _MOST_COUNTED else f"[^<]{{0,{most}}}"
+        return {"type": "string", "pattern": schema[BARE_START] + rest}
     return {
         key: _for_gemma(schema[key], listing=key == "properties" and not listing)
         for key in (sorted(schema, key=str.lower) if listing else schema)
@@ -175,9 +184,18 @@ class KeywordArguments(Arguments):
 
 
 def _in_python(schema: Schema) -> list[Grammar]:
-    """The spellings that JSON lacks, at the top level, where models use them."""
+    """The spellings that JSON lacks, for scalars and lists of them."""
     kind = schema.get("type")
     constants: dict[Any, list[Any]] = {"boolean": [True, False], "null": [None]}
     if kind == "string" and schema.keys() <= {"type", "$defs"}:
-        return [regex(r"'([^'\\\x00-\x1f]|\\['\\nrt])*'")]
+        return [regex(_PYTHON_STRING)]
+    if kind == "array" and schema.keys() <= {"type", "items", "$defs"} and schema["items"]:
+        item = one_of(
+            json_value(schema["items"] | _definitions(schema)), *_in_python(schema["items"])
+        )
+        return [sequence("[", item, repeated(sequence(", ", item)), "]")]
     return [text(repr(value)) for value in constants.get(kind) or schema.get("enum", [])]
+
+
+def _definitions(schema: Schema) -> Schema:
+    return {"$defs": schema["$defs"]} if "$defs" in schema else {}

@@ -17,10 +17,19 @@ from tokenlane.processors.formats.framing import (
     framing_grammar,
     read_framing,
 )
-from tokenlane.processors.formats.grammar import Grammar, json_value, optional, sequence
+from tokenlane.processors.formats.grammar import (
+    LAYOUT,
+    Grammar,
+    json_value,
+    optional,
+    sequence,
+    text,
+)
 from tokenlane.processors.formats.literals import read_literal
 from tokenlane.processors.formats.parameters import Schema
 from tokenlane.processors.formats.source import Reading, Source
+
+_GAPS = ("", " ", "\n", "\n  ", "\n    ")
 
 
 class NeedsObject(Exception):
@@ -46,6 +55,10 @@ class Body(ABC):
     @abstractmethod
     def grammar(self, name: str, schema: Schema, ends: tuple[str, ...]) -> tuple[str, Grammar]:
         """The fixed text with which a call of this tool begins, and the rest."""
+
+    def unmarked_openings(self, opening: str, name: str, head: str) -> list[str]:
+        """The usual spellings of what shows, with no marker, that a call of this tool has begun."""
+        return [opening + gap + head for gap in _GAPS]
 
     @abstractmethod
     def read(self, source: Source, sink: CallSink, ends: tuple[str, ...]) -> Reading[bool]:
@@ -111,7 +124,14 @@ class JsonBody(Body):
     def grammar(self, name: str, schema: Schema, ends: tuple[str, ...]) -> tuple[str, Grammar]:
         tail = optional(framing_grammar(', "id": "{id}"')) if self.with_id else None
         head = f'{{"name": {dump(name)}, "{self.arguments_key}":'
-        return head, sequence(" ", json_value(schema), tail, "}")
+        return head, sequence(optional(text(" ")), json_value(schema), tail, LAYOUT, "}")
+
+    def unmarked_openings(self, opening: str, name: str, head: str) -> list[str]:
+        return [
+            f'"name":{" " * bool(gap)}{dump(name)},{gap}"{key}":'
+            for gap in _GAPS
+            for key in ("parameters", "arguments")
+        ]
 
     def read(self, source: Source, sink: CallSink, ends: tuple[str, ...]) -> Reading[bool]:
         if not (yield from read_framing(source, "{")):
@@ -128,12 +148,14 @@ class JsonBody(Body):
             is_arguments = key in ("arguments", "parameters")
             if is_arguments and name and (yield from source.peek()) == "{":
                 break
-            if (text := (yield from _read_text(source))) is None:
+            if (value := (yield from _read_text(source))) is None:
                 return False
-            if key == "name" and (name := _string(text)) not in sink.tools:
+            if key == "name" and (name := _string(value)) not in sink.tools:
                 return False
             if is_arguments:  # Sometimes they are encoded twice.
-                arguments = (_string(text) if text[0] == '"' else text.removeprefix("null")) or "{}"
+                arguments = (
+                    _string(value) if value[0] == '"' else value.removeprefix("null")
+                ) or "{}"
         assert name is not None
         sink.start(name)
         if arguments is not None:

@@ -8,6 +8,7 @@ from tokenlane.processors.formats.grammar import Grammar, one_of, optional, repe
 Schema = dict[str, Any]
 # Beside `pattern`, which is over JSON text: the same for a string that is written unescaped.
 BARE_PATTERN = "x-bare-pattern"
+BARE_START = "x-bare-start"  # beside `minLength`: a pattern for a bare string's first characters
 # From a parameter's name and the alternatives of its value. No name: any name.
 Parameter = Callable[[str | None, list[Schema]], Grammar]
 

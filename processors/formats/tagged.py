@@ -19,7 +19,7 @@ from tokenlane.processors.formats.grammar import (
     text,
 )
 from tokenlane.processors.formats.literals import escape, read_literal
-from tokenlane.processors.formats.parameters import BARE_PATTERN, Schema, parameter_list
+from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema, parameter_list
 from tokenlane.processors.formats.source import Emit, Reading, Source, TrailingSpace, all_but
 
 _KEY = all_but('<>"\n')
@@ -162,9 +162,9 @@ def _bare_strings(schema: Schema, closers: list[str]) -> list[Grammar]:
         return [schema[TEXT_GRAMMARS][1]]
     if BARE_PATTERN in schema:
         return [regex(schema[BARE_PATTERN])]
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
-    start = regex(f"[^<]{{{least}}}") if least else None
-    return [sequence(start, any_text(closers, max_chars=None if most is None else most - least))]
+    start = regex(schema[BARE_START]) if BARE_START in schema else None
+    most = schema["maxLength"] - schema.get("minLength", 0) if "maxLength" in schema else None
+    return [sequence(start, any_text(closers, max_chars=most))]
 
 
 def _other_values(schema: Schema, flagged: bool) -> list[Grammar]:

@@ -13,6 +13,8 @@ from tokenlane.processors.formats.framing import words
 from tokenlane.processors.formats.grammar import Grammar, one_of, repeated, sequence
 from tokenlane.processors.formats.parameters import Schema
 
+_MOST_LISTED_TOOLS = 12
+
 Tools = Sequence[tuple[str, Schema]]  # names, with simplified schemas
 
 
@@ -49,8 +51,14 @@ class Layout:
         """The texts that turn free text into calls, each with what must follow."""
         opening = self.open + self.call_open
         if self.bare:  # Only a tool's name tells such a call from an answer.
-            rest = self._after_first(tools, parallel)
-            return {opening + head: sequence(body, rest) for head, body in self._bodies(tools)}
+            # Each trigger spells out the calls that may follow it, which is quadratic in the tools.
+            listed = parallel and bool(self.close) and len(tools) <= _MOST_LISTED_TOOLS
+            rest = sequence(self._further_calls(tools, listed), self.call_close + self.close)
+            return {
+                trigger: sequence(body, rest)
+                for (name, _), (head, body) in zip(tools, self._bodies(tools), strict=True)
+                for trigger in self.body.unmarked_openings(opening, name, head)
+            }
         # Where each call brings its own marker, the next one is triggered afresh.
         repeats = parallel and self.first_word not in self.separator + self.call_open
         remainder = opening.partition(self.first_word)[2]
@@ -64,16 +72,14 @@ class Layout:
         return one_of(*(sequence(head, body) for head, body in self._bodies(tools)))
 
     def _after_opening(self, tools: Tools, parallel: bool) -> Grammar:
-        return sequence(self._any_body(tools), self._after_first(tools, parallel))
+        further = self._further_calls(tools, parallel)
+        return sequence(self._any_body(tools), further, self.call_close + self.close)
 
-    def _after_first(self, tools: Tools, parallel: bool) -> Grammar:
+    def _further_calls(self, tools: Tools, parallel: bool) -> Grammar | None:
+        if not (parallel and self.parallel):
+            return None
         between = self.call_close + self.separator + self.call_open
-        more = (
-            repeated(sequence(between, self._any_body(tools)))
-            if parallel and self.parallel
-            else None
-        )
-        return sequence(more, self.call_close + self.close)
+        return repeated(sequence(between, self._any_body(tools)))
 
     def write(self, calls: Sequence[ToolCall], first_index: int = 0) -> MarkedText:
         spans = [fixed(self.open)]

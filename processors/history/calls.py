@@ -70,6 +70,9 @@ def _fit_ids(
         for result in matching[:1]:
             result.tool_call_id = call.id
             unanswered = [other for other in unanswered if other is not result]
+    # Most templates print no ids, so only their order pairs results with calls.
+    places = {call.id: index for index, call in reversed(list(enumerate(calls)))}
+    results.sort(key=lambda result: places.get(result.tool_call_id or "", len(calls)))
     if profile.short_ids or tool_format.short_ids:
         for call in calls:
             call.id = _short_id(call.id)

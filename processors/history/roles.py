@@ -20,7 +20,8 @@ def fit_instructions(messages: list[Message], profile: Profile) -> list[Message]
         if kept[0].role not in _INSTRUCTING:
             kept.insert(0, Message(role="system"))
         kept[0].content = join_texts("\n\n", kept[0].text, *(each.text for each in misplaced))
-    if kept[0].role != "system" or profile.system == "always":
+    alone = len(kept) == 1 and not profile.takes_system_alone
+    if kept[0].role != "system" or (profile.system == "always" and not alone):
         return kept
     if profile.system == "before_user" and kept[-1].role == "user":
         return kept

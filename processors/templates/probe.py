@@ -93,6 +93,7 @@ class ProbedTemplate:
             system="never" if "system" not in roles else "always" if always else "before_user",
             roles=frozenset(roles),
             late_roles=frozenset(late),
+            takes_system_alone=keeps(_turns("system")),
             alternates=not keeps(_turns("user", "user")) and keeps([user]),
             takes_empty_turns=keeps([user, Message(role="assistant", content=""), follow_up]),
         )
@@ -112,6 +113,9 @@ class ProbedTemplate:
             self._learn(reads_tools=False)
             return
         self._tools = [SAMPLE_TOOL]
+        self._learn(
+            takes_system_alone=self.profile.takes_system_alone and self._keeps(_turns("system"))
+        )
         bare = {"type": "function", "function": {"name": SAMPLE_CALL.name}}
         self._learn(needs_tool_descriptions=not self._try(_turns("user"), {"tools": [bare]}))
 
@@ -143,7 +147,8 @@ class ProbedTemplate:
         second = ToolCall(id="z9Y8x7W6v", name="probe_other", arguments=call.arguments)
         long_id = ToolCall(id="call_0123456789abcdef", name=call.name, arguments=call.arguments)
         self._learn(
-            text_beside_calls="Probe-text" in self._try(self._exchange(call, content="Probe-text")),
+            text_beside_calls="Probe-text"
+            in self._try(self._exchange(call) + self._exchange(call, content="Probe-text")[1:]),
             parallel_calls=second.name in self._try(self._exchange(call, second)),
             short_ids=not self._try(self._exchange(long_id)),
             prints_call_ids=call.id in self._try(self._exchange(call)[:2]),

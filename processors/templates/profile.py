@@ -24,6 +24,7 @@ class Profile:
     system: Literal["always", "before_user", "never"] = "always"
     roles: frozenset[str] = frozenset({"system", "developer"})  # of the two, those that it knows
     late_roles: frozenset[str] = frozenset({"system", "developer"})  # and takes after the first
+    takes_system_alone: bool = True
     alternates: bool = False
     takes_empty_turns: bool = True
     renders_calls: bool = True

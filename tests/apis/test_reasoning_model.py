@@ -2,6 +2,9 @@
 
 import json
 
+import agents
+import jsonschema
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -64,9 +67,16 @@ def test_reasoning_is_separate(ask):
 
 
 def test_a_schema_with_thinking_on(ask):
-    choice = ask(QUESTION, response_format=SUM, extra_body={"thinking_token_budget": 24})
+    choice = ask(QUESTION, response_format=SUM, max_tokens=600)
     assert choice.message.reasoning_content
     assert (choice.finish_reason, json.loads(choice.message.content)) == ("stop", {"sum": 11})
+
+
+def test_a_thinking_budget(ask):
+    """Cut off so early, the model may well be wrong, but not out of shape."""
+    choice = ask(QUESTION, response_format=SUM, extra_body={"thinking_token_budget": 8})
+    assert 0 < len(choice.message.reasoning_content.split()) <= 8
+    jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
 def test_a_schema_with_thinking_off(ask):
@@ -78,3 +88,26 @@ def test_a_schema_with_too_few_tokens_to_finish_thinking(ask):
     choice = ask(QUESTION, response_format=SUM, max_completion_tokens=8)
     assert choice.message.reasoning_content and not choice.message.content
     assert choice.finish_reason == "length"
+
+
+def test_the_agents_sdk_over_responses(server):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "17 C, sunny"
+
+    client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none")
+    agent = agents.Agent(
+        name="forecaster",
+        model=agents.OpenAIResponsesModel(MODEL, client),
+        tools=[agents.function_tool(get_weather)],
+        model_settings=agents.ModelSettings(
+            temperature=0, max_tokens=80, reasoning={"effort": "none"}
+        ),
+    )
+    run = agents.Runner.run_sync(
+        agent, "What is the weather in Oslo?", run_config=agents.RunConfig(tracing_disabled=True)
+    )
+    assert (asked, "17" in run.final_output) == (["Oslo"], True)

@@ -9,6 +9,10 @@ import pytest
 from support.conversations import TIDE, tool
 from support.models import THINKING_TEMPLATE, constrained, served, variant
 from support.walks import Walker
+from tokenlane.apis.responses.items import read_items
+from tokenlane.apis.responses.request import read_body
+from tokenlane.apis.responses.turn import Turn
+from tokenlane.apis.store.chains import extend
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import RequestError
@@ -169,3 +173,56 @@ def test_only_a_strict_tool_is_refused_over_its_schema(thinker):
     broken["function"]["strict"] = True
     with pytest.raises(RequestError, match=r"strict tool `f`: at \$\.properties\.b"):
         constrained(thinker, tools=[broken])
+
+
+def written(name, **arguments):
+    call = ToolCall(id="a1B2c3D4e", name="f", arguments=arguments)
+    return str(find_format(name, ToolFormat).layouts[0].write([call]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm", "deepseek_dsml", "gemma4"])
+def test_bare_strings_keep_their_formats_and_may_hold_markup(smol, name):
+    strings = {"day": {"format": "date"}, "filled": {"minLength": 1}, "seen": {"pattern": r"\S"}}
+    tools = [tool("f", **{key: {"type": "string", **rule} for key, rule in strings.items()})]
+    walker = Walker(constrained(with_format(smol, name), tools=tools))
+    good = {"day": "2026-01-31", "filled": "<p>a < b</p>", "seen": "<b>a</b>\n< b"}
+    assert walker.accepts(written(name, **good))
+    assert not any(walker.accepts(written(name, **good | {key: ""})) for key in good)
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("llama3_json", '{"type": "function", "name": "f", "parameters": {"a": %s}}'),
+        ("llama3_json", '{"name":"f","arguments":{"a":%s}}'),
+        ("pythonic", "[ f(a=%s, b=['x', 'y'])]"),
+    ],
+)
+def test_other_spellings_of_an_unmarked_call_are_bound_too(smol, name, spelling):
+    tools = [tool("f", a={"type": "integer"}, b={"type": "array", "items": {"type": "string"}})]
+    walker = Walker(constrained(with_format(smol, name), tools=tools))
+    assert walker.accepts(spelling % "1") and not walker.accepts(spelling % '"x"')
+
+
+PATCH = r"""
+start: "*** Begin \"it\"" LF line+ "*** End" LF? // a "comment"
+line: ("+" | "-") /(.*)/ LF -> change
+%import common.LF
+"""
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4", "harmony"])
+@pytest.mark.parametrize(
+    ("syntax", "definition", "good"),
+    [("lark", PATCH, '*** Begin "it"\n+say("\\")\n-\n*** End'), ("regex", r'^"\w+"\n?$', '"a"\n')],
+)
+def test_a_custom_tools_grammar_is_enforced(smol, name, syntax, definition, good):
+    model = with_format(smol, name)
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    fields = {"input": "Hi", "tools": [{"type": "custom", "name": "f", "format": grammar}]}
+    turn = Turn(model, read_body(fields), fields, extend([], read_items("Hi")), sealer=None)
+    model.prepare(turn.request)
+    model.constrain.process(turn.request)
+    walker = Walker(turn.request)
+    assert walker.accepts(written(name, input=good))
+    assert not walker.accepts(written(name, input=good[1:]))

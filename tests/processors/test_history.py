@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from support.conversations import TIDE, assistant, call, result, system, tool_loop, user
+from support.conversations import RICH, TIDE, assistant, call, result, system, tool, tool_loop, user
 from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from support.shared import template_names, template_source
 from tokenlane.commands.parse import replay
@@ -75,6 +75,8 @@ def rounds():
     yield [system("mark-system"), *loop]
     yield [developer, system("mark-system"), *loop, assistant("mark-answer"), user("mark-more")]
     yield [*loop, user("mark-interruption")]
+    yield [*loop, assistant("mark-second", tool_calls=calls[:1]), results[0]]
+    yield [system("mark-alone")]
     yield [user("mark-question"), assistant("mark-preamble", tool_calls=calls[:1]), results[0]]
     yield [user("mark-a"), user("mark-b"), assistant("mark-c"), assistant("mark-d"), user("mark-e")]
     yield [
@@ -225,3 +227,17 @@ def test_a_named_list_uses_its_tool_template_for_tools(smol):
 def test_a_template_that_cannot_render_stops_the_start(smol):
     with pytest.raises(ConfigError, match="line 2: there is no filter `shout`"):
         served(variant(smol, "\n{{ messages[0].content|shout }}"))
+
+
+def test_results_are_put_in_the_order_of_their_calls(load):
+    turn = assistant(None, tool_calls=[call(id="a"), call(id="b")])
+    prompt = render(load("qwen3"), [user("Hi"), turn, result("for b", "b"), result("for a", "a")])
+    assert prompt.index("for a") < prompt.index("for b")
+
+
+@every_template
+def test_ordinary_schemas_render(load, name):
+    level = {"type": "integer", "enum": [1, 2], "default": 1}
+    assert "mark_odd" in render(
+        load(name), [user("a")], tools=[RICH, tool("mark_odd", level=level)]
+    )

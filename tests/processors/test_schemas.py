@@ -91,6 +91,17 @@ ENFORCED = {
         },
         [{"a": 1, "b": 2}],
     ),
+    "escapes in a pattern": (STRING | {"pattern": r"^\u00a3\x2D[\w.-]{,3}{a}$"}, ["£-a.-{a}"]),
+    "zod's optional": ({"anyOf": [{"not": {}}, STRING]}, ["a"]),
+    "listed keys": (
+        {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER},
+        [{"b": 1}],
+    ),
+    "keys by name": (
+        {"propertyNames": {"pattern": "^[a-c]$"}, "additionalProperties": INTEGER},
+        [{"b": 1}],
+    ),
+    "no listed properties": ({"type": "object", "properties": {}}, [{"a": 1}]),
     "anything": ({}, [1, {"a": [None]}]),
 }
 
@@ -121,6 +132,8 @@ def test_the_grammar_alone_enforces(model, name):
         ({"type": "number", "multipleOf": 0.25}, 0.75, 0.8),
         (STRING | {"pattern": r"^(?=.*\d)\w+\b$"}, "a1", "ab"),
         (STRING | {"pattern": r"^\p{Lu}$"}, "É", "é"),
+        (STRING | {"pattern": "^[[:alpha:]]+$"}, "a", "1"),
+        ({"type": "number", "minimum": 1e-9, "maximum": 1e-7}, 1e-8, 1.0),
         (STRING | {"maxLength": 100}, "a\n" * 50, "a\n" * 51),
         (STRING | {"pattern": "^(a|a)*(?=b)b?$"}, "ab", "a" * 40),  # takes a backtracker for ever
     ],
@@ -170,3 +183,31 @@ def test_whitespace_is_bounded_or_off(model):
         )
         assert compact.accepts(around % '{"a":[1,2]}')
         assert not compact.accepts(around % '{"a": [1,2]}')
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"\A(yes|no)\Z", "no", "AnoZ"),
+        (r"(?P<n>\d{,3})(-\w+)?", "12-a", "12a"),
+        (r'{"a": \d+}', '{"a": 1}', '"a": 1'),
+        (r"[\w-.]+", "a-.", "a,"),
+        (r"a.b", "a b", "a\nb"),
+        (r"(?s)a.b", "a\nb", "ab"),
+    ],
+)
+def test_regular_expressions_as_people_write_them(model, pattern, good, bad):
+    request = constrained(model, regex=pattern)
+    assert Walker(request).accepts(good) and not Walker(request).accepts(bad)
+    request.check(Outcome(good, [], False))
+
+
+def test_a_schema_in_a_structural_tag_is_rewritten_and_checked_too(model):
+    schema = {"allOf": [record(a=INTEGER), record(b={"type": "array", "uniqueItems": True})]}
+    framed = {"type": "sequence", "elements": [{"value": "It is "}, {"json_schema": schema}]}
+    request = constrained(model, structural_tag={"format": framed})
+    assert Walker(request).accepts('It is {"a": 1, "b": []}') and not Walker(request).accepts(
+        "It is {}"
+    )
+    with pytest.raises(RequestError, match="uniqueItems"):
+        request.check(Outcome('It is {"a": 1, "b": [1, 1]}', [], False))
