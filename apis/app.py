@@ -11,11 +11,13 @@ from litestar.datastructures import State
 from tokenlane.apis.body import MAX_BODY_BYTES
 from tokenlane.apis.chat.route import create_chat_completion
 from tokenlane.apis.completions.route import create_completion
+from tokenlane.apis.embeddings import create_embeddings
 from tokenlane.apis.errors import error_response
 from tokenlane.apis.models import health, list_models, retrieve_model
 from tokenlane.apis.responses.background import Background
 from tokenlane.apis.responses.routes import responses_router
 from tokenlane.apis.responses.sealing import Sealer
+from tokenlane.apis.scoring import rerank, score
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.apis.store.store import Store
 from tokenlane.apis.tokens import detokenize, tokenize
@@ -53,6 +55,9 @@ def create_app(
             create_chat_completion,
             create_completion,
             responses_router(),
+            create_embeddings,
+            score,
+            rerank,
             list_models,
             retrieve_model,
             health,

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
 from tokenlane.apis.chat.request import read_chat
-from tokenlane.pipeline.request import Completion, InputRequest
+from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.resolve import check_token_ids
 from tokenlane.pipeline.served import select_model
 
@@ -34,16 +34,18 @@ async def tokenize(request: HttpRequest, state: State) -> dict[str, Any]:
     body = convert(fields, _TokenizeBody)
     if (body.prompt is None) != ("messages" in fields):
         raise invalid("prompt", "give either `prompt` or `messages`")
+    model = select_model(state.models, body.model, "generate" if body.prompt is None else None)
     if body.prompt is None:
         _, prepared = read_chat(fields)
+    elif model.info.task != "generate":
+        prepared = InputRequest(payload=Embedding(prompt=body.prompt))
     else:
         completion = Completion(prompt=body.prompt, add_special_tokens=body.add_special_tokens)
         prepared = InputRequest(payload=completion)
-    model = select_model(state.models, body.model)
-    await asyncio.to_thread(model.prepare, prepared)
+    count = await asyncio.to_thread(model.count_tokens, prepared)
     ids = prepared.token_ids or []
     limit = model.executor.capabilities.context_length
-    result: dict[str, Any] = {"tokens": ids, "count": len(ids), "max_model_len": limit}
+    result: dict[str, Any] = {"tokens": ids, "count": count, "max_model_len": limit}
     if body.return_token_strs:
         result["token_strs"] = list(map(model.info.tokenizer.id_to_token, ids))
     return result

@@ -67,6 +67,13 @@ def respond_with_stream(source: Streaming) -> ASGIApp:
     return _as_app(lambda send: _send_stream(source, send))
 
 
+def respond_when_done(result: Callable[[], Awaitable[Any]]) -> ASGIApp:
+    async def work(send: Send) -> None:
+        await _send_json(await result(), send)
+
+    return _as_app(work)
+
+
 def respond_with_json(value: Any) -> ASGIApp:
     return _as_app(lambda send: _send_json(value, send))
 

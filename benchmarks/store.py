@@ -45,7 +45,7 @@ def response() -> dict[str, Any]:
 
 
 def fill(url: str, count: int) -> list[str]:
-    """In bulk, since one commit per response would take minutes. Returns each conversation's end."""
+    """In bulk: one commit per response would take minutes. Returns each conversation's end."""
     items, responses, ends = [], [], []
     for _ in range(count // TURNS):
         chain: list[chains.Link] = []

@@ -1,6 +1,6 @@
 """The tokens of one step, packed for a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tokenlane.engine.blocks import BLOCK_TOKENS
+from tokenlane.engine.vision.placed import PlacedImage
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Chunk:
     end: int
     blocks: Sequence[int]
     logit_rows: int  # how many of its last tokens need logits
+    images: Sequence[PlacedImage] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class Batch:
     chunks: Sequence[Chunk]
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
+    reaches: torch.Tensor  # [tokens] the last position that each sees: its own, but in some images
     slots: torch.Tensor  # [tokens] block * BLOCK_TOKENS + place in the block
     starts: torch.Tensor  # [sequences + 1]
     block_tables: torch.Tensor  # [sequences, most blocks]
@@ -49,5 +52,22 @@ class Batch:
         owners = np.repeat(np.arange(len(chunks)), np.diff(starts))
         block_index, place = np.divmod(positions, BLOCK_TOKENS)
         slots = tables[owners, block_index] * BLOCK_TOKENS + place
-        columns = (token_ids, positions, slots, starts, tables, logit_rows)
+        reaches = np.array(positions)
+        for index, chunk in enumerate(chunks):
+            for placed in (x for x in chunk.images if x.image.bidirectional):
+                inside = (owners == index) & (reaches >= placed.start) & (reaches < placed.end)
+                reaches[inside] = placed.end - 1
+        columns = (token_ids, positions, reaches, slots, starts, tables, logit_rows)
         return cls(chunks, *(torch.from_numpy(np.asarray(c, np.int64)).to(device) for c in columns))
+
+    def image_features(self) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """For each image in it: its rows, and their [layers, rows, hidden] features."""
+        row = 0
+        for chunk in self.chunks:
+            for placed in chunk.images:
+                part = placed.within(chunk.start, chunk.end)
+                if placed.image.features.shape[1] != len(placed.positions):
+                    raise ValueError("an image's tokens and its encoding differ in number")
+                if rows := [row + position - chunk.start for position in placed.positions[part]]:
+                    yield rows, placed.image.features[:, part]
+            row += chunk.end - chunk.start

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from huggingface_hub import snapshot_download
@@ -19,6 +19,8 @@ def download_weights(source: str, folder: Path) -> None:
     """Into `folder`, the hub snapshot that already holds the model's other files."""
     if Path(source).is_dir():
         return
+    if (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
+        snapshot_download(source, revision=folder.name, allow_patterns=["*Dense/*.safetensors"])
     for single, index in ((_SINGLE, _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")):
         files = _shards(folder / index) or [single]
         if not all((folder / name).is_file() for name in files):
@@ -26,6 +28,20 @@ def download_weights(source: str, folder: Path) -> None:
         if (folder / files[0]).is_file():
             return
     raise ConfigError(f"`{source}` has neither safetensors nor PyTorch weights")
+
+
+def load_pretrained(
+    kind: Any, folder: Path, dtype: torch.dtype, optional: str = "\0", **options: Any
+) -> Any:
+    """A model of transformers, which would fill missing weights with random numbers."""
+    model, report = kind.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
+    )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+        raise ConfigError(
+            f"it is not a whole {type(model).__name__}: its weights lack `{missing[0]}`"
+        )
+    return model
 
 
 def _shards(index: Path) -> list[str]:

@@ -1,17 +1,20 @@
 """The model loop: schedule, run, sample."""
 
 import logging
+import time
 from typing import Literal
 
 import torch
 
 from tokenlane.engine import sampler
 from tokenlane.engine.batch import Chunk
-from tokenlane.engine.grammar.matching import Matcher
-from tokenlane.engine.messages import Outputs
+from tokenlane.engine.grammar.matching import Grammars, Matcher
+from tokenlane.engine.messages import Abort, Compiling, ForgetImage, NewImage, Outputs, Submit
 from tokenlane.engine.runners.base import Runner
 from tokenlane.engine.scheduler import Scheduler
 from tokenlane.engine.sequence import Sequence
+from tokenlane.engine.vision.encoder import VisionEncoder
+from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest, Step
 
@@ -19,37 +22,79 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        grammars: Grammars | None = None,
+        vision: VisionEncoder | None = None,
+    ) -> None:
         self.runner = runner
         self.scheduler = scheduler
+        self._grammars, self._vision = grammars, vision
         self._sequences: dict[int, Sequence] = {}
+        self._images: dict[bytes, EncodedImage] = {}
+        self._awaiting_images: dict[int, Sequence] = {}  # not yet given to the scheduler
+        self._encode_after = 0.0
         # Those of a failed step. They run alone until it is clear which one is at fault.
         self._suspects: set[int] = set()
         self._threads = torch.get_num_threads()
-
-    def spare_cores(self, count: int) -> None:
-        torch.set_num_threads(max(self._threads - count, 1))
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
+    def handle(self, message: object) -> None:
+        match message:
+            case Submit(sequence_id, request, grammar, placements):
+                grammars = self._grammars
+                matcher = (
+                    grammars.matcher(grammar, request.stop_token_ids)
+                    if grammars and grammar
+                    else None
+                )
+                images = [
+                    PlacedImage(self._images[each.key], each.positions) for each in placements
+                ]
+                self.add(sequence_id, request, matcher, images)
+            case Abort(sequence_id):
+                self.remove(sequence_id)
+            case Compiling(count):
+                torch.set_num_threads(max(self._threads - count, 1))
+            case NewImage(key) if self._vision:
+                self._images[key] = self._vision.receive(message)
+            case ForgetImage(key):
+                del self._images[key]
+
     def add(
-        self, sequence_id: int, request: GenerationRequest, matcher: Matcher | None = None
+        self,
+        sequence_id: int,
+        request: GenerationRequest,
+        matcher: Matcher | None = None,
+        images: list[PlacedImage] | None = None,
     ) -> None:
-        self._sequences[sequence_id] = Sequence(sequence_id, request, matcher)
-        self.scheduler.add(self._sequences[sequence_id])
+        sequence = self._sequences[sequence_id] = Sequence(
+            sequence_id, request, matcher, images or []
+        )
+        if any(placed.image.pending for placed in sequence.images):
+            self._awaiting_images[sequence_id] = sequence
+        else:
+            self.scheduler.add(sequence)
 
     def remove(self, sequence_id: int) -> None:
         """An abort may cross with the sequence's end, so an unknown id is no fault."""
-        if sequence := self._sequences.pop(sequence_id, None):
+        sequence = self._sequences.pop(sequence_id, None)
+        if sequence and not self._awaiting_images.pop(sequence_id, None):
             self.scheduler.remove(sequence)
             self._suspects.discard(sequence_id)
 
     @torch.inference_mode()
     def step(self) -> Outputs:
-        chunks = self.scheduler.schedule()
         outputs = Outputs()
+        if self._awaiting_images and time.monotonic() >= self._encode_after:
+            self._encode_some(outputs)
+        chunks = self.scheduler.schedule()
+        self._encode_after = self._encode_after if chunks else 0
         if any(chunk.sequence_id in self._suspects for chunk in chunks):
             groups = [[chunk] for chunk in chunks]
         else:
@@ -61,6 +106,20 @@ class Engine:
                 self._recover(group, error, outputs)
                 break
         return outputs
+
+    def _encode_some(self, outputs: Outputs) -> None:
+        assert self._vision is not None
+        first, started = next(iter(self._awaiting_images.values())), time.monotonic()
+        try:
+            self._vision.advance(next(x.image for x in first.images if x.image.pending))
+        except Exception as error:
+            logger.error("An image could not be encoded", exc_info=error)
+            self._fail(first.id, f"the vision encoder raised {type(error).__name__}", outputs)
+        # One call can take as long as a hundred steps, so sequences that run get equal time.
+        self._encode_after = 2 * time.monotonic() - started
+        for sequence in list(self._awaiting_images.values()):
+            if not any(placed.image.pending for placed in sequence.images):
+                self.scheduler.add(self._awaiting_images.pop(sequence.id))
 
     def _run(self, chunks: list[Chunk], outputs: Outputs) -> None:
         logits = self.runner.forward(chunks)

@@ -1,24 +1,28 @@
 """Builds an engine for a model: picks the device, the kernels and the runner, sizes the cache."""
 
 from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+import transformers
 from transformers import AutoConfig
 
 from tokenlane.engine.backends.base import Backend
 from tokenlane.engine.backends.native_backend import NativeBackend
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from tokenlane.engine.checkpoint import Checkpoint, download_weights
+from tokenlane.engine.checkpoint import Checkpoint, download_weights, load_pretrained
 from tokenlane.engine.core import Engine
+from tokenlane.engine.grammar.matching import Grammars
 from tokenlane.engine.kernels.binding import Unavailable
 from tokenlane.engine.messages import Load, LocalOptions, Ready
 from tokenlane.engine.runners.base import Runner, Unsuited
 from tokenlane.engine.runners.llama import FAMILY, LlamaRunner
 from tokenlane.engine.scheduler import Budget, Scheduler
+from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 
@@ -26,11 +30,9 @@ _PROMPT_LOGIT_ROWS = 128
 
 
 @torch.inference_mode()
-def load_engine(load: Load) -> tuple[Engine, Ready]:
+def load_engine(load: Load, grammars: Grammars | None = None) -> tuple[Engine, Ready]:
     options, folder = load.options, Path(load.folder)
     notes: list[str] = []
-    if options.threads:
-        torch.set_num_threads(options.threads)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     backend = _choose_backend(options, config, notes)
     download_weights(load.source, folder)
@@ -39,7 +41,7 @@ def load_engine(load: Load) -> tuple[Engine, Ready]:
         sequences=min(options.max_sequences, options.max_batch_tokens),
         logit_rows=max(options.max_sequences, _PROMPT_LOGIT_ROWS),
     )
-    runner = _choose_runner(config, folder, backend, budget, notes)
+    runner, vision = _choose_runner(config, load, backend, budget, notes)
     notes.insert(0, f"runs on {runner.description} ({backend.device}, {backend.name} kernels)")
 
     blocks = _count_blocks(load, runner.cache_bytes_per_token, backend.device)
@@ -58,15 +60,23 @@ def load_engine(load: Load) -> tuple[Engine, Ready]:
         whole_prompts=not runner.paged,
         on_release=runner.release,
     )
-    return Engine(runner, scheduler), Ready(min(tokens, load.context_length), notes)
+    return Engine(runner, scheduler, grammars, vision), Ready(
+        min(tokens, load.context_length), notes
+    )
+
+
+def choose_device(options: LocalOptions) -> torch.device:
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    automatic = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(automatic if options.device == "auto" else options.device)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"`device: {options.device}`, but torch finds {count} CUDA devices")
+    return device
 
 
 def _choose_backend(options: LocalOptions, config: Any, notes: list[str]) -> Backend:
-    automatic = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(automatic if options.device == "auto" else options.device)
-    if device.type == "cuda":
-        if (device.index or 0) >= (count := torch.cuda.device_count()):
-            raise ConfigError(f"`device: {options.device}`, but torch finds {count} CUDA devices")
+    if (device := choose_device(options)).type == "cuda":
         return TorchBackend(device, config.dtype or torch.float32)
     if options.kernels == "auto":
         try:
@@ -77,38 +87,52 @@ def _choose_backend(options: LocalOptions, config: Any, notes: list[str]) -> Bac
 
 
 def _choose_runner(
-    config: Any, folder: Path, backend: Backend, budget: Budget, notes: list[str]
-) -> Runner:
+    config: Any, load: Load, backend: Backend, budget: Budget, notes: list[str]
+) -> tuple[Runner, VisionEncoder | None]:
+    folder = Path(load.folder)
     try:
         with closing(Checkpoint(folder)) as checkpoint:
-            return LlamaRunner(config, checkpoint, backend, budget)
+            fast = LlamaRunner(config, checkpoint, backend, budget)
+        return fast, _vision_alone(config, folder, backend) if load.images else None
     except Unsuited as reason:
-        if config.model_type in FAMILY:
+        if config.get_text_config().model_type in FAMILY:
             notes.append(f"no fast path: {reason}")
 
     # Imported late: transformers' model code takes seconds, and the fast path needs none of it.
-    from transformers import AutoModelForCausalLM
-
     from tokenlane.engine.runners.own_cache import OwnCacheRunner
     from tokenlane.engine.runners.paged import PagedRunner
 
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=backend.dtype,
-        attn_implementation="eager",
-        output_loading_info=True,
-        trust_remote_code=False,
+    whole = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+    eager = {"text_config": "eager"} if whole else "eager"
+    model = load_pretrained(kind, folder, backend.dtype, attn_implementation=eager).to(
+        backend.device
     )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        # transformers fills these with random numbers.
-        raise ConfigError(f"not a whole causal language model: its weights lack `{missing[0]}`")
-    model.to(backend.device)
     try:
-        return PagedRunner(model, backend)
+        if load.images and hasattr(model.model, "get_rope_index"):
+            raise Unsuited("its positions in images need the fast path")
+        return PagedRunner(model, backend), VisionEncoder(model) if load.images else None
     except Unsuited as reason:
+        if load.images:
+            raise ConfigError(f"images cannot be run exactly: {reason}") from None
         notes.append(f"no paged attention or prefix cache: {reason}")
-    return OwnCacheRunner(model)
+    return OwnCacheRunner(model), None
+
+
+def _vision_alone(config: Any, folder: Path, backend: Backend) -> VisionEncoder:
+    """With one language layer, since the fast path has its own copy of them."""
+    config = deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers = 1
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[:1]
+    transformers.logging.set_verbosity_error()  # It would list the other layers as unexpected.
+    model = load_pretrained(
+        transformers.AutoModelForImageTextToText, folder, backend.dtype, config=config
+    )
+    model.lm_head = None
+    model.set_input_embeddings(None)
+    return VisionEncoder(model.to(backend.device))
 
 
 def _count_blocks(load: Load, bytes_per_token: int, device: torch.device) -> int:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenlane.pipeline.executor import GenerationRequest, Step
+from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
 from tokenlane.pipeline.sizes import parse_size
 
@@ -58,12 +59,45 @@ class Load(Struct, tag=True, kw_only=True):
     context_length: int
     options: LocalOptions
     vocabulary: GrammarVocabulary | None = None
+    task: Task = "generate"
+    images: bool = False
+
+
+class Array(Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class NewImage(Struct, tag=True):
+    key: bytes
+    arrays: dict[str, Array]
+
+
+class ForgetImage(Struct, tag=True):
+    """Sequences that use it keep it until they end."""
+
+    key: bytes
+
+
+class Placement(Struct):
+    key: bytes
+    positions: list[int]  # of the image's tokens
+
+
+class Encode(Struct, tag=True):
+    id: int
+    token_ids: list[int]
+    type_ids: list[int] = []
+    image: dict[str, Array] = {}
+    dimensions: int | None = None
 
 
 class Submit(Struct, tag=True):
     id: int
     request: GenerationRequest
     grammar: Grammar | None = None
+    images: list[Placement] = []
 
 
 class Compiling(Struct, tag=True):
@@ -79,6 +113,7 @@ class Abort(Struct, tag=True):
 class Ready(Struct, tag=True):
     context_length: int  # less than the model's, if the cache cannot hold that much
     notes: list[str]
+    embedding_size: int = 0
 
 
 class LoadFailed(Struct, tag=True):
@@ -89,6 +124,7 @@ class Outputs(Struct, tag=True):
     """Everything that one step produced."""
 
     steps: list[tuple[int, Step]] = []
+    vectors: list[tuple[int, bytes]] = []
     failures: list[tuple[int, str]] = []
 
 

@@ -30,6 +30,9 @@ def sample(logits: Tensor, sequences: Rows[Sequence]) -> list[Token | None]:
         counts = [sequences[row].request.logprobs or 0 for row in reported]
         for row, token in zip(reported, score(raw, ids[reported], counts), strict=True):
             tokens[row] = token
+        for row, logits_row in zip(reported, raw, strict=True):
+            if labels := sequences[row].request.label_token_ids:
+                tokens[row] = _with_labels(tokens[row], logits_row, labels)
     return [token if ok else None for token, ok in zip(tokens, sound, strict=True)]
 
 
@@ -46,6 +49,12 @@ def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
             *(column.tolist() for column in columns), alternatives, strict=True
         )
     ]
+
+
+def _with_labels(token: Token, logits: Tensor, labels: Rows[int]) -> Token:
+    assert token.logprobs is not None
+    top = tuple(zip(labels, logits.log_softmax(dim=-1)[list(labels)].tolist(), strict=True))
+    return Token(token.id, Logprobs(token.logprobs.logprob, token.logprobs.rank, top))
 
 
 def _is_greedy(request: GenerationRequest) -> bool:

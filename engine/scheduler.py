@@ -105,6 +105,9 @@ class Scheduler:
         end = len(sequence.tokens)
         if not self._whole_prompts:
             end = min(end, start + tokens, first_logit + logit_rows)
+        for placed in sequence.images:
+            if placed.image.bidirectional and placed.start < end < placed.end:
+                end = placed.end  # Its tokens need each other, so the budget must stretch.
         if self._prefix_caching:
             # Published before the step runs: attention writes all keys before it reads any, so a
             # sequence admitted into this same step can already share them.
@@ -112,7 +115,9 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
         sequence.computed = end
         rows = max(end - first_logit, 0)
-        return Chunk(sequence.id, sequence.tokens, start, end, sequence.blocks, rows)
+        return Chunk(
+            sequence.id, sequence.tokens, start, end, sequence.blocks, rows, sequence.images
+        )
 
     def _preempt_newest(self) -> Sequence:
         sequence = self.running.pop()

@@ -5,17 +5,23 @@ from collections import Counter
 
 from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
 from tokenlane.engine.grammar.matching import Matcher
+from tokenlane.engine.vision.placed import PlacedImage
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 
 class Sequence:
     def __init__(
-        self, sequence_id: int, request: GenerationRequest, matcher: Matcher | None = None
+        self,
+        sequence_id: int,
+        request: GenerationRequest,
+        matcher: Matcher | None = None,
+        images: list[PlacedImage] | None = None,
     ) -> None:
         self.id = sequence_id
         self.request = request
         self.matcher = matcher
+        self.images = images or []
         self.tokens = list(request.token_ids)
         self.computed = 0  # how many of them the cache holds
         self.blocks: list[int] = []
@@ -43,5 +49,7 @@ class Sequence:
     def block_key(self, index: int) -> bytes:
         while (known := len(self._keys)) <= index:
             tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
-            self._keys.append(prefix_key(self._keys[-1] if known else b"", tokens))
+            # Images of one size have the same tokens.
+            seen = b"".join(x.image.key for x in self.images if x.start // BLOCK_TOKENS == known)
+            self._keys.append(prefix_key((self._keys[-1] if known else b"") + seen, tokens))
         return self._keys[index]

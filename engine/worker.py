@@ -9,14 +9,26 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tokenlane.engine.messages import Abort, Compiling, Load, LoadFailed, Submit, Unframer, frame
+from tokenlane.engine.messages import (
+    Abort,
+    Compiling,
+    Encode,
+    ForgetImage,
+    Load,
+    LoadFailed,
+    NewImage,
+    Ready,
+    Submit,
+    Unframer,
+    frame,
+)
 from tokenlane.pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     from tokenlane.engine.core import Engine
-    from tokenlane.engine.grammar.matching import Grammars
+    from tokenlane.engine.pooling.engine import PoolingEngine
 
-ServerMessage = Load | Submit | Abort | Compiling
+ServerMessage = Load | Submit | Encode | Abort | Compiling | NewImage | ForgetImage
 
 
 class _Link:
@@ -39,50 +51,44 @@ class _Link:
         self.connection.sendall(frame(message))
 
 
-def _load(link: _Link, forge: socket.socket) -> "tuple[Engine, Grammars] | None":
+def _load(load: Load, link: _Link, forge: socket.socket) -> "tuple[Engine | PoolingEngine, Ready]":
+    if load.vocabulary is None:
+        from tokenlane.engine.pooling.engine import load_pooling_engine
+
+        return load_pooling_engine(load)
+    from tokenlane.engine.grammar.forge import start_forge
+    from tokenlane.engine.grammar.matching import Grammars
+    from tokenlane.engine.loader import load_engine
+
+    grammars = Grammars(load.vocabulary)
+    gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
+    start_forge(forge, grammars.tokenizer, link.connection)
+    return load_engine(load, grammars)
+
+
+def _serve(link: _Link, forge: socket.socket) -> None:
     (load,) = link.receive(wait=True)
     assert isinstance(load, Load)
-    assert load.vocabulary is not None
     try:
-        from tokenlane.engine.grammar.forge import start_forge
-        from tokenlane.engine.grammar.matching import Grammars
-        from tokenlane.engine.loader import load_engine
-
-        grammars = Grammars(load.vocabulary)
-        gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
-        start_forge(forge, grammars.tokenizer, link.connection)
-        engine, ready = load_engine(load)
+        engine, ready = _load(load, link, forge)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
         link.send(LoadFailed(f"{kind}{error}"))
-        return None
+        return
     link.send(ready)
-    return engine, grammars
-
-
-def _serve(link: _Link, engine: "Engine", grammars: "Grammars") -> None:
     while True:
         for message in link.receive(wait=not engine.busy):
-            if isinstance(message, Submit):
-                request, grammar = message.request, message.grammar
-                matcher = grammars.matcher(grammar, request.stop_token_ids) if grammar else None
-                engine.add(message.id, request, matcher)
-            elif isinstance(message, Abort):
-                engine.remove(message.id)
-            elif isinstance(message, Compiling):
-                engine.spare_cores(message.count)
+            engine.handle(message)
         outputs = engine.step()
-        if outputs.steps or outputs.failures:
+        if outputs.steps or outputs.vectors or outputs.failures:
             link.send(outputs)
 
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     connection, forge = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
-    link = _Link(connection)
     with suppress(ConnectionError):
-        if loaded := _load(link, forge):
-            _serve(link, *loaded)
+        _serve(_Link(connection), forge)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """The boundary to whatever runs the model: plain data in, steps of tokens out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from tokenlane.pipeline.constraint import Constraint
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Token
+from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.processor import Component
 
 
@@ -28,7 +31,18 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    label_token_ids: tuple[int, ...] = ()
     constraint: Constraint | None = None
+    images: tuple[Image, ...] = ()  # one for each placeholder, which is not yet expanded
+
+
+class EncodingRequest(Struct, frozen=True, kw_only=True):
+    """One input to embed or to score."""
+
+    token_ids: tuple[int, ...]
+    type_ids: tuple[int, ...] = ()
+    image: Image | None = None
+    dimensions: int | None = None
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -45,6 +59,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     context_length: int
     prompt_logprobs: bool = False
     grammars: bool = False
+    images: bool = False
+    embedding_size: int = 0
 
 
 class StepStream(Protocol):
@@ -77,3 +93,11 @@ class Executor(Component, ABC):
     @abstractmethod
     async def submit(self, request: GenerationRequest) -> StepStream:
         """Begin generating. A refusal is raised here, before the client has been sent anything."""
+
+    def prompt_length(self, token_ids: Sequence[int], images: Sequence[Image]) -> int:
+        """With each image's own tokens. It may be slow, and is called in a thread."""
+        return len(token_ids)
+
+    async def encode(self, requests: Sequence[EncodingRequest]) -> list[bytes]:
+        """One vector of float32 for each."""
+        raise RequestError("This model's executor cannot embed or rerank.", param="model")

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 from tokenizers import Tokenizer
 
 from tokenlane.pipeline.vocabulary import Vocabulary
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 class SamplingDefaults(Struct, frozen=True, kw_only=True):
@@ -32,6 +35,12 @@ class ModelInfo:
     chat_templates: Mapping[str, str]  # by name; a lone template is called `default`
     end_token_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
+    task: Task = "generate"
+    takes_images: bool = False
+    image_token_id: int | None = None  # what a chat template writes for an image
+    # What sentence-transformers does to each text before tokenizing it.
+    text_prefix: str = ""
+    lowercase: bool = False
     # The output chain settles these. The formats are registry names.
     tool_format: str | None = None
     reasoning_format: str | None = None

@@ -11,7 +11,7 @@ from tokenlane.pipeline.events import Event, FinishReason
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
 
-ChainKind = Literal["chat", "completion"]
+ChainKind = Literal["chat", "completion", "embedding"]
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -43,7 +43,7 @@ class InputProcessor(Component, ABC):
     """Called from several threads at once, so it holds no per-request state."""
 
     stage: ClassVar[InputStage]
-    chains: ClassVar[tuple[ChainKind, ...]] = ("chat", "completion")
+    chains: ClassVar[tuple[ChainKind, ...]] = ("chat", "completion", "embedding")
 
     @abstractmethod
     def process(self, request: InputRequest) -> None:

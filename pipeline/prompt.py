@@ -2,12 +2,15 @@
 
 from msgspec import Struct
 
+from tokenlane.pipeline.image import ImagePart
+
 
 class Span(Struct, frozen=True):
     """A control token spelled in a span that is not trusted is encoded as ordinary characters."""
 
     text: str
     trusted: bool = False
+    image: ImagePart | None = None  # In a message, a span may stand for a picture instead.
 
 
 class MarkedText(Struct, frozen=True):
@@ -21,7 +24,7 @@ class MarkedText(Struct, frozen=True):
         return "".join([span.text for span in self.spans])
 
     def __bool__(self) -> bool:
-        return any(span.text for span in self.spans)
+        return any(span.text or span.image for span in self.spans)
 
 
 def join_texts(separator: str, *texts: str | MarkedText | None) -> str | MarkedText:

@@ -21,7 +21,10 @@ from tokenlane.pipeline.request import InputRequest
 class Choice:
     """One generated sequence and its output chain."""
 
-    def __init__(self, request: InputRequest, chain: OpenChain, steps: StepStream) -> None:
+    def __init__(
+        self, request: InputRequest, prompt_tokens: int, chain: OpenChain, steps: StepStream
+    ) -> None:
+        self._prompt_tokens = prompt_tokens
         self.request = request
         self.finished = False
         self._chain = chain
@@ -35,9 +38,11 @@ class Choice:
 
     @property
     def usage(self) -> Usage:
-        prompt_tokens = len(self.request.token_ids or ())
         return Usage(
-            prompt_tokens, self._cached_tokens, self._completion_tokens, self._reasoning_tokens
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._completion_tokens,
+            self._reasoning_tokens,
         )
 
     async def next(self) -> list[Event]:

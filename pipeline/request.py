@@ -1,11 +1,14 @@
 """A request as the input chain sees it, whichever API it came through."""
 
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from tokenlane.pipeline.constraint import Check, Constraint
-from tokenlane.pipeline.prompt import MarkedText
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.image import Image, ImagePart
+from tokenlane.pipeline.prompt import MarkedText, Span
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 # Whether the prompt has opened the model's reasoning, has closed it, or leaves it to the model.
@@ -26,7 +29,7 @@ class ToolCall(Struct, kw_only=True):
 
 class Message(Struct, kw_only=True):
     role: Role
-    content: str | MarkedText | list[TextPart] | None = None
+    content: str | MarkedText | list[TextPart | ImagePart] | None = None
     name: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -34,9 +37,23 @@ class Message(Struct, kw_only=True):
 
     @property
     def text(self) -> str | MarkedText:
-        if isinstance(self.content, list):
-            return "\n".join(part.text for part in self.content)
-        return self.content or ""
+        """The content in one piece. Text parts that follow each other are joined with a newline."""
+        if not isinstance(self.content, list):
+            return self.content or ""
+        spans: list[Span] = []
+        for is_text, parts in groupby(self.content, lambda part: isinstance(part, TextPart)):
+            if is_text:
+                spans.append(
+                    Span("\n".join(part.text for part in parts if isinstance(part, TextPart)))
+                )
+            else:
+                spans += (Span("", image=part) for part in parts if isinstance(part, ImagePart))
+        text = MarkedText(tuple(spans))
+        return text if any(span.image for span in spans) else str(text)
+
+    def image_parts(self) -> list[ImagePart]:
+        text = self.text
+        return [] if isinstance(text, str) else [span.image for span in text.spans if span.image]
 
 
 class Chat(Struct, kw_only=True, tag="chat"):
@@ -55,6 +72,21 @@ class Completion(Struct, kw_only=True, tag="completion"):
     prompt: str | list[int]
     suffix: str | None = None
     add_special_tokens: bool = True
+
+
+class Embedding(Struct, kw_only=True, tag="embedding"):
+    """An input for a model that gives one vector or score."""
+
+    prompt: str | list[int]
+    pair: str | None = None  # the second text of a cross-encoder
+    image: ImagePart | None = None
+    truncate: int | None = None  # to so many tokens; -1: to the model's limit
+    param: str = "input"
+
+    def limit(self, context_length: int) -> int | None:
+        if not self.truncate:
+            return None
+        return context_length if self.truncate < 0 else min(self.truncate, context_length)
 
 
 class Sampling(Struct, kw_only=True):
@@ -76,6 +108,7 @@ class Sampling(Struct, kw_only=True):
     # How many alternatives to report beside each token. None: no logprobs.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    label_token_ids: list[int] = []  # reported as the alternatives, instead of the likeliest
 
 
 class OutputFormat(Struct, frozen=True, kw_only=True):
@@ -110,11 +143,13 @@ class OutputOptions(Struct, kw_only=True):
 class InputRequest(Struct, kw_only=True):
     """Input processors change this in place, and fill in the fields from `prompt` on."""
 
-    payload: Chat | Completion
+    payload: Chat | Completion | Embedding
     sampling: Sampling = field(default_factory=Sampling)
     output: OutputOptions = field(default_factory=OutputOptions)
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
+    type_ids: list[int] = []  # which text of a pair each token is from
+    images: list[Image] = []  # one for each placeholder in `token_ids`
     reasoning: ReasoningState = "closed"
     constraint: Constraint | None = None
     check: Check | None = None
@@ -129,4 +164,22 @@ class InputRequest(Struct, kw_only=True):
     @property
     def payload_field(self) -> str:
         """The field to blame for a fault in the prompt as a whole."""
+        if isinstance(self.payload, Embedding):
+            return self.payload.param
         return "messages" if isinstance(self.payload, Chat) else "prompt"
+
+    def image_parts(self) -> list[ImagePart]:
+        if isinstance(self.payload, Chat):
+            return [part for message in self.payload.messages for part in message.image_parts()]
+        image = self.payload.image if isinstance(self.payload, Embedding) else None
+        return [image] if image else []
+
+    def decoded_images(self, takes_images: bool) -> list[Image]:
+        """Refuses the request if any would be lost."""
+        for part in (parts := self.image_parts()):
+            if part.image is None:
+                lack = "its chain has no `decode_images`" if takes_images else "it takes only text"
+                raise RequestError(
+                    f"This model cannot take `{part.param}`: {lack}.", param=part.param
+                )
+        return [part.image for part in parts if part.image]

@@ -4,31 +4,36 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.executor import Capabilities, GenerationRequest
+from tokenlane.pipeline.executor import Capabilities, EncodingRequest, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
 
 T = TypeVar("T")
 
 
-def resolve(request: InputRequest, model: ModelInfo, able: Capabilities) -> GenerationRequest:
+def resolve(
+    request: InputRequest, model: ModelInfo, able: Capabilities, prompt_tokens: int
+) -> GenerationRequest:
     sampling, defaults = request.sampling, model.sampling_defaults
     if not request.token_ids:
         raise RequestError(
             f"`{request.payload_field}` gives an empty prompt.", param=request.payload_field
         )
-    max_tokens = _fit_to_context(request, len(request.token_ids), able.context_length)
+    max_tokens = _fit_to_context(request, prompt_tokens, able.context_length)
     check_token_ids(request.token_ids, model, request.payload_field)
     check_token_ids(sampling.stop_token_ids, model, "stop_token_ids")
     check_token_ids(sampling.logit_bias, model, "logit_bias")
+    check_token_ids(sampling.label_token_ids, model, "label_token_ids")
+    if request.images and not able.images:
+        raise RequestError("This model's executor takes no images.", param="messages")
     if sampling.min_tokens > max_tokens:
         raise RequestError(
             f"`min_tokens` is {sampling.min_tokens}, but at most {max_tokens} tokens can be "
             "generated.",
             param="min_tokens",
         )
-    if sampling.prompt_logprobs is not None and not able.prompt_logprobs:
-        raise RequestError("This model cannot give prompt logprobs.", param="prompt_logprobs")
+    if sampling.prompt_logprobs is not None and (request.images or not able.prompt_logprobs):
+        raise RequestError("This prompt cannot have logprobs.", param="prompt_logprobs")
     constraint = request.constraint
     if constraint and constraint.essential and not able.grammars:
         message = f"`{constraint.param}` cannot be enforced: this model's executor has no grammars."
@@ -50,7 +55,36 @@ def resolve(request: InputRequest, model: ModelInfo, able: Capabilities) -> Gene
         seed=sampling.seed,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
+        label_token_ids=tuple(sampling.label_token_ids),
+        images=tuple(request.images),
         constraint=constraint if able.grammars else None,
+    )
+
+
+def resolve_encoding(
+    request: InputRequest, model: ModelInfo, able: Capabilities, dimensions: int | None
+) -> EncodingRequest:
+    ids, param = request.token_ids or [], request.payload_field
+    images = request.decoded_images(model.takes_images)
+    if not (ids or images):
+        raise RequestError(f"`{param}` gives no tokens.", param=param)
+    if len(ids) > able.context_length:
+        raise RequestError(
+            f"This model's maximum context length is {able.context_length} tokens, but "
+            f"`{param}` has {len(ids)}. Set `truncate_prompt_tokens` to cut it.",
+            param=param,
+            code="context_length_exceeded",
+        )
+    check_token_ids(ids, model, param)
+    if dimensions and dimensions > able.embedding_size:
+        raise RequestError(
+            f"This model has only {able.embedding_size} `dimensions`.", param="dimensions"
+        )
+    return EncodingRequest(
+        token_ids=tuple(ids),
+        type_ids=tuple(request.type_ids),
+        image=next(iter(images), None),
+        dimensions=dimensions,
     )
 
 

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from tokenlane.pipeline.chain import InputChain, OutputChain, run_processor
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.executor import Executor, GenerationRequest
-from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
+from tokenlane.pipeline.model import ModelInfo, Task
 from tokenlane.pipeline.processor import ChainKind, Component, InputProcessor
 from tokenlane.pipeline.reply import Choice, Reply
-from tokenlane.pipeline.request import Chat, InputRequest
-from tokenlane.pipeline.resolve import resolve
+from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
+from tokenlane.pipeline.resolve import resolve, resolve_encoding
+
+_CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedding: "embedding"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,27 +36,43 @@ class ServedModel:
 
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
-        self.input["chat" if isinstance(request.payload, Chat) else "completion"].run(request)
+        self.input[_CHAINS[type(request.payload)]].run(request)
+
+    def count_tokens(self, request: InputRequest) -> int:
+        """Prepares it, and counts its images' tokens too."""
+        self.prepare(request)
+        return self.executor.prompt_length(request.token_ids or (), request.images)
+
+    async def encode(
+        self, requests: Sequence[InputRequest], dimensions: int | None = None
+    ) -> list[bytes]:
+        def resolve_all() -> list[EncodingRequest]:
+            for request in requests:
+                self.prepare(request)
+            able = self.executor.capabilities
+            return [resolve_encoding(each, self.info, able, dimensions) for each in requests]
+
+        return await self.executor.encode(await asyncio.to_thread(resolve_all))
 
     async def generate(self, requests: Sequence[InputRequest], n: int = 1) -> Reply:
         """Start `n` choices for each request. Any refusal is raised here, with nothing running."""
         resolved = await asyncio.to_thread(lambda: [self._resolve(each) for each in requests])
         reply = Reply(n)
         try:
-            for request, generation in zip(requests, resolved, strict=True):
+            for request, (generation, prompt_tokens) in zip(requests, resolved, strict=True):
                 for index in range(n):
                     chain = self.output.open(request)
                     steps = await self.executor.submit(_for_choice(generation, index))
-                    reply.choices.append(Choice(request, chain, steps))
+                    reply.choices.append(Choice(request, prompt_tokens, chain, steps))
         except BaseException:
             reply.close()
             raise
         return reply
 
-    def _resolve(self, request: InputRequest) -> GenerationRequest:
-        self.prepare(request)
+    def _resolve(self, request: InputRequest) -> tuple[GenerationRequest, int]:
+        length = self.count_tokens(request)
         run_processor("constrain", self.constrain, request)
-        return resolve(request, self.info, self.executor.capabilities)
+        return resolve(request, self.info, self.executor.capabilities, length), length
 
 
 def _for_choice(request: GenerationRequest, index: int) -> GenerationRequest:
@@ -64,12 +82,17 @@ def _for_choice(request: GenerationRequest, index: int) -> GenerationRequest:
     return replace(request, seed=(request.seed + index) % 2**64)
 
 
-def select_model(models: Sequence[ServedModel], name: str | None) -> ServedModel:
-    if not name and len(models) == 1:
-        return models[0]
-    for model in models:
-        if model.name == name:
-            return model
+def select_model(
+    models: Sequence[ServedModel], name: str | None, task: Task | None = None
+) -> ServedModel:
+    """With no name, the only model that can do the task."""
+    fitting = [model for model in models if task in (None, model.info.task)] or models
+    found = [m for m in models if m.name == name] if name else fitting if len(fitting) == 1 else []
+    for model in found:
+        if task not in (None, model.info.task):
+            message = f"The model `{model.name}` cannot {task}: its task is to {model.info.task}."
+            raise RequestError(message, param="model")
+        return model
     served = ", ".join(f"`{model.name}`" for model in models)
     if not name:
         raise RequestError(f"`model` is required: this server has {served}.", param="model")

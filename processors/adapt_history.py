@@ -5,6 +5,7 @@ from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import InputRequest
 from tokenlane.processors.formats.detection import tool_format_of
 from tokenlane.processors.history.calls import fit_calls
+from tokenlane.processors.history.images import fit_images
 from tokenlane.processors.history.roles import fit_instructions, fit_turns
 from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.profile import Profile
@@ -27,7 +28,8 @@ class AdaptHistory(InputProcessor):
             return
         profile = probed.profile
         messages = fit_calls(chat.messages, profile, self._format)
-        chat.messages = fit_turns(fit_instructions(messages, profile), profile)
+        messages = fit_images(fit_instructions(messages, profile), profile)
+        chat.messages = fit_turns(messages, profile)
         if chat.tools and profile.needs_tool_descriptions:
             empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
             for tool in chat.tools:

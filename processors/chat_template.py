@@ -59,6 +59,7 @@ class ChatTemplate(InputProcessor):
     def process(self, request: InputRequest) -> None:
         chat = request.chat
         probed = self._choose(request)
+        request.images = request.decoded_images(self.model.takes_images)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None
         variables = self._protect(self._arguments(chat, probed), False)
@@ -137,6 +138,7 @@ def _mark_end(message: dict[str, Any]) -> str:
     """The trailing space shows whether the template trims the message."""
     ending = f"{secrets.token_hex(12)} "
     if isinstance(parts := message.get("content"), list) and parts:
+        parts += [] if "text" in parts[-1] else [{"type": "text", "text": ""}]
         parts[-1]["text"] += ending
     else:
         message["content"] = (parts or "") + ending

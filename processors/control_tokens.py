@@ -23,7 +23,7 @@ def control_tokens(model: ModelInfo) -> dict[str, int]:
     return model.marker_tokens | {
         token.content: token_id
         for token_id, token in model.tokenizer.get_added_tokens_decoder().items()
-        if token.special or token.content in written
+        if token.special or token.content in written or token_id == model.image_token_id
     }
 
 

@@ -1,4 +1,4 @@
-"""The render step of a completion chain."""
+"""The render step of a completion or embedding chain."""
 
 import re
 
@@ -6,7 +6,7 @@ from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
-from tokenlane.pipeline.request import Completion, InputRequest
+from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 
 _SLOT = re.compile(r"\{(prefix|suffix)\}")
 
@@ -19,7 +19,7 @@ class RawPrompt(InputProcessor):
     """Takes the prompt as it is, control tokens included."""
 
     stage = InputStage.RENDER
-    chains = ("completion",)
+    chains = ("completion", "embedding")
     options_type = RawPromptOptions
 
     def __init__(self, options: RawPromptOptions, model: ModelInfo) -> None:
@@ -30,6 +30,9 @@ class RawPrompt(InputProcessor):
 
     def process(self, request: InputRequest) -> None:
         completion = request.payload
+        if isinstance(completion, Embedding):
+            self._embedding(request, completion)
+            return
         assert isinstance(completion, Completion)
         prompt, suffix = completion.prompt, completion.suffix
         if isinstance(prompt, list):
@@ -47,3 +50,10 @@ class RawPrompt(InputProcessor):
                 param="suffix",
             )
         request.prompt = MarkedText.trusted(prompt)
+
+    def _embedding(self, request: InputRequest, given: Embedding) -> None:
+        if isinstance(given.prompt, list):
+            request.token_ids = given.prompt[: given.limit(self.model.context_length)]
+        elif given.prompt:
+            text = self.model.text_prefix + given.prompt
+            request.prompt = MarkedText.trusted(text.lower() if self.model.lowercase else text)

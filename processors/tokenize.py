@@ -5,10 +5,11 @@ import secrets
 
 from tokenizers import AddedToken, Tokenizer
 
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
-from tokenlane.pipeline.request import Completion, InputRequest
+from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.processors.control_tokens import any_of, control_tokens
 
 
@@ -28,11 +29,32 @@ class Tokenize(InputProcessor):
         prompt = request.prompt
         if prompt is None:  # It came as ids.
             return
+        if isinstance(request.payload, Embedding):
+            self._encode_whole(request, request.payload)
+            return
         add_special = isinstance(request.payload, Completion) and request.payload.add_special_tokens
         ids = _encode(self.model.tokenizer, str(prompt), add_special)
         if not all(span.trusted for span in prompt.spans) and not self._only_trusted(prompt, ids):
             ids = self._strict.encode(prompt, self._pattern)
+        if request.images and ids.count(self.model.image_token_id or -1) != len(request.images):
+            raise RequestError(
+                "The chat template does not give each image its place.", param="messages"
+            )
         request.token_ids = ids
+
+    def _encode_whole(self, request: InputRequest, given: Embedding) -> None:
+        """Truncation keeps the start of each text and the special tokens, as in transformers."""
+        tokenizer = self.model.tokenizer
+        texts = [str(request.prompt), *([given.pair] if given.pair else [])]
+        parts = tokenizer.encode_batch(texts, add_special_tokens=False)
+        if limit := given.limit(self.model.context_length):
+            room = max(limit - tokenizer.num_special_tokens_to_add(bool(given.pair)), len(parts))
+            # The shorter text may have half of the room, and the longer gets the rest.
+            for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+                part.truncate(room // left)
+                room -= len(part)
+        encoding = tokenizer.post_process(parts[0], parts[1] if given.pair else None)
+        request.token_ids, request.type_ids = encoding.ids, encoding.type_ids
 
     def _only_trusted(self, prompt: MarkedText, ids: list[int]) -> bool:
         """Judged by the ids, since a normalizer can make a control token out of other text."""

@@ -12,7 +12,7 @@ from tokenlane.pipeline.served import select_model
 @post("/v1/chat/completions", status_code=200)
 async def create_chat_completion(request: HttpRequest, state: State) -> ASGIApp:
     body, chat = read_chat(await read_fields(request))
-    model = select_model(state.models, body.model)
+    model = select_model(state.models, body.model, "generate")
     return respond(
         lambda: model.generate([chat], body.n),
         lambda reply: ChatEncoder(model, body, reply, state.settings.reasoning_field),

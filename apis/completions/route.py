@@ -12,7 +12,7 @@ from tokenlane.pipeline.served import select_model
 @post("/v1/completions", status_code=200)
 async def create_completion(request: HttpRequest, state: State) -> ASGIApp:
     body, prompts = read_completion(await read_fields(request))
-    model = select_model(state.models, body.model)
+    model = select_model(state.models, body.model, "generate")
     return respond(
         lambda: model.generate(prompts, body.n),
         lambda reply: CompletionEncoder(model, body, reply),

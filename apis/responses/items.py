@@ -14,7 +14,7 @@ from tokenlane.apis.responses.tools import flat_name
 from tokenlane.apis.store.chains import Item
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.prompt import join_texts
-from tokenlane.pipeline.request import Message, ToolCall
+from tokenlane.pipeline.request import Message, TextPart, ToolCall
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +114,16 @@ def _read_item(given: dict[str, Any], at: str) -> Item:
 
 def _parts(given: list[Any], at: str, is_answer: bool) -> list[Item]:
     shape = {"type": "output_text", "annotations": []} if is_answer else {"type": "input_text"}
-    return [shape | {"text": read_part(part, f"{at}[{i}]").text} for i, part in enumerate(given)]
+    return [
+        shape | {"text": part.text}
+        if isinstance(part, TextPart)
+        else {
+            "type": "input_image",
+            "image_url": part.url,
+            "detail": "low" if part.low_detail else "auto",
+        }
+        for part in _content(given, at)
+    ]
 
 
 def ids_to_look_up(items: Sequence[Item]) -> list[str]:
@@ -159,23 +168,37 @@ def unpack(items: Sequence[Item], sealer: Sealer) -> Iterator[Item]:
             yield from held
 
 
-def as_messages(items: Sequence[Item], sealer: Sealer) -> list[Message]:
-    """The reasoning, text and calls of one model turn are separate items, and one message."""
+def as_messages(items: Sequence[Item], sealer: Sealer, given: int) -> list[Message]:
+    """The reasoning, text and calls of one model turn are separate items, and one message.
+
+    The last `given` items are the request's own `input`.
+    """
     messages: list[Message] = []
     reasoning = ""
-    for item in items:
+    for index, item in enumerate(items, given - len(items)):
+        at = f"input[{index}]" if index >= 0 else "previous_response_id"
         kind, last = item["type"], messages[-1] if messages else None
         turn = last if last and last.role == "assistant" else None
         if kind == "reasoning":
             reasoning = str(join_texts("\n", reasoning, _reasoning_text(item, sealer)))
             continue
         if kind == "message" and item["role"] == "assistant" and turn and turn.tool_calls:
-            turn.content = join_texts("\n", turn.text, *(part["text"] for part in item["content"]))
+            turn.content = join_texts(
+                "\n",
+                turn.text,
+                Message(role="assistant", content=_content(item["content"], at)).text,
+            )
         elif kind == "message":
-            messages.append(Message(role=item["role"], content=_content(item["content"])))
+            messages.append(
+                Message(role=item["role"], content=_content(item["content"], f"{at}.content"))
+            )
         elif "output" in item:
             messages.append(
-                Message(role="tool", content=_content(item["output"]), tool_call_id=item["call_id"])
+                Message(
+                    role="tool",
+                    content=_content(item["output"], f"{at}.output"),
+                    tool_call_id=item["call_id"],
+                )
             )
         elif "call_id" in item:
             if turn is None:
@@ -192,8 +215,12 @@ def as_messages(items: Sequence[Item], sealer: Sealer) -> list[Message]:
     return messages
 
 
-def _content(value: str | list[Item]) -> Any:
-    return value if isinstance(value, str) else [read_part(part, "input") for part in value]
+def _content(value: str | list[Item], at: str) -> Any:
+    return (
+        value
+        if isinstance(value, str)
+        else [read_part(x, f"{at}[{i}]") for i, x in enumerate(value)]
+    )
 
 
 def _reasoning_text(item: Item, sealer: Sealer) -> str:

@@ -43,7 +43,7 @@ class _PageQuery(Struct):
 
 async def _read_turn(fields: Json, state: State) -> Turn:
     body = read_body(fields)
-    model = select_model(state.models, body.model)
+    model = select_model(state.models, body.model, "generate")
     inputs = await load_inputs(body, state.store)
     return await asyncio.to_thread(Turn, model, body, fields, inputs, state.sealer)
 

@@ -62,7 +62,9 @@ class Turn:
             for tool in item["tools"]
         ]
         self.tools = Tools(body.tools, added)
-        messages = items.as_messages(self.items, sealer)
+        messages = items.as_messages(
+            self.items, sealer, 1 if isinstance(body.input, str) else len(body.input)
+        )
         if body.instructions:
             messages.insert(0, Message(role="system", content=body.instructions))
         if not messages:
@@ -94,8 +96,7 @@ class Turn:
     def count_tokens(self, messages: Sequence[Message] | None = None) -> int:
         trial = deepcopy(self.request)
         trial.chat.messages = deepcopy(list(messages)) if messages else trial.chat.messages
-        self.model.prepare(trial)
-        return len(trial.token_ids or ())
+        return self.model.count_tokens(trial)
 
     def truncate(self) -> None:
         """Drops the oldest turns. Instructions, the last user message and whole exchanges stay."""

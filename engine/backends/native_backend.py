@@ -78,7 +78,13 @@ class NativeBackend:
                 raise ValueError(f"{rows} rows do not fit buffers of {recorder.capacity}")
             layout = binding.Batch(rows)
             if batch is not None:
-                indexes = (batch.starts, batch.positions, batch.slots, batch.block_tables)
+                indexes = (
+                    batch.starts,
+                    batch.positions,
+                    batch.reaches,
+                    batch.slots,
+                    batch.block_tables,
+                )
                 pointers = (index.data_ptr() for index in indexes)
                 width = batch.block_tables.shape[1]
                 layout = binding.Batch(rows, len(batch.chunks), *pointers, width)

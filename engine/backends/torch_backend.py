@@ -93,7 +93,10 @@ class _Eager:
         for chunk, table in zip(batch.chunks, batch.block_tables, strict=True):
             for start, end in _pieces(chunk, heads):
                 rows = slice(row, row := row + end - start)
-                out[rows] = _attend(queries[rows], cache, table, start, end).flatten(1)
+                span = (start, chunk.end if chunk.images else end)
+                out[rows] = _attend(
+                    queries[rows], batch.reaches[rows], cache, table, *span
+                ).flatten(1)
 
 
 def _pieces(chunk: Chunk, heads: int) -> list[tuple[int, int]]:
@@ -101,8 +104,10 @@ def _pieces(chunk: Chunk, heads: int) -> list[tuple[int, int]]:
     return [(at, min(at + stride, chunk.end)) for at in range(chunk.start, chunk.end, stride)]
 
 
-def _attend(queries: Tensor, cache: LayerCache, table: Tensor, start: int, end: int) -> Tensor:
-    """queries: [end - start, kv heads, group, key size], for the positions from `start` on."""
+def _attend(
+    queries: Tensor, reaches: Tensor, cache: LayerCache, table: Tensor, start: int, end: int
+) -> Tensor:
+    """queries: [tokens, kv heads, group, key size], from `start` on. None sees as far as `end`."""
     spec = cache.spec
     first_block = max(start + 1 - spec.window, 0) // BLOCK_TOKENS if spec.window else 0
     first = first_block * BLOCK_TOKENS
@@ -114,10 +119,12 @@ def _attend(queries: Tensor, cache: LayerCache, table: Tensor, start: int, end: 
     if spec.soft_cap:
         scores = torch.tanh(scores / spec.soft_cap) * spec.soft_cap
     positions = torch.arange(first, end, device=queries.device)
-    distance = positions[start - first :, None] - positions
-    scores.masked_fill_((distance < 0) | (distance >= (spec.window or end)), -torch.inf)
+    distance = positions[start - first :][: len(queries), None] - positions
+    scores.masked_fill_(
+        (positions > reaches[:, None]) | (distance >= (spec.window or end)), -torch.inf
+    )
     if spec.sinks is not None:
-        sinks = spec.sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, end - start, 1)
+        sinks = spec.sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(queries), 1)
         scores = torch.cat((scores, sinks), dim=-1)
     weights = scores.softmax(-1)[..., : end - first].to(values.dtype)
     return torch.einsum("hgqk,khd->qhgd", weights, values)

@@ -151,8 +151,8 @@ static KERNEL void attend_rows(const Context *c, const Batch *batch, int64_t fir
     for (int64_t r = 0; r < count; r++) {
         int64_t token = (first_row + r) / shape.group;
         int64_t head = c->head * shape.group + (first_row + r) % shape.group;
-        int64_t end = batch->positions[token] + 1;
-        rows[r] = (Row){.first = a->window ? larger(end - a->window, 0) : 0, .end = end,
+        int64_t first = a->window ? larger(batch->positions[token] + 1 - a->window, 0) : 0;
+        rows[r] = (Row){.first = first, .end = batch->reaches[token] + 1,
                         .peak = a->sinks ? a->sinks[head] : -FLT_MAX, .total = a->sinks ? 1 : 0};
         const float *query = row_of(a->queries, token) + head * shape.key_size;
         float scale = a->scale;

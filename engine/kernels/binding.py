@@ -22,6 +22,7 @@ class Batch(Structure):
         ("sequences", c_int64),
         ("starts", c_void_p),
         ("positions", c_void_p),
+        ("reaches", c_void_p),
         ("slots", c_void_p),
         ("block_tables", c_void_p),
         ("table_width", c_int64),

@@ -33,6 +33,7 @@ typedef struct {
     int64_t tokens, sequences;
     const int64_t *starts;       /* [sequences + 1] each sequence's first row */
     const int64_t *positions;    /* [tokens] */
+    const int64_t *reaches;      /* [tokens] the last position that each sees; never decreasing */
     const int64_t *slots;        /* [tokens] block * BLOCK_TOKENS + place in the block */
     const int64_t *block_tables; /* [sequences][table_width] */
     int64_t table_width;

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +14,13 @@ from tokenlane.engine.backends.base import AttentionSpec, Backend, Operations, W
 from tokenlane.engine.batch import Batch, Chunk
 from tokenlane.engine.checkpoint import Checkpoint
 from tokenlane.engine.runners.base import Runner, Unsuited
-from tokenlane.engine.runners.rope import frequencies
+from tokenlane.engine.runners.rope import frequencies, grid_axes
 from tokenlane.engine.scheduler import Budget
+from tokenlane.engine.vision.placed import grid_positions
 
-FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+# The Qwen-VL language models differ only in their positions.
+_GRID_FAMILY = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3", *_GRID_FAMILY)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,18 +40,27 @@ class LlamaRunner(Runner):
     description = "the Llama fast path"
 
     def __init__(
-        self, config: Any, checkpoint: Checkpoint, backend: Backend, budget: Budget
+        self, whole_config: Any, checkpoint: Checkpoint, backend: Backend, budget: Budget
     ) -> None:
-        _check_suited(config, checkpoint)
+        config = whole_config.get_text_config()
+        self._prefix, head = _find_names(whole_config, checkpoint)
+        # Qwen3-VL adds image features after each of its first layers.
+        self._deep_layers = len(
+            getattr(getattr(whole_config, "vision_config", None), "deepstack_visual_indexes", ())
+        )
         self._config, self._checkpoint, self._backend = config, checkpoint, backend
         heads, hidden = config.num_attention_heads, config.hidden_size
         self._head_size = getattr(config, "head_dim", None) or hidden // heads
         inverse_frequencies, self._rotary_scale = frequencies(config, self._head_size)
         self._inverse_frequencies = inverse_frequencies.to(backend.device)
 
-        self._embeddings = self._linear("model.embed_tokens")
-        self._head = self._linear("lm_head") if _has_own_head(checkpoint) else self._embeddings
-        self._final_norm = self._vector("model.norm")
+        self._axes = (
+            grid_axes(config, self._head_size) if config.model_type in _GRID_FAMILY else None
+        )
+
+        self._embeddings = self._linear(f"{self._prefix}.embed_tokens")
+        self._head = self._linear(head) if head else self._embeddings
+        self._final_norm = self._vector(f"{self._prefix}.norm")
         self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
 
         def buffer(width: int, rows: int = budget.tokens) -> Tensor:
@@ -66,26 +81,40 @@ class LlamaRunner(Runner):
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [self._backend.allocate_cache(x.attention, blocks) for x in self._layers]
-        self._run_layers = self._backend.record(self._describe_layers)
+        cuts = pairwise([*range(self._deep_layers + 1), len(self._layers)])
+        self._stretches = [
+            self._backend.record(partial(self._describe_layers, slice(*cut))) for cut in cuts
+        ]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         batch = Batch.pack(chunks, self._backend.device)
         tokens, rows = len(batch.token_ids), len(batch.logit_rows)
         self._hidden[:tokens] = self._backend.lookup(self._embeddings, batch.token_ids)
-        angles = batch.positions[:, None] * self._inverse_frequencies
+        positions = batch.positions[:, None]
+        if self._axes and any(chunk.images for chunk in chunks):
+            grid = np.concatenate(
+                [grid_positions(c.images, c.start, c.end) for c in chunks], axis=1
+            )
+            positions = torch.from_numpy(grid[self._axes].T).to(positions.device)
+        angles = positions * self._inverse_frequencies
         self._cos[:tokens] = angles.cos() * self._rotary_scale
         self._sin[:tokens] = angles.sin() * self._rotary_scale
-        self._run_layers(tokens, batch)
+        images = list(batch.image_features())
+        for depth, run in enumerate(self._stretches):
+            for image_rows, features in images:
+                earlier = self._hidden[image_rows] if depth else 0
+                self._hidden[image_rows] = earlier + features[depth].to(self._hidden.dtype)
+            run(tokens, batch)
         if rows < tokens:
             self._hidden[:rows] = self._hidden[batch.logit_rows]
         self._run_head(rows)
         return self._logits[:rows].float()
 
-    def _describe_layers(self, ops: Operations) -> None:
+    def _describe_layers(self, stretch: slice, ops: Operations) -> None:
         hidden, normed, epsilon = self._hidden, self._normed, self._config.rms_norm_eps
         q, k, v = self._qkv.split_with_sizes(self._qkv_widths, dim=1)
         gate, up = self._gate_up.chunk(2, dim=1)
-        for layer, cache in zip(self._layers, self._caches, strict=True):
+        for layer, cache in zip(self._layers[stretch], self._caches[stretch], strict=True):
             ops.rms_norm(hidden, layer.attention_norm, epsilon, normed)
             ops.linear(normed, layer.qkv, self._qkv)
             for heads, weight in zip((q, k), layer.head_norms, strict=False):
@@ -104,8 +133,8 @@ class LlamaRunner(Runner):
         ops.linear(self._normed, self._head, self._logits)
 
     def _load_layer(self, index: int) -> _Layer:
-        config, at = self._config, f"model.layers.{index}"
-        normed_heads = "qk" if config.model_type == "qwen3" else ""
+        config, at = self._config, f"{self._prefix}.layers.{index}"
+        normed_heads = "qk" if config.model_type.startswith("qwen3") else ""
         return _Layer(
             attention_norm=self._vector(f"{at}.input_layernorm"),
             qkv=self._linear(*(f"{at}.self_attn.{name}_proj" for name in "qkv")),
@@ -137,7 +166,9 @@ class LlamaRunner(Runner):
         return weight.to(self._backend.device, self._backend.dtype, copy=True)
 
 
-def _check_suited(config: Any, checkpoint: Checkpoint) -> None:
+def _find_names(whole_config: Any, checkpoint: Checkpoint) -> tuple[str, str | None]:
+    """The prefix of the language model's weights, and the name of its head unless that is tied."""
+    config = whole_config.get_text_config()
     if config.model_type not in FAMILY:
         raise Unsuited(f"`{config.model_type}` is not of the Llama family")
     if config.hidden_act not in ("silu", "swish"):
@@ -146,21 +177,22 @@ def _check_suited(config: Any, checkpoint: Checkpoint) -> None:
         raise Unsuited("it is quantized")
     if not getattr(config, "is_causal", True):
         raise Unsuited("its attention is not causal")
-    if "model.embed_tokens.weight" not in checkpoint.names or not (
-        config.tie_word_embeddings or "lm_head.weight" in checkpoint.names
-    ):
-        raise Unsuited("its weights are not safetensors under the usual names")
-
-
-def _has_own_head(checkpoint: Checkpoint) -> bool:
-    """Like transformers, believe the weights over a config that calls them tied."""
-    return "lm_head.weight" in checkpoint.names and not torch.equal(
-        checkpoint.read("lm_head.weight"), checkpoint.read("model.embed_tokens.weight")
+    embeddings, heads = (
+        [n for n in checkpoint.names if n.endswith(end)]
+        for end in (".embed_tokens.weight", "lm_head.weight")
     )
+    tied = any(getattr(each, "tie_word_embeddings", False) for each in (whole_config, config))
+    if len(embeddings) != 1 or not (heads or tied):
+        raise Unsuited("its weights are not safetensors under the usual names")
+    # Like transformers, believe the weights over a config that calls them tied.
+    own_head = heads and not torch.equal(checkpoint.read(heads[0]), checkpoint.read(embeddings[0]))
+    return embeddings[0].removesuffix(".embed_tokens.weight"), heads[0].removesuffix(
+        ".weight"
+    ) if own_head else None
 
 
 def _window(config: Any, index: int) -> int | None:
-    if config.model_type == "llama":
+    if config.model_type in ("llama", "qwen3_vl_text"):
         return None
     sliding = config.model_type == "mistral" or config.layer_types[index] == "sliding_attention"
     return config.sliding_window if sliding else None

@@ -47,7 +47,7 @@ class PagedRunner(Runner):
         try:
             self._try_out()
         except Exception as error:
-            model.set_attn_implementation("eager")
+            self._use("eager")
             if isinstance(error, Unsuited):
                 raise
             raise Unsuited(f"it fails with our attention ({error!r})") from error
@@ -65,11 +65,22 @@ class PagedRunner(Runner):
         caches = iter(self._caches)
         return self._call(batch, lambda _, q, k, v, **__: self._attend(batch, caches, q, k, v))
 
+    def _use(self, attention: str) -> None:
+        """In the language model only: a vision tower keeps its own."""
+        alone = self._config is self._model.config
+        self._model.set_attn_implementation(attention if alone else {"text_config": attention})
+
     def _call(self, batch: Batch, attend: Any) -> Tensor:
         # With no rows to keep, some models would compute logits for all of them.
         rows = batch.logit_rows if len(batch.logit_rows) else batch.starts[:1]
+        inputs = {"input_ids": batch.token_ids[None]}
+        if images := list(batch.image_features()):
+            ids = batch.token_ids.clamp(max=self._config.vocab_size - 1)
+            inputs = {"inputs_embeds": self._model.get_input_embeddings()(ids)[None]}
+            for image_rows, features in images:
+                inputs["inputs_embeds"][0, image_rows] = features[0]
         logits: Tensor = self._model(
-            input_ids=batch.token_ids[None],
+            **inputs,
             position_ids=batch.positions[None],
             use_cache=False,
             logits_to_keep=rows,
@@ -97,11 +108,11 @@ class PagedRunner(Runner):
         AttentionInterface.register(_IMPLEMENTATION, _attention)
         AttentionInterface.register(_DISCOVERY, _attention)
         AttentionMaskInterface.register(_DISCOVERY, lambda local_size=None, **_: _Mask(local_size))
-        self._model.set_attn_implementation(_DISCOVERY)
+        self._use(_DISCOVERY)
         self._call(Batch.pack([Chunk(0, texts[0], 0, 2, [0], 1)], device), self._discover)
         if not self._specs:
             raise Unsuited("none of its layers uses our attention")
-        self._model.set_attn_implementation(_IMPLEMENTATION)
+        self._use(_IMPLEMENTATION)
 
         blocks = blocks_for(PROBE_TOKENS)
         self.allocate_cache(2 * blocks)

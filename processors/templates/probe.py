@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenlane.pipeline.request import Message, Role, ToolCall
+from tokenlane.pipeline.image import ImagePart
+from tokenlane.pipeline.request import Message, Role, TextPart, ToolCall
 from tokenlane.processors.templates.profile import THINKING_PART, Profile, unprotected
 from tokenlane.processors.templates.renderer import Template, TemplateError
 
@@ -42,6 +43,7 @@ class ProbedTemplate:
         self._probe_calls()
         self._probe_results()
         self._probe_reasoning()
+        self._probe_images()
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         return self.template.render({**self._constants, **variables, "messages": messages})
@@ -167,6 +169,30 @@ class ProbedTemplate:
         orphans = self._keeps(_turns("user", "assistant", "tool", "tool"))
         answers = self._keeps(self._exchange(self._call)) if self.profile.renders_calls else orphans
         self._learn(renders_results=answers, orphan_results=orphans)
+
+    def _probe_images(self) -> None:
+        def with_image(messages: list[Message], index: int) -> tuple[str, str]:
+            """The prompt without an image in that message, and with one."""
+            before = self._try(messages)
+            image = ImagePart("", "")
+            messages[index].content = [TextPart(str(messages[index].text)), image]
+            return before, self._try(messages)
+
+        plain, shown = with_image(_turns("user"), 0)
+        tags = set(re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", shown))
+        placeholders = [tag for tag in tags if tag not in plain]
+        trials = {
+            "system": (_turns("system", "user"), 0),
+            "developer": (_turns("developer", "user"), 0),
+            "assistant": (_turns("user", "assistant", "user"), 1),
+            "tool": (self._exchange(self._call), 2),
+        }
+        shows = (
+            role
+            for role, trial in trials.items()
+            if any(tag in with_image(*trial)[1] for tag in placeholders[:1])
+        )
+        self._learn(image_roles=frozenset(shows))
 
     def _probe_reasoning(self) -> None:
         thinking = dict.fromkeys(self.profile.switches, True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 from tokenlane.pipeline.prompt import MarkedText
@@ -25,6 +26,7 @@ class Profile:
     roles: frozenset[str] = frozenset({"system", "developer"})  # of the two, those that it knows
     late_roles: frozenset[str] = frozenset({"system", "developer"})  # and takes after the first
     takes_system_alone: bool = True
+    image_roles: frozenset[str] = frozenset()  # beside `user`
     alternates: bool = False
     takes_empty_turns: bool = True
     renders_calls: bool = True
@@ -44,7 +46,9 @@ class Profile:
         """The message as the template takes it."""
         own = message.role == "assistant"
         content: Any = message.content
-        if isinstance(content, list):
+        if message.image_parts():
+            content = _with_images(message.text, lambda text: protect(text, own))
+        elif isinstance(content, list):
             content = [{"type": "text", "text": protect(part.text, own)} for part in content]
         elif content is not None:
             content = protect(content, own)
@@ -75,6 +79,19 @@ class Profile:
 
 def unprotected(value: Any, assistant: bool) -> Any:
     return str(value) if isinstance(value, MarkedText) else value
+
+
+def _with_images(content: str | MarkedText, protect: Callable[[MarkedText], str]) -> list[Any]:
+    assert isinstance(content, MarkedText)
+    parts: list[Any] = []
+    for is_image, spans in groupby(content.spans, lambda span: span.image is not None):
+        run = MarkedText(tuple(spans))
+        parts += (
+            [{"type": "image"}] * len(run.spans)
+            if is_image
+            else [{"type": "text", "text": protect(run)}] * bool(run)
+        )
+    return parts
 
 
 def _as_parts(content: str | list[Any] | None) -> list[Any]:

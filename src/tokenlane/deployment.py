@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.apis.store.database import resolve_url
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
 from tokenlane.pipeline.sizes import parse_size
 
@@ -37,6 +38,7 @@ class StoreConfig(Options, frozen=True):
 class InputChains(Options, frozen=True):
     chat: Chain | None = None
     completion: Chain | None = None
+    embedding: Chain | None = None
 
 
 class ModelConfig(Options, frozen=True):
@@ -44,6 +46,8 @@ class ModelConfig(Options, frozen=True):
     name: Name | None = None
     chat_template: Name | None = None  # a file
     context_length: Annotated[int, Meta(ge=2)] | None = None
+    task: Task | None = None
+    images: bool = True
     executor: dict[str, Any] = {}
     input: InputChains = field(default_factory=InputChains)
     output: Chain | None = None

@@ -1,6 +1,7 @@
 """Reads a model's configuration, tokenizer and templates. Never its weights."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +10,34 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.model import ModelInfo, SamplingDefaults
+from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_TEXT_AND_IMAGE = ("clip", "siglip")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
 
 
 def load_model_info(
-    source: str, chat_template: str | None = None, context_length: int | None = None
+    source: str,
+    chat_template: str | None = None,
+    context_length: int | None = None,
+    task: Task | None = None,
+    images: bool = True,
 ) -> ModelInfo:
     template = None if chat_template is None else _read_template(Path(chat_template))
     folder = _locate(source)
     # transformers amends some tokenizer.json files as it loads them, so only it gives its ids.
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config, wrapper = whole.get_text_config(), _load_tokenizer(folder)
         tokenizer = wrapper.backend_tokenizer
         generation = _read_json(folder / "generation_config.json")
         defaults = _sampling_defaults(generation)
-        templates = template or wrapper.chat_template or _legacy_template(folder) or {}
+        templates = template or _processor_template(folder) or wrapper.chat_template or {}
     except Exception as error:
         raise ConfigError(f"cannot read the model `{source}`: {_first_line(error)}") from error
     if tokenizer.get_vocab_size(with_added_tokens=False) <= len(wrapper.all_special_ids):
@@ -40,17 +47,61 @@ def load_model_info(
     tokenizer.no_padding()
     ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
     ends = [*(ends if isinstance(ends, list) else [ends]), wrapper.eos_token_id]
+    task = task or _task(whole, folder)
+    has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
+    takes_images = images and has_processor and hasattr(whole, "vision_config")
+    if takes_images and task != "generate" and whole.model_type not in _TEXT_AND_IMAGE:
+        raise ConfigError(f"`{source}` cannot embed images exactly; set `images: false` on it")
+    placeholder = getattr(whole, "boi_token_index", None) or getattr(whole, "image_token_id", None)
+    sentence = {} if task == "generate" else _sentence_settings(folder, wrapper.model_max_length)
+    limit = _context_length(config, context_length)
     return ModelInfo(
         source=source,
         folder=folder,
-        context_length=_context_length(config, context_length),
+        context_length=context_length or min(limit, sentence.get("limit", limit)),
         vocab_size=config.vocab_size,
         tokenizer=tokenizer,
         special_tokens=wrapper.special_tokens_map,
         chat_templates=templates if isinstance(templates, dict) else {"default": templates},
         end_token_ids=frozenset(i for i in ends if i is not None and 0 <= i < config.vocab_size),
         sampling_defaults=defaults,
+        task=task,
+        takes_images=takes_images,
+        image_token_id=placeholder if takes_images else None,
+        text_prefix=sentence.get("prefix", ""),
+        lowercase=sentence.get("lowercase", False),
     )
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    with suppress(ImportError):  # Some classes want sentencepiece, though tokenizer.json would do.
+        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if hasattr(wrapper, "backend_tokenizer"):
+            return wrapper
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def _task(config: Any, folder: Path) -> Task:
+    architecture = (config.architectures or [""])[0]
+    if architecture.endswith("ForSequenceClassification"):
+        return "rerank"
+    has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and "LMHead" not in architecture
+    embeds = (
+        has_no_head or config.model_type in _TEXT_AND_IMAGE or (folder / "modules.json").is_file()
+    )
+    return "embed" if embeds else "generate"
+
+
+def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
+    own = _read_json(folder / "sentence_bert_config.json")
+    prompts = _read_json(folder / "config_sentence_transformers.json")
+    prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
+    if prefix and _read_json(folder / "1_Pooling/config.json").get("include_prompt") is False:
+        raise ConfigError("pooling that leaves out a default prompt is not supported")
+    limit = int(own.get("max_seq_length") or tokenizer_limit)
+    return {"limit": limit, "prefix": prefix, "lowercase": bool(own.get("do_lower_case"))}
 
 
 def _locate(source: str) -> Path:
@@ -76,7 +127,10 @@ def _read_template(file: Path) -> str:
         raise ConfigError(f"cannot read the chat template {file}: {error}") from None
 
 
-def _legacy_template(folder: Path) -> Any:
+def _processor_template(folder: Path) -> Any:
+    """A vision model's tokenizer may have another one, which knows no images."""
+    if (folder / "chat_template.jinja").is_file():
+        return None
     return _read_json(folder / "chat_template.json").get("chat_template")
 
 

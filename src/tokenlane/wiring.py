@@ -1,11 +1,14 @@
 """Builds the served models of a deployment. Nothing here loads weights."""
 
+from typing import get_args
+
 from tokenlane.apis.store.database import resolve_url
 from tokenlane.apis.store.store import Store
 from tokenlane.deployment import Chain, Deployment, ModelConfig, StoreConfig
 from tokenlane.model_files import load_model_info
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.chain import InputChain, OutputChain, StepSpec
+from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import ChainKind, Options
@@ -13,14 +16,18 @@ from tokenlane.pipeline.served import ServedModel
 from tokenlane.processors.constrain import Constrain
 from tokenlane.processors.describe_tools import ignores_tools
 
-_CHAT: Chain = ["normalize_text", "adapt_history", "describe_tools", "chat_template", "tokenize"]
-_COMPLETION: Chain = ["raw_prompt", "tokenize"]
+_RAW: Chain = ["raw_prompt", "tokenize"]
 _OUTPUT: Chain = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
 
 
 def build_models(deployment: Deployment) -> list[ServedModel]:
     return [
-        build_model(entry, load_model_info(entry.source, entry.chat_template, entry.context_length))
+        build_model(
+            entry,
+            load_model_info(
+                entry.source, entry.chat_template, entry.context_length, entry.task, entry.images
+            ),
+        )
         for entry in deployment.models
     ]
 
@@ -29,20 +36,23 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
     name = entry.name or entry.source
     with registry.blaming(f"model `{name}`"):
         # Before the chains, or a broken template would be blamed on the first step to use it.
-        chat_steps = [step for step in _CHAT if step != "describe_tools" or ignores_tools(info)]
+        defaults = _default_chains(info)
     with registry.blaming(f"model `{name}`, output"):
         output = OutputChain(_steps(entry.output, _OUTPUT), info)
     info = output.model
-    with registry.blaming(f"model `{name}`, input.chat"):
-        chat = InputChain("chat", _steps(entry.input.chat, chat_steps), info)
-    with registry.blaming(f"model `{name}`, input.completion"):
-        completion = InputChain("completion", _steps(entry.input.completion, _COMPLETION), info)
+    chains: dict[ChainKind, InputChain] = {}
+    for kind in get_args(ChainKind):
+        with registry.blaming(f"model `{name}`, input.{kind}"):
+            given = getattr(entry.input, kind)
+            if kind in defaults:
+                chains[kind] = InputChain(kind, _steps(given, defaults[kind]), info)
+            elif given is not None:
+                raise ConfigError(f"a model whose task is to {info.task} has no such chain")
     with registry.blaming(f"model `{name}`, executor"):
         options = dict(entry.executor)
-        kind = str(options.pop("kind", "local"))
-        executor_type = registry.find(registry.EXECUTORS, kind, Executor)
-        executor = registry.build(kind, executor_type, options, info)
-    chains: dict[ChainKind, InputChain] = {"chat": chat, "completion": completion}
+        executor_name = str(options.pop("kind", "local"))
+        executor_type = registry.find(registry.EXECUTORS, executor_name, Executor)
+        executor = registry.build(executor_name, executor_type, options, info)
     return ServedModel(
         name=name,
         info=info,
@@ -51,6 +61,15 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         constrain=Constrain(Options(), info),
         executor=executor,
     )
+
+
+def _default_chains(info: ModelInfo) -> dict[ChainKind, Chain]:
+    images: Chain = ["decode_images"] if info.takes_images else []
+    if info.task != "generate":
+        return {"embedding": images + _RAW}
+    tools = ["describe_tools"] if ignores_tools(info) else []
+    chat: Chain = [*images, "normalize_text", "adapt_history", *tools, "chat_template", "tokenize"]
+    return {"chat": chat, "completion": _RAW}
 
 
 def open_store(config: StoreConfig) -> Store:

@@ -9,8 +9,9 @@ import pytest
 from openai.types.responses import CompactedResponse, ResponseItemList
 
 from support.conversations import TIDE, assistant, system, user
+from support.models import SEEING_TEMPLATE, seeing, served
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
-from support.scripted import HANG
+from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, wait_for
 from tokenlane.apis.responses.custom_input import CustomInput
 from tokenlane.pipeline.errors import ServerError
@@ -258,11 +259,21 @@ def test_unknown_ids(scripted):
         assert (reply.status_code, reply.json()["error"]["code"]) == (404, "response_not_found")
 
 
-@pytest.mark.parametrize("file", RECORDED, ids=lambda file: file.stem)
-def test_bodies_recorded_from_real_clients(scripted, file):
+@pytest.fixture(scope="module")
+def seeing_server(smol):
+    info = seeing(smol, SEEING_TEMPLATE + "{# <think></think> #}")
+    with in_thread(served(info, name="m", executor=EXECUTOR)) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "file",
+    [file for file in RECORDED if "/v1/embeddings" not in file.read_text()],
+    ids=lambda file: file.stem,
+)
+def test_bodies_recorded_from_real_clients(seeing_server, file):
+    scripted = seeing_server
     recorded = json.loads(file.read_text())
-    if "embeddings" in recorded["path"] or "image_url" in file.read_text():
-        pytest.skip("images and embeddings are not served")
     scripted.executor.script = [THOUGHT + "Hello."]
     earlier = respond(scripted, input="Hi")
     body = recorded["body"] | {"model": "m"}

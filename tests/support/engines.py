@@ -23,17 +23,22 @@ TINY = {
 }
 
 
-def save_tiny(folder, model_type, dtype=torch.float32, base=TINY, **settings):
-    """Returns the fp32 reference. Its weights are large and uneven enough for a fault to show."""
+@torch.no_grad()
+def randomize(model):
+    """With weights large and uneven enough for a fault to show."""
     torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(0, 0.2)
+        elif "A_log" not in name:
+            parameter += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def save_tiny(folder, model_type, dtype=torch.float32, base=TINY, **settings):
+    """Returns the fp32 reference."""
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **base | settings))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(0, 0.2)
-            elif "A_log" not in name:
-                parameter += 0.3 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder)
+    randomize(model).to(dtype).save_pretrained(folder)
     return load_reference(folder)
 
 

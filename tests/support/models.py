@@ -26,6 +26,11 @@ THINKING_TEMPLATE = """\
 {% if add_generation_prompt %}<|im_start|>assistant
 {% if enable_thinking is false %}<think></think>{% elif opened %}<think>{% endif %}{% endif %}"""
 
+SEEING_TEMPLATE = """\
+{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}
+{%- for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}
+{%- endif %}{% endfor %}"""
+
 
 def variant(info, template=None, added=(), special=(), **facts):
     """The model with another template, or with more tokens."""
@@ -37,6 +42,13 @@ def variant(info, template=None, added=(), special=(), **facts):
     if template is not None:
         facts["chat_templates"] = template if isinstance(template, dict) else {"default": template}
     return replace(info, **facts)
+
+
+def seeing(info, template=SEEING_TEMPLATE):
+    """The model with an image placeholder. Only a scripted executor can run it."""
+    info = variant(info, template, special=["<image>", "<start_of_image>", "<|image_pad|>"])
+    placeholder = next(t for t in ("<start_of_image>", "<|image_pad|>", "<image>") if t in template)
+    return replace(info, takes_images=True, image_token_id=info.tokenizer.token_to_id(placeholder))
 
 
 def served(info, **entry):

@@ -28,7 +28,7 @@ class ScriptedExecutor(Executor):
 
     @property
     def capabilities(self):
-        return Capabilities(context_length=self.model.context_length, grammars=True)
+        return Capabilities(context_length=self.model.context_length, grammars=True, images=True)
 
     async def start(self):
         self.healthy = True

@@ -20,21 +20,24 @@ def run(options: Namespace) -> int:
 
 
 def _report(model: ServedModel) -> dict[str, Any]:
+    generates = model.info.task == "generate"
     return {
         "name": model.name,
         "source": model.info.source,
+        "task": model.info.task,
         "context_length": model.info.context_length,
         "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
-        "output": [name for name, _ in model.output.steps],
+        "output": [name for name, _ in model.output.steps if generates],
         "tool_format": model.info.tool_format,
         "reasoning_format": model.info.reasoning_format,
-        "notes": model.notes(),
+        "notes": model.notes() if generates else [],
     }
 
 
 def _as_text(report: dict[str, Any]) -> str:
     rows = [
         ("source", report["source"]),
+        ("task", report["task"]),
         ("context", f"{report['context_length']} tokens"),
         *((kind, " → ".join(steps)) for kind, steps in report["input"].items()),
         ("output", " → ".join(report["output"])),

@@ -27,7 +27,7 @@ def _render(models: Sequence[ServedModel], line: bytes) -> dict[str, Any]:
     try:
         body, request = read_chat(parse_fields(line))
         # Recorded bodies carry other servers' model names, so a lone model takes them all.
-        select_model(models, body.model if len(models) > 1 else None).prepare(request)
+        select_model(models, body.model if len(models) > 1 else None, "generate").prepare(request)
     except RequestError as error:
         return error_body(error)
     return {"prompt": str(request.prompt), "token_ids": request.token_ids}

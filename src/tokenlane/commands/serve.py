@@ -82,7 +82,11 @@ def _greeting(model: ServedModel, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     base = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
-    if model.info.chat_templates:
+    if model.info.task == "embed":
+        route, body = "embeddings", {"input": "Hello!"}
+    elif model.info.task == "rerank":
+        route, body = "rerank", {"query": "Tides?", "documents": ["The moon pulls.", "Cats purr."]}
+    elif model.info.chat_templates:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     data = shlex.quote(json.dumps({"model": model.name, **body}))
     return (

@@ -1,0 +1,77 @@
+"""POST /v1/embeddings"""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from litestar import post
+from litestar.datastructures import State
+from litestar.types import ASGIApp
+from msgspec import Meta, Struct
+
+from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
+from tokenlane.apis.content import read_image
+from tokenlane.apis.transport import respond_when_done
+from tokenlane.pipeline.request import Embedding, InputRequest
+from tokenlane.pipeline.served import select_model
+
+MAX_INPUTS = 2048
+
+Truncation = Annotated[int, Meta(ge=-1)]
+
+
+class _Body(Struct):
+    input: str | dict[str, Any] | Annotated[list[Any], Meta(min_length=1)]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
+
+
+class _Item(Struct, forbid_unknown_fields=True):
+    text: str | None = None
+    image: Any = None
+
+
+def usage_of(requests: list[InputRequest]) -> dict[str, int]:
+    count = sum(len(request.token_ids or ()) for request in requests)
+    return {"prompt_tokens": count, "total_tokens": count}
+
+
+@post("/v1/embeddings", status_code=200)
+async def create_embeddings(request: HttpRequest, state: State) -> ASGIApp:
+    body = convert(await read_fields(request), _Body)
+    model = select_model(state.models, body.model, "embed")
+    given = body.input
+    listed = isinstance(given, list) and not isinstance(given[0], int)
+    placed = [(x, f"input[{i}]") for i, x in enumerate(given)] if listed else [(given, "input")]
+    if len(placed) > MAX_INPUTS:
+        raise invalid("input", f"it has more than the limit of {MAX_INPUTS} items")
+    truncate = body.truncate_prompt_tokens
+    requests = [InputRequest(payload=_read(item, at, truncate)) for item, at in placed]
+
+    async def result() -> dict[str, Any]:
+        vectors = await model.encode(requests, body.dimensions)
+        data = [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": base64.b64encode(vector).decode()
+                if body.encoding_format == "base64"
+                else np.frombuffer(vector, np.float32).tolist(),
+            }
+            for index, vector in enumerate(vectors)
+        ]
+        return {"object": "list", "model": model.name, "data": data, "usage": usage_of(requests)}
+
+    return respond_when_done(result)
+
+
+def _read(given: Any, at: str, truncate: int | None) -> Embedding:
+    item = convert(given, str | list[int] | _Item, at)  # type: ignore[arg-type]
+    prompt, image = (item.text or "", item.image) if isinstance(item, _Item) else (item, None)
+    if not (prompt or image):
+        raise invalid(at, "it is empty")
+    return Embedding(
+        prompt=prompt, image=image and read_image(image, f"{at}.image"), truncate=truncate, param=at
+    )

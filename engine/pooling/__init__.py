@@ -1,0 +1,1 @@
+"""Models that give one vector or score for a whole input."""

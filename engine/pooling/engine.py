@@ -1,0 +1,96 @@
+"""The model loop for embedding and reranking: waiting inputs run in batches of like length."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import AutoConfig
+
+from tokenlane.engine.checkpoint import download_weights
+from tokenlane.engine.loader import choose_device
+from tokenlane.engine.messages import Abort, Encode, Load, Outputs, Ready
+from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
+
+logger = logging.getLogger(__name__)
+
+_BATCH_TOKENS = 4096
+_BATCH_ITEMS = 128
+_IMAGE_TOKENS = 256  # what an image counts as
+
+
+class PoolingEngine:
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self._waiting: dict[int, Encode] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def handle(self, message: object) -> None:
+        if isinstance(message, Encode):
+            self._waiting[message.id] = message
+        elif isinstance(message, Abort):
+            self._waiting.pop(message.id, None)
+
+    @torch.inference_mode()
+    def step(self) -> Outputs:
+        outputs = Outputs()
+        if self._waiting:
+            self._run([self._waiting.pop(item.id) for item in self._next_batch()], outputs)
+        return outputs
+
+    def _next_batch(self) -> list[Encode]:
+        """The oldest, so that none starves, and those nearest to it in length."""
+        oldest = _length(next(iter(self._waiting.values())))
+        batch: list[Encode] = []
+        longest = tokens = 0
+        for item in sorted(self._waiting.values(), key=lambda item: abs(_length(item) - oldest))[
+            :_BATCH_ITEMS
+        ]:
+            longest, tokens = max(longest, _length(item)), tokens + _length(item)
+            padded = longest * (len(batch) + 1)
+            if batch and (padded > _BATCH_TOKENS or padded > 1.15 * tokens + 64):
+                break
+            batch.append(item)
+        return batch
+
+    def _run(self, batch: list[Encode], outputs: Outputs) -> None:
+        try:
+            vectors = self._head(batch).cpu()
+        except Exception as error:
+            if len(batch) == 1:
+                logger.error("An input failed", exc_info=error)
+                outputs.failures.append((batch[0].id, f"the model raised {type(error).__name__}"))
+            for item in batch if len(batch) > 1 else ():
+                self._run([item], outputs)
+            return
+        for item, vector in zip(batch, vectors, strict=True):
+            if item.dimensions:
+                vector = vector[: item.dimensions]
+                vector = functional.normalize(vector, dim=0) if self._head.normalizes else vector
+            outputs.vectors.append((item.id, vector.numpy().tobytes()))
+
+
+def _length(item: Encode) -> int:
+    return len(item.token_ids) + _IMAGE_TOKENS * bool(item.image)
+
+
+@torch.inference_mode()
+def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
+    folder, device = Path(load.folder), choose_device(load.options)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    download_weights(load.source, folder)
+    kind: Callable[[Path, Any, torch.dtype, torch.device], Head] = SentenceHead
+    if load.task == "rerank":
+        kind = CrossEncoderHead
+    elif config.model_type in ("clip", "siglip"):
+        kind = TextAndImageHead
+    head = kind(folder, config, (device.type == "cuda" and config.dtype) or torch.float32, device)
+    width = head([Encode(0, [1, 1])]).shape[1]
+    return PoolingEngine(head), Ready(
+        load.context_length, [f"runs on transformers ({device})"], width
+    )

@@ -1,0 +1,1 @@
+"""Images for the local executor: prepared in the server, encoded in the worker."""

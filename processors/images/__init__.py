@@ -1,0 +1,1 @@
+"""Getting a picture from its URL."""

@@ -1,0 +1,60 @@
+"""From the bytes of a picture, as people really save them, to upright RGB."""
+
+import io
+from contextlib import suppress
+from hashlib import blake2b
+
+import numpy as np
+import PIL.Image
+from PIL import ImageOps
+
+from tokenlane.pipeline.image import Image
+
+# Pillow has other decoders, some of which run programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+class BadImage(Exception):
+    """The message completes "Invalid `part`: ..."."""
+
+
+def decode_image(data: bytes, max_pixels: int) -> Image:
+    too_large = BadImage(f"it has more than the limit of {max_pixels} pixels (`max_pixels`)")
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+            if opened.width * opened.height > max_pixels:  # Only the header has been read.
+                raise too_large
+            opened.load()
+            with suppress(Exception):  # A broken EXIF block does not spoil the picture.
+                ImageOps.exif_transpose(opened, in_place=True)
+            picture = _as_rgb(opened)
+    except BadImage:
+        raise
+    except PIL.Image.DecompressionBombError:
+        raise too_large from None
+    except PIL.UnidentifiedImageError:
+        raise BadImage(f"it is not an image in one of {', '.join(_FORMATS)}") from None
+    except Exception as error:
+        raise BadImage(f"the image is damaged ({error})") from None
+    rgb = picture.tobytes()
+    return Image(
+        *picture.size, rgb, blake2b(rgb, digest_size=20, salt=picture.width.to_bytes(8)).digest()
+    )
+
+
+def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip these to white, not scale them.
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        white = (
+            65535
+            if ";16" in picture.mode
+            else next((w for w in (1, 255) if values.max() <= w), 65535)
+        )
+        values = np.where(values == picture.info.get("transparency"), white, values)
+        picture = PIL.Image.fromarray(
+            (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+        )
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white_page = PIL.Image.new("RGBA", picture.size, "white")
+    return PIL.Image.alpha_composite(white_page, picture.convert("RGBA")).convert("RGB")
