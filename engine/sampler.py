@@ -91,7 +91,9 @@ def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:
     """Each row uses one number from its own generator, so a seed holds in any batch."""
     requests = [sequence.request for sequence in sequences]
     # Relative to the best token, whose logit is 0 and whose weight is therefore 1.
-    weights = logits.div_(logits.new_tensor([[r.temperature] for r in requests])).exp_()
+    logits.div_(logits.new_tensor([[r.temperature] for r in requests]))
+    # `exp` takes a slow path on what a grammar has barred, so those are zeroed after it instead.
+    weights = torch.threshold_(logits.clamp_(min=-80).exp_(), 1e-34, 0)
     if filtered := [i for i, r in enumerate(requests) if r.top_k or r.top_p < 1 or r.min_p]:
         floors = weights.new_zeros(len(requests), 1)
         candidates = max(_CANDIDATES, *(requests[row].top_k for row in filtered))

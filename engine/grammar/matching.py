@@ -63,8 +63,9 @@ class Matcher:
         if self._slow_masks >= _MOST_SLOW_MASKS:
             self.fault = "its grammar is too ambiguous to follow at speed"
             self._words[:] = 0
-        bitmask = self._bitmask.to(logits.device)
-        xgrammar.apply_token_bitmask_inplace(logits[None], bitmask, vocab_size=self._size)
+        # Several times faster on the CPU than xgrammar's own kernel.
+        barred = np.unpackbits(~self._words.view(np.uint8), count=self._size, bitorder="little")
+        logits.masked_fill_(torch.from_numpy(barred.view(np.bool_)).to(logits.device), -torch.inf)
         if self._control_ids and self._allows(self._size) and not self._allows(self._size + 1):
             logits[self._control_ids] = -torch.inf
 
