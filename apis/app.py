@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from litestar import Litestar
@@ -13,6 +14,7 @@ from tokenlane.apis.chat.route import create_chat_completion
 from tokenlane.apis.completions.route import create_completion
 from tokenlane.apis.embeddings import create_embeddings
 from tokenlane.apis.errors import error_response
+from tokenlane.apis.inspect.routes import inspect_router
 from tokenlane.apis.models import health, list_models, retrieve_model
 from tokenlane.apis.responses.background import Background
 from tokenlane.apis.responses.routes import responses_router
@@ -22,6 +24,8 @@ from tokenlane.apis.settings import ApiSettings
 from tokenlane.apis.store.store import Store
 from tokenlane.apis.tokens import detokenize, tokenize
 from tokenlane.pipeline.served import ServedModel
+
+_THREADS = 256
 
 
 def create_app(
@@ -35,6 +39,8 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: Litestar) -> AsyncIterator[None]:
+        # Processors may block, and a few slow ones must not use up the threads.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         sweeping = asyncio.create_task(store.keep_bounded())
         try:
             yield
@@ -58,6 +64,7 @@ def create_app(
             create_embeddings,
             score,
             rerank,
+            inspect_router(),
             list_models,
             retrieve_model,
             health,

@@ -61,6 +61,10 @@ def convert(value: Any, wire_type: type[T], at: str = "", *, strict: bool = True
         raise invalid(param, cause[:200]) from None
 
 
+def extra_fields(fields: Mapping[str, Any], body: msgspec.Struct) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in body.__struct_fields__}
+
+
 def invalid(param: str, cause: str) -> RequestError:
     return RequestError(f"Invalid `{param}`: {cause}.", param=param)
 

@@ -9,7 +9,7 @@ from litestar.datastructures import State
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
-from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
+from tokenlane.apis.body import HttpRequest, convert, extra_fields, invalid, read_fields
 from tokenlane.apis.content import read_image
 from tokenlane.apis.transport import respond_when_done
 from tokenlane.pipeline.request import Embedding, InputRequest
@@ -40,7 +40,7 @@ def usage_of(requests: list[InputRequest]) -> dict[str, int]:
 
 @post("/v1/embeddings", status_code=200)
 async def create_embeddings(request: HttpRequest, state: State) -> ASGIApp:
-    body = convert(await read_fields(request), _Body)
+    body = convert(fields := await read_fields(request), _Body)
     model = select_model(state.models, body.model, "embed")
     given = body.input
     listed = isinstance(given, list) and not isinstance(given[0], int)
@@ -48,7 +48,10 @@ async def create_embeddings(request: HttpRequest, state: State) -> ASGIApp:
     if len(placed) > MAX_INPUTS:
         raise invalid("input", f"it has more than the limit of {MAX_INPUTS} items")
     truncate = body.truncate_prompt_tokens
-    requests = [InputRequest(payload=_read(item, at, truncate)) for item, at in placed]
+    requests = [
+        InputRequest(payload=_read(item, at, truncate), extra=extra_fields(fields, body))
+        for item, at in placed
+    ]
 
     async def result() -> dict[str, Any]:
         vectors = await model.encode(requests, body.dimensions)

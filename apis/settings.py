@@ -1,4 +1,4 @@
-"""The operator's choices where clients disagree."""
+"""The operator's choices about the APIs."""
 
 from typing import Literal
 
@@ -11,3 +11,4 @@ ReasoningEvents = Literal["openai", "open_responses"]
 class ApiSettings(Options, frozen=True, kw_only=True):
     reasoning_field: ReasoningField = "both"
     reasoning_events: ReasoningEvents = "openai"
+    inspect: bool | Literal["auto"] = "auto"  # auto: for requests to a loopback address

@@ -52,8 +52,12 @@ def sse(data: Any) -> bytes:
 
 def respond(start: Start, encoder: Callable[[Reply], Encoder], *, stream: bool) -> ASGIApp:
     if stream:
-        return _with_reply(start, lambda reply, send: _send_stream(encoder(reply), send))
+        return respond_with_events(start, encoder)
     return respond_with_result(start, lambda reply: encoder(reply).whole())
+
+
+def respond_with_events(start: Start, source: Callable[[Reply], Streaming]) -> ASGIApp:
+    return _with_reply(start, lambda reply, send: _send_stream(source(reply), send))
 
 
 def respond_with_result(start: Start, result: Callable[[Reply], Awaitable[Any]]) -> ASGIApp:

@@ -1,8 +1,11 @@
 """Chains of processors: checked when built, then run for each request."""
 
+import inspect
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.events import Event, Finished
 from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.plugin_loop import wait_for
 from tokenlane.pipeline.processor import (
     ChainKind,
     InputProcessor,
@@ -24,32 +28,41 @@ logger = logging.getLogger(__name__)
 
 
 class StepSpec(NamedTuple):
-    name: str
+    step: str | type
     options: Mapping[str, Any]
 
 
 class InputChain:
     def __init__(self, kind: ChainKind, specs: Sequence[StepSpec], model: ModelInfo) -> None:
         self.steps: list[tuple[str, InputProcessor]] = []
-        for name, options in specs:
-            processor = registry.find(registry.PROCESSORS, name, InputProcessor)
+        for step, options in specs:
+            name, processor = (
+                registry.name_of(step),
+                registry.find(registry.PROCESSORS, step, InputProcessor),
+            )
             if kind not in processor.chains:
                 raise ConfigError(f"`{name}` cannot be used in a {kind} chain")
             self.steps.append((name, registry.build(name, processor, options, model)))
+            self.steps[-1][1].count_tokens = partial(self._count_tokens, len(self.steps))
         renderer = "chat_template" if kind == "chat" else "raw_prompt"
         _check_stages(
             [(name, processor.stage) for name, processor in self.steps],
             required={InputStage.RENDER: renderer, InputStage.TOKENIZE: "tokenize"},
         )
 
-    def run(self, request: InputRequest) -> None:
-        for name, processor in self.steps:
+    def run(self, request: InputRequest, start: int = 0) -> None:
+        for name, processor in self.steps[start:]:
             run_processor(name, processor, request)
+
+    def _count_tokens(self, start: int, request: InputRequest) -> int:
+        self.run(trial := deepcopy(request), start)
+        return len(trial.token_ids or ())
 
 
 def run_processor(name: str, processor: InputProcessor, request: InputRequest) -> None:
     try:
-        processor.process(request)
+        if inspect.isawaitable(pending := processor.process(request)):
+            wait_for(pending)
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
     except Exception as error:
@@ -58,19 +71,27 @@ def run_processor(name: str, processor: InputProcessor, request: InputRequest) -
 
 class OutputChain:
     def __init__(self, specs: Sequence[StepSpec], model: ModelInfo) -> None:
-        types = [registry.find(registry.PROCESSORS, name, OutputProcessor) for name, _ in specs]
-        for (name, options), processor in zip(specs, types, strict=True):
+        found = [
+            (
+                registry.name_of(step),
+                registry.find(registry.PROCESSORS, step, OutputProcessor),
+                options,
+            )
+            for step, options in specs
+        ]
+        for name, processor, options in found:
             with registry.blaming(f"`{name}`"):
                 model = processor.refine(registry.read_options(processor, options), model)
         self.model = model  # The input chains are built on this, to agree about the formats.
         self.steps: list[tuple[str, OutputProcessor]] = [
             (name, registry.build(name, processor, options, model))
-            for (name, options), processor in zip(specs, types, strict=True)
+            for name, processor, options in found
         ]
         _check_stages(
             [(name, processor.stage) for name, processor in self.steps],
             required={OutputStage.DETOKENIZE: "detokenize"},
         )
+        self.inline = all(processor.inline for _, processor in self.steps)
         self._honoured = {field for _, processor in self.steps for field in processor.honours}
 
     def open(self, request: InputRequest) -> "OpenChain":
@@ -89,13 +110,14 @@ class OutputChain:
                     streams.append((name, stream))
             except Exception as error:
                 raise _blame(name, error) from error
-        return OpenChain(streams)
+        return OpenChain(streams, inline=self.inline)
 
 
 class OpenChain:
     """An output chain at work on one reply."""
 
-    def __init__(self, streams: Sequence[tuple[str, OutputStream]]) -> None:
+    def __init__(self, streams: Sequence[tuple[str, OutputStream]], *, inline: bool = True) -> None:
+        self.inline = inline
         self._streams = streams
 
     def feed(self, event: Event) -> list[Event]:
@@ -117,6 +139,8 @@ def _pass_through(stream: OutputStream, events: Iterable[Event]) -> list[Event]:
         else:
             produced = stream.feed(event)
         for result in produced:
+            if not isinstance(result, Event):
+                raise TypeError(f"{type(result).__name__} is no event")
             results.append(result)
             if isinstance(result, Finished):
                 return results

@@ -74,11 +74,9 @@ class StepStream(Protocol):
 class Executor(Component, ABC):
     """Building one loads nothing; `start` does."""
 
-    @abstractmethod
     async def start(self) -> None:
         """Return once requests can be served, or raise `ConfigError`."""
 
-    @abstractmethod
     async def stop(self) -> None:
         """Release everything, even if `start` failed or was cancelled."""
 
@@ -87,8 +85,8 @@ class Executor(Component, ABC):
     def capabilities(self) -> Capabilities: ...
 
     @property
-    @abstractmethod
-    def healthy(self) -> bool: ...
+    def healthy(self) -> bool:
+        return True
 
     @abstractmethod
     async def submit(self, request: GenerationRequest) -> StepStream:

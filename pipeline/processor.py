@@ -1,7 +1,7 @@
 """The two kinds of processor. Built-in ones and plugins derive from the same classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from enum import IntEnum
 from typing import Any, ClassVar, Literal
 
@@ -24,7 +24,7 @@ class Component:
     options_type: ClassVar[type[Struct]] = Options
 
     def __init__(self, options: Any, model: ModelInfo) -> None:
-        self.model = model
+        self.options, self.model = options, model
 
     def notes(self) -> list[str]:
         """What it found out about the model, for `tokenlane check`."""
@@ -42,12 +42,15 @@ class InputStage(IntEnum):
 class InputProcessor(Component, ABC):
     """Called from several threads at once, so it holds no per-request state."""
 
-    stage: ClassVar[InputStage]
+    stage: ClassVar[InputStage] = InputStage.MESSAGES
     chains: ClassVar[tuple[ChainKind, ...]] = ("chat", "completion", "embedding")
 
+    # Its chain sets this. It runs the later steps on a copy of a request, and counts the tokens.
+    count_tokens: Callable[[InputRequest], int]
+
     @abstractmethod
-    def process(self, request: InputRequest) -> None:
-        """Change the request in place, or refuse it with `RequestError`."""
+    def process(self, request: InputRequest) -> Awaitable[None] | None:
+        """Change the request in place, or refuse it with `RequestError`. It may be `async`."""
 
 
 class OutputStage(IntEnum):
@@ -74,6 +77,8 @@ class OutputProcessor(Component, ABC):
     stage: ClassVar[OutputStage] = OutputStage.TEXT
     # Request fields that work only through this processor. Without it they are refused.
     honours: ClassVar[tuple[str, ...]] = ()
+    # True if it never blocks and takes microseconds. Otherwise its chain runs in a thread.
+    inline: ClassVar[bool] = False
 
     @classmethod
     def refine(cls, options: Any, model: ModelInfo) -> ModelInfo:

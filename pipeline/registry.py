@@ -46,16 +46,25 @@ def load(group: str, name: str) -> object:
         raise ConfigError(f"`{name}` cannot be imported: {error}") from error
 
 
-def find(group: str, name: str, base: type[T]) -> type[T]:
-    found = load(group, name)
+def name_of(step: str | type) -> str:
+    return step if isinstance(step, str) else step.__name__
+
+
+def find(group: str, step: str | type, base: type[T]) -> type[T]:
+    found, name = load(group, step) if isinstance(step, str) else step, name_of(step)
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise ConfigError(f"`{name}` is not an {base.__name__}")
+        raise ConfigError(f"`{name}` is no {base.__name__}")
     return found
 
 
 def build(name: str, component: type[C], options: Mapping[str, Any], model: ModelInfo) -> C:
     with blaming(f"`{name}`"):
-        return component(read_options(component, options), model)
+        try:
+            return component(read_options(component, options), model)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"it failed to start: {error!r}") from error
 
 
 def read_options(component: type[Component], options: Mapping[str, Any]) -> Any:
@@ -64,7 +73,7 @@ def read_options(component: type[Component], options: Mapping[str, Any]) -> Any:
         if key not in known:
             raise ConfigError(f"there is no option `{key}`{suggest(str(key), known)}")
     try:
-        return msgspec.convert(options, component.options_type)
+        return msgspec.convert(options, component.options_type, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(str(error)) from None
 

@@ -11,6 +11,7 @@ from tokenlane.pipeline.events import (
     Finished,
     PromptLogprobs,
     Reasoning,
+    Token,
     ToolCallStart,
     Usage,
 )
@@ -27,6 +28,7 @@ class Choice:
         self._prompt_tokens = prompt_tokens
         self.request = request
         self.finished = False
+        self.last_tokens: tuple[Token, ...] = ()
         self._chain = chain
         self._steps = steps
         self._cached_tokens = 0
@@ -46,7 +48,13 @@ class Choice:
         )
 
     async def next(self) -> list[Event]:
-        events = self._process(await self._steps.next())
+        step = await self._steps.next()
+        self.last_tokens = step.tokens
+        events = (
+            self._process(step)
+            if self._chain.inline
+            else await asyncio.to_thread(self._process, step)
+        )
         for event in events:
             if isinstance(event, Reasoning):
                 self._reasoning_tokens += len(event.tokens)

@@ -1,8 +1,11 @@
 """A request as the input chain sees it, whichever API it came through."""
 
+import json
+from collections.abc import Callable
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct, field
 
 from tokenlane.pipeline.constraint import Check, Constraint
@@ -10,6 +13,7 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.image import Image, ImagePart
 from tokenlane.pipeline.prompt import MarkedText, Span
 
+T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 # Whether the prompt has opened the model's reasoning, has closed it, or leaves it to the model.
 ReasoningState = Literal["open", "closed", "optional"]
@@ -102,6 +106,7 @@ class Sampling(Struct, kw_only=True):
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     max_tokens: int | None = None  # None: the rest of the context
+    token_ceiling: int | None = None  # with no `max_tokens`: this, if the context has room for it
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: list[int] = []
@@ -146,6 +151,8 @@ class InputRequest(Struct, kw_only=True):
     payload: Chat | Completion | Embedding
     sampling: Sampling = field(default_factory=Sampling)
     output: OutputOptions = field(default_factory=OutputOptions)
+    extra: dict[str, Any] = {}  # the body's fields that the API does not know
+    state: dict[str, Any] = {}  # from input processors to output processors; it must pickle
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
     type_ids: list[int] = []  # which text of a pair each token is from
@@ -168,6 +175,27 @@ class InputRequest(Struct, kw_only=True):
             return self.payload.param
         return "messages" if isinstance(self.payload, Chat) else "prompt"
 
+    def options(self, name: str, kind: type[T]) -> T | None:
+        """An extra field of the body, checked against a type. None if it is absent."""
+        try:
+            return msgspec.convert(self.extra[name], kind) if name in self.extra else None
+        except msgspec.ValidationError as error:
+            raise RequestError(f"Invalid `{name}`: {error}.", param=name) from None
+
+    def rewrite_text(self, change: Callable[[str], str]) -> None:
+        """Changes the client's text: the prompt, or messages' content, reasoning and arguments."""
+        payload = self.payload
+        if not isinstance(payload, Chat):
+            for name in ("prompt", "suffix", "pair"):
+                if isinstance(text := getattr(payload, name, None), str):
+                    setattr(payload, name, change(text))
+            return
+        for message in payload.messages:
+            message.content = _rewritten(message.content, change)
+            message.reasoning = _rewritten(message.reasoning, change)
+            for call in message.tool_calls or ():
+                call.arguments = _rewritten_arguments(call.arguments, change)
+
     def image_parts(self) -> list[ImagePart]:
         if isinstance(self.payload, Chat):
             return [part for message in self.payload.messages for part in message.image_parts()]
@@ -183,3 +211,30 @@ class InputRequest(Struct, kw_only=True):
                     f"This model cannot take `{part.param}`: {lack}.", param=part.param
                 )
         return [part.image for part in parts if part.image]
+
+
+def _rewritten(value: Any, change: Callable[[str], str]) -> Any:
+    match value:
+        case str():
+            return change(value)
+        case TextPart():
+            return TextPart(change(value.text))
+        case MarkedText():
+            return MarkedText(
+                tuple(x if x.trusted or x.image else Span(change(x.text)) for x in value.spans)
+            )
+        case list():
+            return [_rewritten(item, change) for item in value]
+        case dict():
+            return {key: _rewritten(item, change) for key, item in value.items()}
+    return value
+
+
+def _rewritten_arguments(arguments: Any, change: Callable[[str], str]) -> Any:
+    """The strings inside JSON text are changed, so that its escapes and quotes stay sound."""
+    try:
+        value = msgspec.json.decode(arguments)
+    except (msgspec.DecodeError, TypeError):
+        return _rewritten(arguments, change)
+    changed = _rewritten(value, change)
+    return arguments if changed == value else json.dumps(changed, ensure_ascii=False)

@@ -102,7 +102,8 @@ def _fit_to_context(request: InputRequest, prompt_tokens: int, context_length: i
     wanted = request.sampling.max_tokens
     total = prompt_tokens + _given(wanted, 1)
     if total <= context_length:
-        return _given(wanted, context_length - prompt_tokens)
+        room = context_length - prompt_tokens
+        return _given(wanted, min(room, request.sampling.token_ceiling or room))
     need = (
         f"the prompt has {prompt_tokens} tokens, which leaves no room for a reply"
         if wanted is None

@@ -1,8 +1,9 @@
 """A model under its served name: its chains and its executor, put together."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ class ServedModel:
     output: OutputChain
     constrain: InputProcessor
     executor: Executor
+    workers: Callable[[str, InputRequest], None] | None = None  # run input chains in its place
 
     def notes(self) -> list[str]:
         """What the processors found out about the model, for the operator."""
@@ -36,7 +38,13 @@ class ServedModel:
 
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
-        self.input[_CHAINS[type(request.payload)]].run(request)
+        if self.workers:
+            self.workers(self.name, request)
+        else:
+            self.chain_for(request).run(request)
+
+    def chain_for(self, request: InputRequest) -> InputChain:
+        return self.input[_CHAINS[type(request.payload)]]
 
     def count_tokens(self, request: InputRequest) -> int:
         """Prepares it, and counts its images' tokens too."""
@@ -61,7 +69,8 @@ class ServedModel:
         try:
             for request, (generation, prompt_tokens) in zip(requests, resolved, strict=True):
                 for index in range(n):
-                    chain = self.output.open(request)
+                    opening = partial(self.output.open, request)
+                    chain = opening() if self.output.inline else await asyncio.to_thread(opening)
                     steps = await self.executor.submit(_for_choice(generation, index))
                     reply.choices.append(Choice(request, prompt_tokens, chain, steps))
         except BaseException:

@@ -1,5 +1,6 @@
 """The bytes behind token ids."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -44,6 +45,11 @@ class Vocabulary:
         if data.startswith(b" ") and not self.decode([token_id]).startswith(" "):
             return data[1:]
         return data
+
+    def pieces(self, token_ids: Iterable[int]) -> list[str]:
+        """Each token's text. A character that spans tokens goes to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(self.token_bytes(token_id)) for token_id in token_ids]
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens)[0]

@@ -14,6 +14,7 @@ class Detokenize(OutputProcessor):
     """Decodes tokens as they come. A character that spans tokens arrives whole."""
 
     stage = OutputStage.DETOKENIZE
+    inline = True
 
     def __init__(self, options: Options, model: ModelInfo) -> None:
         super().__init__(options, model)

@@ -19,6 +19,7 @@ class ParseTools(OutputProcessor):
     """Streams each call's name and arguments. Text that is no call stays text."""
 
     stage = OutputStage.TOOLS
+    inline = True
     honours = ("tools",)
     options_type = FormatOptions
 

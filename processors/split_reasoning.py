@@ -21,6 +21,7 @@ class SplitReasoning(OutputProcessor):
     """Turns the text between the reasoning markers into `Reasoning` events."""
 
     stage = OutputStage.REASONING
+    inline = True
     options_type = FormatOptions
 
     @classmethod

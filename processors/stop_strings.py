@@ -12,6 +12,7 @@ class StopStrings(OutputProcessor):
     """Ends the reply at the stop string that is completed first. No part of it is sent."""
 
     honours = ("stop",)
+    inline = True
 
     def open(self, request: InputRequest) -> OutputStream | None:
         return _Matching(request) if request.output.stop else None
@@ -42,7 +43,7 @@ class _Matching(OutputStream):
         if not protected and (match := self._first_match(text)):
             end, start = match
             return (*self._cut(len(text) - (end if self._keep else start)), Finished("stop"))
-        self._tail = max((_open_end(text, stop) for stop in self._stops), key=len)
+        self._tail = max((open_end(text, stop) for stop in self._stops), key=len)
         return tuple(self._release(keeping=len(self._tail)))
 
     def flush(self, reason: FinishReason) -> Iterable[Event]:
@@ -66,7 +67,8 @@ class _Matching(OutputStream):
             yield Text(self._held[0].text[:length], self._held[0].tokens)
 
 
-def _open_end(text: str, stop: str) -> str:
+def open_end(text: str, stop: str) -> str:
+    """The longest end of `text` that is a proper beginning of `stop`."""
     start = max(len(text) - len(stop) + 1, 0)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):

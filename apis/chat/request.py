@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from tokenlane.apis.body import convert, invalid, refuse_unsupported, unsupported
+from tokenlane.apis.body import convert, extra_fields, invalid, refuse_unsupported, unsupported
 from tokenlane.apis.chat.messages import WireMessage
 from tokenlane.apis.chat.tools import apply_tool_choice, read_tools
 from tokenlane.apis.generation import UNSUPPORTED, Alternatives, Effort, GenerationBody
@@ -62,4 +62,6 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
     apply_tool_choice(body.tool_choice, tools, output)
     output.separate_reasoning = body.separate_reasoning
     sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
-    return body, InputRequest(payload=chat, sampling=sampling, output=output)
+    return body, InputRequest(
+        payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)
+    )

@@ -1,6 +1,5 @@
 """Events as a text completion, or as its chunks."""
 
-import codecs
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -54,9 +53,7 @@ class CompletionEncoder(ChoicesEncoder):
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """The prompt, and where each of its tokens starts in it."""
         request = self.reply.choices[index].request
-        ids, vocabulary = request.token_ids or [], self.vocabulary
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        pieces = [decoder.decode(vocabulary.token_bytes(token_id)) for token_id in ids]
+        pieces = self.vocabulary.pieces(request.token_ids or ())
         decoded = "".join(pieces)
         text = decoded if request.prompt is None else str(request.prompt)
         # The tokenizer may have put a BOS or a space before the text.

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from tokenlane.apis.body import convert, invalid, refuse_unsupported
+from tokenlane.apis.body import convert, extra_fields, invalid, refuse_unsupported
 from tokenlane.apis.generation import UNSUPPORTED, Alternatives, GenerationBody
 from tokenlane.pipeline.request import Completion, InputRequest
 
@@ -45,7 +45,14 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
             suffix=None if body.echo else body.suffix,
             add_special_tokens=body.add_special_tokens,
         )
-        requests.append(InputRequest(payload=completion, sampling=sampling, output=copy(output)))
+        requests.append(
+            InputRequest(
+                payload=completion,
+                sampling=sampling,
+                output=copy(output),
+                extra=extra_fields(fields, body),
+            )
+        )
     return body, requests
 
 

@@ -3,12 +3,10 @@
 import asyncio
 import secrets
 import time
-from bisect import bisect_left
-from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from tokenlane.apis.body import invalid
+from tokenlane.apis.body import extra_fields, invalid
 from tokenlane.apis.responses import items
 from tokenlane.apis.responses.request import ResponseBody
 from tokenlane.apis.responses.sealing import Sealer
@@ -20,10 +18,9 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Chat, InputRequest, Message
 from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.truncation import drop_oldest_turns
 
 Json = dict[str, Any]
-
-_REPLY_ROOM = 1024  # the most that truncation leaves free when there is no `max_output_tokens`
 
 
 async def load_inputs(body: ResponseBody, store: Store) -> list[Link]:
@@ -81,7 +78,9 @@ class Turn:
         output = body.output(fields, ("text.format", body.text.format or {}))
         output.parallel_tool_calls = body.parallel_tool_calls
         self.tools.choose(body.tool_choice, functions, output)
-        self.request = InputRequest(payload=chat, sampling=sampling, output=output)
+        self.request = InputRequest(
+            payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)
+        )
 
     async def start(self) -> Reply:
         try:
@@ -93,33 +92,13 @@ class Turn:
                 error.param = "input"
             raise
 
-    def count_tokens(self, messages: Sequence[Message] | None = None) -> int:
-        trial = deepcopy(self.request)
-        trial.chat.messages = deepcopy(list(messages)) if messages else trial.chat.messages
-        return self.model.count_tokens(trial)
+    def count_tokens(self, request: InputRequest | None = None) -> int:
+        return self.model.count_tokens(deepcopy(request or self.request))
 
     def truncate(self) -> None:
-        """Drops the oldest turns. Instructions, the last user message and whole exchanges stay."""
-        messages, wanted = self.request.chat.messages, self.request.sampling.max_tokens
-        context = self.model.executor.capabilities.context_length
-        if self.count_tokens() + (wanted or 1) <= context:
-            return
-        asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
-        cuts = [
-            i for i, m in enumerate(messages) if m.role == ("user" if i <= asked else "assistant")
-        ]
-
-        def kept(cut: int) -> list[Message]:
-            return [
-                m
-                for i, m in enumerate(messages)
-                if i >= cut or i == asked or m.role in ("system", "developer")
-            ]
-
-        room = context - (wanted or min(_REPLY_ROOM, context // 4))
-        fitting = bisect_left(cuts, True, key=lambda cut: self.count_tokens(kept(cut)) <= room)
-        if cuts:
-            self.request.chat.messages = kept(cuts[min(fitting, len(cuts) - 1)])
+        drop_oldest_turns(
+            self.request, self.model.executor.capabilities.context_length, self.count_tokens
+        )
 
     def blank_response(self) -> Json:
         """With every field that the OpenAI SDK or the Open Responses specification requires."""

@@ -52,7 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, help="default: 8000; 0 takes any free one")
     check = add("check", "Validate a deployment and print its chains. Loads no weights.")
     check.add_argument("--json", action="store_true", help="print JSON")
-    add("render", "Read a Chat Completions body a line, and write its prompt and token ids.")
+    check.add_argument("--schema", action="store_true", help="print the file's JSON Schema")
+    render = add(
+        "render", "Read a Chat Completions body a line, and write its prompt and token ids."
+    )
+    render.add_argument("--explain", action="store_true", help="also what each processor changed")
+    commands.add_parser("processors", help="List the installed processors and their options.")
     summary = "Read raw model output a line, and write its reasoning, content and tool calls."
     commands.add_parser("parse", help=summary, description=summary)
     return parser

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
-import yaml
 from msgspec import Meta, field
 from msgspec.structs import replace
 
@@ -13,7 +11,9 @@ from tokenlane.apis.store.database import resolve_url
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
+from tokenlane.pipeline.registry import blaming
 from tokenlane.pipeline.sizes import parse_size
+from tokenlane.yaml_file import read_yaml
 
 Name = Annotated[str, Meta(min_length=1)]
 # A step is a name, or a mapping from one name to its options.
@@ -53,9 +53,14 @@ class ModelConfig(Options, frozen=True):
     output: Chain | None = None
 
 
+class PreprocessConfig(Options, frozen=True):
+    workers: Annotated[int, Meta(ge=0, le=256)] = 0  # 0: threads
+
+
 class Deployment(Options, frozen=True):
     server: ServerConfig = field(default_factory=ServerConfig)
     store: StoreConfig = field(default_factory=StoreConfig)
+    preprocess: PreprocessConfig = field(default_factory=PreprocessConfig)
     models: list[ModelConfig] = []
 
 
@@ -76,18 +81,14 @@ def load_deployment(file: Path | None, model: str | None, chat_template: Path | 
 
 
 def _read(file: Path) -> Deployment:
-    try:
-        deployment = msgspec.convert(yaml.safe_load(file.read_bytes()) or {}, Deployment)
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    except (yaml.YAMLError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{file}: {error}") from None
+    deployment = read_yaml(file, Deployment)
     models = [_anchor(entry, file.parent) for entry in deployment.models]
     names = [entry.name for entry in models]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f"{file}: two models are called `{repeated}`; give each its own `name`")
-    deployment.store.max_bytes()  # A fault must show in `check` too.
-    url = resolve_url(deployment.store.url, file.parent).render_as_string(hide_password=False)
+    with blaming(str(file)):
+        deployment.store.max_bytes()  # A fault must show in `check` too.
+        url = resolve_url(deployment.store.url, file.parent).render_as_string(hide_password=False)
     return replace(deployment, models=models, store=replace(deployment.store, url=url))
 
 

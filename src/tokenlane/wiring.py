@@ -1,5 +1,9 @@
 """Builds the served models of a deployment. Nothing here loads weights."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import get_args
 
 from tokenlane.apis.store.database import resolve_url
@@ -20,16 +24,34 @@ _RAW: Chain = ["raw_prompt", "tokenize"]
 _OUTPUT: Chain = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
 
 
-def build_models(deployment: Deployment) -> list[ServedModel]:
-    return [
-        build_model(
-            entry,
-            load_model_info(
-                entry.source, entry.chat_template, entry.context_length, entry.task, entry.images
-            ),
+def build_models(deployment: Deployment, file: Path | None = None) -> list[ServedModel]:
+    """Entries that differ only in their names, templates and chains share one executor."""
+    read = cache(load_model_info)
+    with registry.blaming(str(file)) if file else nullcontext():
+        models = [
+            build_model(x, read(x.source, x.chat_template, x.context_length, x.task, x.images))
+            for x in deployment.models
+        ]
+    keys = [
+        (
+            model.info.folder.resolve(),
+            type(model.executor),
+            model.executor.options,
+            model.info.task,
+            model.info.takes_images,
+            model.info.context_length,
         )
-        for entry in deployment.models
+        for model in models
     ]
+    for index, key in enumerate(keys):
+        group = [place for place, other in enumerate(keys) if other == key]
+        if group[0] == index and len(group) > 1:
+            infos, executor = [models[place].info for place in group], models[index].executor
+            markers = frozenset[str]().union(*(info.markers for info in infos))
+            shared = type(executor)(executor.options, replace(infos[0], markers=markers))
+            for place in group:
+                models[place] = replace(models[place], executor=shared)
+    return models
 
 
 def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
@@ -81,5 +103,5 @@ def _steps(chain: Chain | None, default: Chain) -> list[StepSpec]:
     return [
         StepSpec(name, options or {})
         for step in (default if chain is None else chain)
-        for name, options in ({step: None} if isinstance(step, str) else step).items()
+        for name, options in (step if isinstance(step, dict) else {step: None}).items()
     ]

@@ -91,14 +91,14 @@ def test_parse_and_help_do_not_import_torch():
         ("input: {chat: [chat_templat, tokenize]}", "did you mean `chat_template`"),
         ("input: {chat: ['no.such:Thing']}", "cannot be imported"),
         ("input: {completion: [{raw_prompt: {fim: a}}, tokenize]}", "no option `fim`"),
-        ("output: [tokenize]", "is not an OutputProcessor"),
+        ("output: [tokenize]", "is no OutputProcessor"),
         ("output: [stop_strings, detokenize]", "`detokenize` must come before"),
         ("output: [detokenize, {parse_tools: {format: think}}]", "not a tool format"),
         ("executor: {device: tpu}", "`device` must be"),
         ("executor: {kv_cache_memory: lots}", "such as `2GiB`"),
         ("context_length: 99999", "the model's own is 8192"),
         ("chat_template: missing.jinja", "missing.jinja"),
-        ("nme: a", "unknown field `nme`"),
+        ("nme: a", "line 3, `models[0].nme`: there is no such key (did you mean `name`?)"),
         ("name: [", "line 3"),
     ],
 )
@@ -132,7 +132,9 @@ def test_a_taken_port_is_reported_first(capsys):
 
 
 def test_two_models_one_dies_and_no_process_lingers(tiny, tmp_path):
-    (tmp_path / "d.yaml").write_text("models: [{source: tiny, name: a}, {source: tiny, name: b}]")
+    (tmp_path / "d.yaml").write_text(
+        "models: [{source: tiny, name: a}, {source: tiny, name: b, context_length: 99}]"
+    )
     with launched(tmp_path, "-c", "d.yaml") as server:
         first, second = sorted(
             psutil.Process(server.process.pid).children(), key=lambda p: p.create_time()

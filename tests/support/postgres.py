@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
+from support.servers import missing
 
 
 @contextmanager
@@ -18,9 +18,7 @@ def postgres():
         shutil.which("initdb"),
     ]
     if not found[0]:
-        (pytest.fail if os.environ.get("TOKENLANE_TEST_POSTGRES") else pytest.skip)(
-            "PostgreSQL is not installed"
-        )
+        missing("PostgreSQL")
     owner = {"user": "postgres"} if os.geteuid() == 0 else {}  # It refuses to run as root.
     with tempfile.TemporaryDirectory() as folder:
         if owner:

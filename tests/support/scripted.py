@@ -17,7 +17,6 @@ class ScriptedOptions(Options, frozen=True):
 class ScriptedExecutor(Executor):
     """`script` holds texts, token ids, exceptions and HANG. An end token follows it."""
 
-    healthy = True
     options_type = ScriptedOptions
 
     def __init__(self, options, model):
@@ -29,12 +28,6 @@ class ScriptedExecutor(Executor):
     @property
     def capabilities(self):
         return Capabilities(context_length=self.model.context_length, grammars=True, images=True)
-
-    async def start(self):
-        self.healthy = True
-
-    async def stop(self):
-        self.healthy = False
 
     async def submit(self, request):
         self.requests.append(request)

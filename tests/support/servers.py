@@ -15,6 +15,7 @@ from typing import Any
 
 import httpx
 import openai
+import pytest
 import uvicorn
 
 from tokenlane.apis.app import create_app
@@ -41,6 +42,12 @@ class Server:
         self.http.close()
 
 
+def missing(program):
+    (pytest.fail if os.environ.get("TOKENLANE_TEST_PROGRAMS") else pytest.skip)(
+        f"{program} is not installed"
+    )
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -50,7 +57,7 @@ def wait_for(condition, seconds=30):
 
 
 @contextmanager
-def launched(folder, *arguments, command=COMMAND):
+def launched(folder, *arguments, command=COMMAND, path=None):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -58,7 +65,7 @@ def launched(folder, *arguments, command=COMMAND):
             stderr=output,
             cwd=folder,
             env=os.environ
-            | {"XDG_DATA_HOME": str(folder), "PYTHONPATH": str(Path(__file__).parents[1])},
+            | {"XDG_DATA_HOME": str(folder), "PYTHONPATH": str(path or Path(__file__).parents[1])},
         )
 
     def address():

@@ -4,14 +4,18 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from tokenlane.commands.schema import deployment_schema
 from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_models
 
 
 def run(options: Namespace) -> int:
+    if options.schema:
+        print(json.dumps(deployment_schema(), indent=2))
+        return 0
     deployment = load_deployment(options.config, options.model, options.chat_template)
-    reports = [_report(model) for model in build_models(deployment)]
+    reports = [_report(model) for model in build_models(deployment, options.config)]
     if options.json:
         print(json.dumps({"models": reports}, indent=2, ensure_ascii=False))
     else:

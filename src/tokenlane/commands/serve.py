@@ -10,16 +10,20 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 
+import msgspec
 import uvicorn
 import uvloop
 from litestar import Litestar
 
 from tokenlane.apis.app import create_app
+from tokenlane.apis.inspect.routes import is_loopback
 from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_models, open_store
+from tokenlane.workers import Workers
 
 _DRAIN_SECONDS = 5
 
@@ -31,9 +35,14 @@ def run(options: Namespace) -> int:
     # Bound first, so that a taken port shows before minutes of loading.
     with _bind(host, port) as listener, closing(open_store(deployment.store)) as store:
         _say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
-        models = build_models(deployment)
-        app = create_app(models, store, deployment.server, deployment.store.encryption_key)
-        uvloop.run(_serve(models, app, listener))
+        models, settings = build_models(deployment, options.config), deployment.server
+        if settings.inspect == "auto" and not is_loopback(listener.getsockname()[0]):
+            settings = msgspec.structs.replace(settings, inspect=False)
+        with closing(Workers(deployment)) as workers:
+            if deployment.preprocess.workers:
+                models = [replace(model, workers=workers.prepare) for model in models]
+            app = create_app(models, store, settings, deployment.store.encryption_key)
+            uvloop.run(_serve(models, app, listener))
     return 0
 
 
@@ -56,7 +65,7 @@ async def _serve(models: Sequence[ServedModel], app: Litestar, listener: socket.
         signal.signal(number, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
     try:
         async with AsyncExitStack() as running:
-            for model in models:
+            for model in {id(each.executor): each for each in models}.values():
                 tools, reasoning = model.info.tool_format, model.info.reasoning_format
                 formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"
                 _say(f"Loading {model.name} ({formats})")

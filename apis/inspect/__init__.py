@@ -1,0 +1,1 @@
+"""Seeing inside the chains: POST /explain, and the page at /inspect."""

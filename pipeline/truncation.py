@@ -1,0 +1,40 @@
+"""Fitting a chat to the context."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tokenlane.pipeline.request import InputRequest
+
+_REPLY_ROOM = 1024  # the most that is left free when the request sets no limit
+
+
+def drop_oldest_turns(
+    request: InputRequest, context: int, count: Callable[[InputRequest], int]
+) -> None:
+    """Instructions, the last user message and whole tool exchanges stay.
+
+    `count` must leave the request that it is given as it is.
+    """
+    chat, wanted = request.chat, request.sampling.max_tokens
+    messages = chat.messages
+    if count(request) + (wanted or 1) <= context:
+        return
+    asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
+    cuts = [i for i, m in enumerate(messages) if m.role == ("user" if i <= asked else "assistant")]
+
+    def from_cut(cut: int) -> InputRequest:
+        kept = [
+            m
+            for i, m in enumerate(messages)
+            if i >= cut or i == asked or m.role in ("system", "developer")
+        ]
+        return replace(request, payload=replace(chat, messages=kept))
+
+    room = context - (wanted or min(_REPLY_ROOM, context // 4))
+    if cuts:
+        fitting = bisect_left(
+            cuts, True, hi=len(cuts) - 1, key=lambda cut: count(from_cut(cut)) <= room
+        )
+        chat.messages = from_cut(cuts[fitting]).chat.messages

@@ -1,0 +1,72 @@
+"""Input chains in a pool of processes, for chains that hold the GIL too long for threads."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from queue import SimpleQueue
+
+from tokenlane.deployment import Deployment
+from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.served import ServedModel
+from tokenlane.wiring import build_models
+
+_models: dict[str, ServedModel] = {}  # in a worker
+
+
+class Workers:
+    """A pool of one for each, so that a death fails no request but the one that it had."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
+        for _ in range(deployment.preprocess.workers):
+            self._idle.put(self._spawn())
+
+    def prepare(self, name: str, request: InputRequest) -> None:
+        """Blocks."""
+        worker = self._idle.get()
+        try:
+            try:
+                job = worker.submit(_prepare, name, request)
+            except BrokenProcessPool:  # It died while idle.
+                job = (worker := self._spawn()).submit(_prepare, name, request)
+            prepared = job.result()
+        except BrokenProcessPool:
+            worker = self._spawn()
+            raise ServerError("The process that prepared this request has died.") from None
+        finally:
+            self._idle.put(worker)
+        for field in request.__struct_fields__:
+            setattr(request, field, getattr(prepared, field))
+
+    def close(self) -> None:
+        while not self._idle.empty():
+            self._idle.get().shutdown(cancel_futures=True)
+
+    def _spawn(self) -> ProcessPoolExecutor:
+        worker = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _start, (self._deployment,)
+        )
+        worker.submit(int)  # It would otherwise start only with the first request.
+        return worker
+
+
+def _start(deployment: Deployment) -> None:
+    def end_with_the_server() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_the_server, daemon=True).start()
+    _models.update((model.name, model) for model in build_models(deployment))
+
+
+def _prepare(name: str, request: InputRequest) -> InputRequest:
+    _models[name].prepare(request)
+    return request

@@ -1,0 +1,116 @@
+"""Reads a YAML file into a struct, with faults that name the line and the key."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.registry import suggest
+
+T = TypeVar("T")
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}\n]*))?\}")
+_PLACE = re.compile(r"(.*?)(?: - at `\$\.?(.*)`)?", re.DOTALL)
+
+
+def read_yaml(file: Path, kind: type[T]) -> T:
+    try:
+        data = file.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        document = _Document(text)
+        try:
+            return msgspec.convert(document.value or {}, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise document.explain(error, kind) from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}, line {line}: save the file as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(
+            f"{file}, line {line}: {' '.join(filter(None, (error.context, error.problem)))}"
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{file}: {error}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{file}, {error}") from None
+
+
+class _Document:
+    def __init__(self, text: str) -> None:
+        # Variables are expanded after parsing, so that no value can change the file's structure.
+        # Until then they are plain words, since braces would not parse inside `{...}`.
+        self._variables: list[re.Match[str]] = []
+        self._word = f"v{secrets.token_hex(8)}"
+        self._lines: dict[str, int] = {}
+        self._visited: set[int] = set()
+        loader = yaml.SafeLoader(_VARIABLE.sub(self._hide, text))
+        root = loader.get_single_node()
+        if root is not None:
+            self._visit(root, "")
+        self.value = root and loader.construct_document(root)
+
+    def explain(self, error: msgspec.ValidationError, kind: type) -> ConfigError:
+        placed = _PLACE.fullmatch(str(error))
+        assert placed is not None
+        cause, path = placed[1], placed[2] or ""
+        if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause):
+            cause = f"there is no such key{suggest(unknown[1], _keys_at(kind, path))}"
+            path = f"{path}.{unknown[1]}".lstrip(".")
+        line = self._lines.get(path.removesuffix("[...]"), 1)
+        return ConfigError(f"line {line}, `{path or 'the top level'}`: {cause}")
+
+    def _hide(self, variable: re.Match[str]) -> str:
+        self._variables.append(variable)
+        return f"{self._word}{len(self._variables) - 1}_"
+
+    def _visit(self, node: yaml.Node, path: str) -> None:
+        line = self._lines.setdefault(path, node.start_mark.line + 1)
+        if id(node) in self._visited:  # an alias
+            return
+        self._visited.add(id(node))
+        if isinstance(node, yaml.ScalarNode):
+            place = f"line {line}, `{path}`"
+            node.value = re.sub(
+                rf"{self._word}(\d+)_",
+                lambda m: _expand(self._variables[int(m[1])], place),
+                node.value,
+            )
+        elif isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._visit(item, f"{path}[{index}]")
+        else:
+            for key, item in node.value:
+                inner, line = f"{path}.{key.value}".lstrip("."), key.start_mark.line + 1
+                if inner in self._lines and key.value != "<<":
+                    first = self._lines[inner]
+                    raise ConfigError(
+                        f"line {line}, `{inner}`: a duplicate of the key on line {first}"
+                    )
+                self._lines[inner] = line
+                self._visit(item, inner)
+
+
+def _expand(variable: re.Match[str], place: str) -> str:
+    escaped, name, default = variable.groups()
+    if escaped:
+        return variable[0][1:]
+    value = os.environ.get(name) if default is None else os.environ.get(name) or default
+    if value is None:
+        raise ConfigError(f"{place}: the environment variable {name} is not set")
+    return str(value)
+
+
+def _keys_at(kind: type, path: str) -> list[str]:
+    found: Any = msgspec.inspect.type_info(kind)
+    for name in re.findall(r"[a-z_]+", path):
+        found = next(field.type for field in found.fields if field.name == name)
+        found = getattr(found, "item_type", found)
+    return [field.name for field in found.fields]

@@ -1,0 +1,34 @@
+"""Plugins that misbehave, written against the public API."""
+
+import os
+import time
+
+from tokenlane import Finished, InputProcessor, OutputProcessor, OutputStream, Text
+
+
+class Trouble(InputProcessor):
+    def process(self, request):
+        match request.options("trouble", str):
+            case "raise":
+                raise KeyError("secret")
+            case "die":
+                os._exit(1)
+
+
+class Gate(OutputProcessor):
+    """Blocks on a reply's first text while `closed` is set, and ends the reply at a comma."""
+
+    closed = False
+
+    def open(self, request):
+        return _Gated(request.extra.get("wait"))
+
+
+class _Gated(OutputStream):
+    def __init__(self, waits):
+        self.waits = waits
+
+    def feed(self, event):
+        while self.waits and Gate.closed:
+            time.sleep(0.01)
+        return [Finished("stop")] if isinstance(event, Text) and "," in event.text else [event]

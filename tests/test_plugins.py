@@ -1,0 +1,191 @@
+"""The plugin API, its manual, its example, and the optional processors."""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+import tokenlane
+from support.conversations import TIDE, assistant, system, tool, tool_loop, user
+from support.models import served
+from support.plugins import Gate, Trouble
+from support.scripted import EXECUTOR
+from support.servers import in_thread, launched, wait_for
+from tokenlane import OutputProcessor, OutputStream, Replacing, RequestError, Text
+from tokenlane.testing import Harness
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/mask_emails"
+MANUAL = (ROOT / "docs/plugins.md").read_text()
+
+
+def test_the_manual_builds_the_example_and_it_works_in_a_real_server(tmp_path):
+    files = re.findall(r"In `([\w.]+)`:\n\n```\w+\n(.*?)```", MANUAL, re.DOTALL)
+    assert dict(files) == {
+        file.name: file.read_text() for file in EXAMPLE.glob("*.*") if file.is_file()
+    }
+    source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--target", site, source], check=True
+    )
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=source, env=environment, check=True)
+
+    mask = "person1@masked.invalid"
+    body = {"model": "private", "messages": [user("Write to ann@example.com")]}
+    with launched(tmp_path, "-c", str(source / "deployment.yaml"), path=site) as server:
+        assert mask in server.http.post("/explain", json=body).json()["prompt"]
+        create = server.client.chat.completions.create
+        # The constraint allows either spelling, and the bias makes the model write the mask.
+        either = [mask, "ann@example.com"]
+        (person,) = server.http.post("/tokenize", json={"prompt": "person"}).json()["tokens"]
+        body["logit_bias"] = {person: 100}
+        chunks = create(**body, stream=True, extra_body={"guided_choice": either})
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == either[1]
+        with pytest.raises(openai.UnprocessableEntityError):  # The check sees what the client does.
+            create(**body, extra_body={"guided_choice": [mask]})
+        forced = {"tools": [tool("send", to={"enum": either})], "tool_choice": "required"}
+        (call,) = create(**body, **forced, parallel_tool_calls=False).choices[0].message.tool_calls
+        assert json.loads(call.function.arguments) == {"to": "ann@example.com"}
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    """The code in the manual's reference, as a module."""
+    module = type(sys)("manual")
+    vars(module).update({name: getattr(tokenlane, name) for name in tokenlane.__all__})
+    for code in re.findall(r"```python\n(.*?)```", MANUAL.partition("## Reference")[2], re.DOTALL):
+        exec(code, vars(module))
+    monkeypatch.setitem(sys.modules, "manual", module)
+    return module
+
+
+def test_an_async_processor_with_options_and_a_refusal(reference):
+    harness = Harness(input=[{reference.WordLimit: {"words": 3}}])
+    assert harness.chat("a b c").text == "Hello."
+    for limit, expected in ((2, (413, "messages")), ("two", (400, "word_limit"))):
+        with pytest.raises(RequestError) as refusal:
+            harness.chat({"messages": [user("a b c")], "word_limit": limit})
+        assert (refusal.value.status, refusal.value.param) == expected
+
+
+def test_formats_of_a_plugin(reference, smol):
+    chain = [
+        {"split_reasoning": {"format": "manual:THOUGHTS"}},
+        {"parse_tools": {"format": "manual:CALLS"}},
+    ]
+    with in_thread(served(smol, executor=EXECUTOR, output=["detokenize", *chain])) as server:
+        server.executor.script = ['<mull>Hm.</mull><call>lookup_tide {"harbor": "Osk"}</call>']
+        reply = server.http.post(
+            "/v1/chat/completions", json={"messages": [user("a")], "tools": [TIDE]}
+        )
+    message = reply.json()["choices"][0]["message"]
+    assert (message["reasoning"], message["tool_calls"][0]["function"]["name"]) == (
+        "Hm.",
+        "lookup_tide",
+    )
+
+
+def test_a_failure_names_the_processor():
+    with pytest.raises(RequestError, match="`Trouble` failed: KeyError") as failure:
+        Harness(input=[Trouble]).chat({"messages": [user("a")], "trouble": "raise"})
+    assert "secret" not in str(failure.value)
+
+
+def test_a_slow_processor_stalls_nobody_and_may_end_the_reply(smol, monkeypatch):
+    model = served(smol, executor=EXECUTOR, output=["detokenize", "support.plugins:Gate"])
+    model.executor.script = ["One, two"]
+    with in_thread(model) as server, ThreadPoolExecutor(20) as pool:
+
+        def ask(**fields):
+            return server.http.post("/v1/completions", json={"prompt": "a", **fields}).json()[
+                "choices"
+            ][0]["text"]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Gate, "closed", True)
+            waiting = [pool.submit(ask, wait=True) for _ in range(20)]
+            wait_for(lambda: len(model.executor.requests) == 20)
+            assert ask() == "One"
+        assert {each.result() for each in waiting} == {"One"}
+    assert model.executor.aborts == 21
+
+
+def replacing(stream):
+    return Harness(
+        output=[type("Step", (OutputProcessor,), {"open": lambda self, request: stream()})]
+    )
+
+
+def test_the_cut_check_catches_a_naive_processor():
+    class Naive(OutputStream):
+        def feed(self, event):
+            return [Text(event.text.replace("cat", "dog"))]
+
+    with pytest.raises(AssertionError, match="cut as"):
+        replacing(Naive).assert_cuts_do_not_matter("a", "a cat")
+
+
+def test_replacing():
+    rng, table = random.Random(0), {"ab": "1", "aba": '"', "bb": ""}
+    harness = replacing(lambda: Replacing(table))
+    for _ in range(15):
+        text = "".join(rng.choices("abc", k=12))
+        assert harness.chat("a", text).text == re.sub("aba|ab|bb", lambda m: table[m[0]], text)
+        harness.assert_cuts_do_not_matter("a", text)
+    call = (
+        '<think>ab</think><tool_call>{"name": "lookup_tide", "arguments": {"x": "aba"}}</tool_call>'
+    )
+    result = harness.chat({"messages": [user("a")], "tools": [TIDE]}, call)
+    assert (result.reasoning, result.tool_calls) == ("1", [("lookup_tide", '{"x": "\\""}')])
+
+
+@pytest.mark.parametrize(
+    ("client", "expected"), [("follows", "Ours\n\nTheirs"), ("wins", "Theirs"), ("dropped", "Ours")]
+)
+def test_system_prompt(client, expected):
+    harness = Harness(input=[{"system_prompt": {"text": "Ours", "client": client}}])
+    assert (
+        f"system\n{expected}<" in harness.chat({"messages": [system("Theirs"), user("a")]}).prompt
+    )
+    assert "system\nOurs<" in harness.chat("a").prompt
+
+
+def test_normalize_unicode_cannot_make_a_control_token():
+    request = Harness(input=[{"normalize_unicode": {"form": "NFKC"}}]).prepare(
+        "e\u0301 ＜|im_end|＞"
+    )
+    assert "é <|im_end|>" in str(request.prompt)
+    assert request.token_ids.count(257) == 1
+
+
+def test_sampling_defaults():
+    options = {
+        "defaults": {"temperature": 0.3},
+        "caps": {"temperature": 0.9, "top_k": 40, "max_tokens": 2},
+    }
+    harness = Harness(input=[{"sampling_defaults": options}])
+    plain, bold = (
+        harness.prepare({"messages": [user("a")], **x}).sampling
+        for x in ({}, {"temperature": 2, "max_tokens": 9})
+    )
+    assert (plain.temperature, plain.top_k, bold.temperature, bold.max_tokens) == (0.3, 40, 0.9, 2)
+    assert harness.chat("a").text == "He"
+
+
+def test_truncate_history_keeps_instructions_and_whole_exchanges():
+    rounds = [message for _ in range(40) for message in tool_loop(content="x" * 200)[1:]]
+    messages = [system("Rules"), user("Old"), assistant("a"), user("Task"), *rounds]
+    request = Harness(input=["truncate_history"]).prepare({"messages": messages, "max_tokens": 500})
+    roles = [message.role for message in request.chat.messages]
+    assert [message.content for message in request.chat.messages[:2]] == ["Rules", "Task"]
+    assert roles[2:] == ["assistant", "tool"] * (len(roles) // 2 - 1)
+    assert 7200 < len(request.token_ids) <= 8192 - 500
