@@ -5,9 +5,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import InputRequest
 
 _REPLY_ROOM = 1024  # the most that is left free when the request sets no limit
+
+
+def fits(request: InputRequest, room: int, count: Callable[[InputRequest], int]) -> bool:
+    try:
+        return count(request) <= room
+    except RequestError as error:
+        if error.code == "too_many_images":
+            return False
+        raise
 
 
 def drop_oldest_turns(
@@ -19,7 +29,7 @@ def drop_oldest_turns(
     """
     chat, wanted = request.chat, request.sampling.max_tokens
     messages = chat.messages
-    if count(request) + (wanted or 1) <= context:
+    if fits(request, context - (wanted or 1), count):
         return
     asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
     cuts = [i for i, m in enumerate(messages) if m.role == ("user" if i <= asked else "assistant")]
@@ -35,6 +45,6 @@ def drop_oldest_turns(
     room = context - (wanted or min(_REPLY_ROOM, context // 4))
     if cuts:
         fitting = bisect_left(
-            cuts, True, hi=len(cuts) - 1, key=lambda cut: count(from_cut(cut)) <= room
+            cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(from_cut(cut), room, count)
         )
         chat.messages = from_cut(cuts[fitting]).chat.messages

@@ -22,9 +22,12 @@ from tokenlane.processors.images.decoding import BadImage, decode_image
 from tokenlane.processors.images.fetching import AddressPolicy, fetch
 
 _CACHE_BYTES = 128 << 20
-_LARGEST_PER_REQUEST = (
-    4  # All of a request's pictures together may have so many times `max_pixels`.
-)
+# All of a request's pictures together may have so many times `max_pixels`.
+_LARGEST_PER_REQUEST = 4
+
+
+class _TooMany(BadImage):
+    """Truncating the conversation would help."""
 
 
 class ImageOptions(Options, frozen=True):
@@ -65,17 +68,19 @@ class DecodeImages(InputProcessor):
                 if not self.model.takes_images:
                     raise BadImage("this model takes only text")
                 if len(parts) > options.max_images:
-                    raise BadImage(
+                    raise _TooMany(
                         f"the request has over {options.max_images} images (`max_images`)"
                     )
                 image = self._decode(self._read(part.url.strip()))
                 pixels += image.width * image.height
                 if index and pixels > _LARGEST_PER_REQUEST * options.max_pixels:
-                    raise BadImage(
+                    raise _TooMany(
                         f"the images together have over {_LARGEST_PER_REQUEST} times `max_pixels`"
                     )
             except BadImage as fault:
-                raise RequestError(f"Invalid `{part.param}`: {fault}.", param=part.param) from None
+                code = "too_many_images" if isinstance(fault, _TooMany) else None
+                message = f"Invalid `{part.param}`: {fault}."
+                raise RequestError(message, param=part.param, code=code) from None
             part.image = (
                 replace(image, key=image.key + b"low", low_detail=True)
                 if part.low_detail

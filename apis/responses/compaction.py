@@ -3,7 +3,11 @@
 import asyncio
 import secrets
 import time
+from bisect import bisect_left
+from copy import deepcopy
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenlane.apis.responses.items import read_items
 from tokenlane.apis.responses.sealing import Sealer
@@ -13,7 +17,8 @@ from tokenlane.apis.store.chains import Item
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.reply import Reply
-from tokenlane.pipeline.request import Message, OutputOptions
+from tokenlane.pipeline.request import InputRequest, Message, OutputOptions
+from tokenlane.pipeline.truncation import fits
 
 _ASK = (
     "Write a summary of the conversation so far for someone who will carry on with it. Keep the "
@@ -22,26 +27,60 @@ _ASK = (
 )
 _INTRODUCTION = "Here is a summary of our conversation so far:\n\n"
 _SUMMARY_TOKENS = 1024
+_INSTRUCTING = ("system", "developer")
 
 
 async def start_compaction(turn: Turn) -> Reply:
-    request = turn.request
-    request.chat.messages.append(Message(role="user", content=_ASK))
+    """A conversation that leaves no room for its summary is summed up in pieces, oldest first."""
+    request, context = turn.request, turn.model.executor.capabilities.context_length
     request.chat.tools, request.chat.reasoning_effort = None, "none"
     request.output = OutputOptions(thinking_budget=0)  # for models whose thinking has no switch
-    room = turn.model.executor.capabilities.context_length - await asyncio.to_thread(
-        turn.count_tokens
-    )
-    request.sampling.max_tokens, request.sampling.min_tokens = max(min(_SUMMARY_TOKENS, room), 1), 1
+    budget = min(_SUMMARY_TOKENS, context // 4)
+    request.sampling.max_tokens, request.sampling.min_tokens = budget, 1
+    messages = request.chat.messages
+    while cut := await asyncio.to_thread(_first_piece, turn, messages, context - budget):
+        reply = await turn.model.generate([_asking(request, messages[:cut])])
+        try:
+            summary = Message(role="user", content=_INTRODUCTION + await _summary(reply))
+        finally:
+            reply.close()
+        messages = [
+            *(m for m in messages[:cut] if m.role in _INSTRUCTING),
+            summary,
+            *messages[cut:],
+        ]
+    turn.request = _asking(request, messages)
     return await turn.start()
 
 
-async def finish_compaction(turn: Turn, reply: Reply, sealer: Sealer) -> dict[str, Any]:
-    summary = collect(
-        [event async for _, events in reply.events() for event in events]
-    ).text.strip()
-    if not summary:
+def _asking(request: InputRequest, messages: list[Message]) -> InputRequest:
+    asked = [*messages, Message(role="user", content=_ASK)]
+    return deepcopy(replace(request, payload=replace(request.chat, messages=asked)))
+
+
+def _first_piece(turn: Turn, messages: list[Message], room: int) -> int | None:
+    """Where it ends. None if all the messages fit, or if no piece of two or more does."""
+
+    def overflows(end: int) -> bool:
+        return not fits(_asking(turn.request, messages[:end]), room, turn.count_tokens)
+
+    if not overflows(len(messages)):
+        return None
+    spoken = [i for i, message in enumerate(messages) if message.role not in _INSTRUCTING]
+    ends = [i for i in spoken[2:] if messages[i].role != "tool"]
+    fitting = bisect_left(ends, True, key=overflows)
+    return ends[fitting - 1] if fitting else None
+
+
+async def _summary(reply: Reply) -> str:
+    events = [event async for _, events in reply.events() for event in events]
+    if not (summary := collect(events).text.strip()):
         raise ServerError("The model wrote no summary, so nothing was compacted.")
+    return summary
+
+
+async def finish_compaction(turn: Turn, reply: Reply, sealer: Sealer) -> dict[str, Any]:
+    summary = await _summary(reply)
     held = [*_kept(turn), *read_items(_INTRODUCTION + summary)]
     sealed = sealer.seal("compaction", held)
     return {
@@ -66,6 +105,6 @@ def _kept(turn: Turn) -> list[Item]:
         if item.get("role") == "user" and item["type"] == "message":
             characters -= sum(len(part.get("text", "")) for part in item["content"])
             kept += [item] if characters >= 0 else []
-        elif item["type"] == "additional_tools" or item.get("role") in ("system", "developer"):
+        elif item["type"] == "additional_tools" or item.get("role") in _INSTRUCTING:
             kept.append(item)
     return kept[::-1]

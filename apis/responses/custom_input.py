@@ -3,12 +3,18 @@
 import json
 import re
 
+import msgspec
+
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Up to the closing quote or an unfinished escape. Half of a surrogate pair is unfinished.
 _WHOLE = re.compile(
     r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u])|\\u(?![dD][89abAB])\w{4})*'
 )
 _LONGEST_OPENING = 64
+
+
+class _Arguments(msgspec.Struct):
+    input: str
 
 
 class CustomInput:
@@ -29,5 +35,10 @@ class CustomInput:
         return text.encode(errors="replace").decode()
 
     def flush(self) -> str:
-        """Arguments of any other shape are passed on as they are."""
-        return "" if self._opened else self._pending
+        """Arguments that hold no `input` string are passed on as they are."""
+        if self._opened:
+            return ""
+        try:
+            return msgspec.json.decode(self._pending, type=_Arguments).input
+        except (ValueError, RecursionError):
+            return self._pending

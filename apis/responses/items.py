@@ -109,7 +109,8 @@ def _read_item(given: dict[str, Any], at: str) -> Item:
         item.setdefault("role", "developer")
     elif isinstance(item.get("output"), list):
         item["output"] = _parts(item["output"], f"{at}.output", False)
-    return item | ({"status": "completed"} if kind == "message" or "call_id" in item else {})
+    status = "incomplete" if given.get("status") == "incomplete" else "completed"
+    return item | ({"status": status} if kind == "message" or "call_id" in item else {})
 
 
 def _parts(given: list[Any], at: str, is_answer: bool) -> list[Item]:
@@ -203,16 +204,23 @@ def as_messages(items: Sequence[Item], sealer: Sealer, given: int) -> list[Messa
         elif "call_id" in item:
             if turn is None:
                 messages.append(turn := Message(role="assistant"))
-            arguments = item["arguments"] if kind == "function_call" else {"input": item["input"]}
             name = flat_name(item["name"], item.get("namespace"))
             turn.tool_calls = [
                 *(turn.tool_calls or ()),
-                ToolCall(id=item["call_id"], name=name, arguments=arguments),
+                ToolCall(id=item["call_id"], name=name, arguments=_arguments(item)),
             ]
         if reasoning and messages and messages[-1].role == "assistant":
             messages[-1].reasoning = str(join_texts("\n", messages[-1].reasoning, reasoning))
         reasoning = ""
     return messages
+
+
+def _arguments(call: Item) -> str | dict[str, Any]:
+    if call["type"] == "custom_tool_call":
+        return {"input": call["input"]}
+    arguments: str = call["arguments"]
+    # A call that the token limit cut is no JSON, and the client cannot mend stored history.
+    return {"incomplete_arguments": arguments} if call["status"] == "incomplete" else arguments
 
 
 def _content(value: str | list[Item], at: str) -> Any:

@@ -116,7 +116,7 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
         if cursor and cursor not in places:
             raise invalid(name, "this response has no such input item")
     rest = items[places[query.after] + 1 if query.after else 0 : places.get(query.before)]
-    page = rest[: query.limit]
+    page = rest[-query.limit :] if query.before and not query.after else rest[: query.limit]
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
     return {
         "object": "list",

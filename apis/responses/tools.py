@@ -58,7 +58,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 class Tools:
     def __init__(self, given: Sequence[Json], added: Sequence[Json]) -> None:
-        """`added` are the tools of `additional_tools` items. A later one replaces an earlier."""
+        """`added` are the tools of `additional_tools` items. Of two alike, `given` wins."""
         self.origins: dict[str, Origin] = {}
         self._functions: dict[str, Json] = {}
         self._grammars: dict[str, TextGrammar] = {}

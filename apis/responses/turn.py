@@ -105,7 +105,12 @@ class Turn:
         body, defaults = self.body, self.model.info.sampling_defaults
         text_format = body.text.format or {"type": "text"}
         if text_format.get("type") == "json_schema":
-            text_format = {"name": "response", "description": None, "strict": False} | text_format
+            text_format = {"name": "response", "description": None, "strict": False} | {
+                key: value for key, value in text_format.items() if value is not None
+            }
+        choice = "required" if body.tool_choice == "any" else body.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = {"mode": "auto"} | choice
         return {
             "id": f"resp_{secrets.token_hex(20)}",
             "object": "response",
@@ -116,7 +121,7 @@ class Turn:
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             "tools": self.tools.echo,
-            "tool_choice": "required" if body.tool_choice == "any" else body.tool_choice,
+            "tool_choice": choice,
             "text": {"format": text_format}
             | ({"verbosity": body.text.verbosity} if body.text.verbosity else {}),
             "reasoning": {

@@ -22,16 +22,17 @@ class Link(NamedTuple):
 
 
 def extend(chain: Sequence[Link], added: Iterable[Item], *, generated: bool = False) -> list[Link]:
-    """An item with no id gets one from its place, the same each time it is sent."""
-    links = list(chain)
+    """An item with no id, or a taken one, gets one from its place, the same each time."""
+    links, taken = list(chain), {link.item["id"] for link in chain}
     for item in added:
         parent = links[-1].key if links else None
         content = msgspec.json.encode(item, order="sorted")
         key = blake2b((parent or b"") + content, digest_size=20).digest()
-        prefix = "msg" if item.get("type") == "message" else "item"
-        links.append(
-            Link(key, parent, item | {"id": item.get("id") or f"{prefix}_{key.hex()}"}, generated)
-        )
+        if not item.get("id") or item["id"] in taken:
+            prefix = "msg" if item.get("type") == "message" else "item"
+            item = item | {"id": f"{prefix}_{key.hex()}"}
+        taken.add(item["id"])
+        links.append(Link(key, parent, item, generated))
     return links
 
 
@@ -77,14 +78,13 @@ def as_row(link: Link) -> dict[str, Any]:
 
 
 def find(connection: Connection, ids: Sequence[str]) -> dict[str, Item]:
+    """Only by ids that a server made. Those that clients choose recur in strangers' requests."""
     found = {}
     for start in range(0, len(ids), _BATCH):
         wanted = items.c.id.in_([each.encode() for each in ids[start : start + _BATCH]])
-        # Last wins, so a client's item never stands in for the model's own of that id.
-        for row in connection.execute(
-            select(items.c.id, items.c.body).where(wanted).order_by(items.c.generated)
-        ):
-            found[row.id.decode()] = msgspec.json.decode(row.body)
+        for row in connection.execute(select(items).where(wanted)):
+            if row.generated or row.id.decode().endswith(row.key.hex()):
+                found[row.id.decode()] = msgspec.json.decode(row.body)
     return found
 
 

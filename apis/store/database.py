@@ -56,17 +56,20 @@ class Database:
         except (OSError, SQLAlchemyError, ConfigError) as error:
             cause = str(error.orig if isinstance(error, DBAPIError) else error).partition("\n")[0]
             raise ConfigError(f"cannot open the store (`store.url`) at {url!r}: {cause}") from error
-        self._threads = ThreadPoolExecutor(_THREADS, "store")
+        # Apart, so that writers who wait for a lock hold up no reader.
+        self._reads = ThreadPoolExecutor(_THREADS, "store-read")
+        self._writes = ThreadPoolExecutor(_THREADS, "store-write")
 
     async def read(self, work: Callable[[Connection], T]) -> T:
-        return await asyncio.wrap_future(self._threads.submit(self._run, self._engine, work))
+        return await asyncio.wrap_future(self._reads.submit(self._run, self._engine, work))
 
     async def write(self, work: Callable[[Connection], T]) -> T:
         """Returns once the transaction is committed."""
-        return await asyncio.wrap_future(self._threads.submit(self._run, self._writer, work))
+        return await asyncio.wrap_future(self._writes.submit(self._run, self._writer, work))
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._reads.shutdown()
+        self._writes.shutdown()
         self._engine.dispose()
 
     def _run(self, engine: Engine, work: Callable[[Connection], T], tries: int = _TRIES) -> T:

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 import PIL.Image
-from PIL import ImageOps
+from PIL import ImageFile, ImageOps
 
 from tokenlane.pipeline.image import Image
 
@@ -24,6 +24,7 @@ def decode_image(data: bytes, max_pixels: int) -> Image:
         with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
             if opened.width * opened.height > max_pixels:  # Only the header has been read.
                 raise too_large
+            _scale_transparency_key(opened)
             opened.load()
             with suppress(Exception):  # A broken EXIF block does not spoil the picture.
                 ImageOps.exif_transpose(opened, in_place=True)
@@ -40,6 +41,19 @@ def decode_image(data: bytes, max_pixels: int) -> Image:
     return Image(
         *picture.size, rgb, blake2b(rgb, digest_size=20, salt=picture.width.to_bytes(8)).digest()
     )
+
+
+def _scale_transparency_key(picture: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but leaves its transparent colour as stored."""
+    if picture.format != "PNG" or (key := picture.info.get("transparency")) is None:
+        return
+    match picture.tile[0].args:
+        case "L;2":
+            picture.info["transparency"] = key * 85
+        case "L;4":
+            picture.info["transparency"] = key * 17
+        case "RGB;16B":
+            picture.info["transparency"] = tuple(channel >> 8 for channel in key)
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:

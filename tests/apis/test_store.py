@@ -233,3 +233,17 @@ def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch)
         reasoning, message = expected[0]["output"]
         respond(server, input=[user("a"), reasoning | {"content": []}, message, user("b")])
         assert "Old thought." in last_prompt(server)
+
+
+def test_reads_go_on_while_writers_wait(thinking_model, tmp_path):
+    file, executor = tmp_path / "store.db", thinking_model.executor
+    executor.__init__(None, thinking_model.info)
+    with in_thread(thinking_model, store={"url": f"sqlite:///{file}"}) as server:
+        first = respond(server, input="Hi")
+        with ThreadPoolExecutor(6) as pool, closing(sqlite3.connect(file)) as lock:
+            lock.execute("BEGIN IMMEDIATE")
+            waiting = [pool.submit(respond, server, input="Ho") for _ in range(6)]
+            wait_for(lambda: len(executor.requests) == 7)
+            assert status(server, first) == "completed"
+            assert not any(each.done() for each in waiting)
+        assert [each.result()["status"] for each in waiting] == ["completed"] * 6

@@ -1,8 +1,10 @@
 """Decoding, fetching and placing pictures. Fetches go only to servers started here, on loopback."""
 
 import base64
+import struct
 import threading
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -14,6 +16,7 @@ from support.pictures import data_url, noise, part, saved, text
 from support.scripted import EXECUTOR
 from support.shared import template_source
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.processors.images.decoding import decode_image
 from tokenlane.processors.images.fetching import AddressPolicy
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
@@ -205,3 +208,18 @@ def test_a_text_only_model_refuses_images(smol):
     for chain in (None, ["decode_images", "chat_template", "tokenize"]):
         with pytest.raises(RequestError, match=r"content\[0\].*only text"):
             prepare(served(smol, input={"chat": chain}), [user([part(noise(0))])])
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour", "pixel", "key"),
+    [(2, 0, "40", "0001"), (4, 0, "50", "0005"), (16, 2, "800010001000", "800010001000")],
+)
+def test_a_pngs_transparent_colour_at_any_depth(depth, colour, pixel, key):
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBxxx", 1, 1, depth, colour),
+        b"tRNS" + bytes.fromhex(key),
+        b"IDAT" + zlib.compress(bytes.fromhex("00" + pixel)),
+        b"IEND",
+    ]
+    body = b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    assert decode_image(b"\x89PNG\r\n\x1a\n" + body, 10).rgb == b"\xff" * 3
