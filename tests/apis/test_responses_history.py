@@ -47,7 +47,7 @@ def test_a_call_that_was_cut_short_can_be_continued(scripted):
 def test_a_conversation_over_the_context_is_compacted_in_pieces(scripted):
     scripted.executor.script = ["A summary of several words."]
     scripted.executor.requests.clear()
-    turns = [m for i in range(100) for m in (user(f"Question {i}?"), assistant(f"Answer {i}."))]
+    turns = [m for i in range(800) for m in (user(f"Question {i}?"), assistant(f"Answer {i}."))]
     compacted = scripted.client.responses.compact(model="m", input=turns)
     asked = [request.token_ids for request in scripted.executor.requests]
     read = "".join(scripted.executor.model.tokenizer.decode(list(ids)) for ids in asked)
