@@ -16,6 +16,10 @@ _CACHE_BYTES = 128 << 20
 _PROBES = (b"<|zq|>", b"\x01")
 # Masks are filled in the model's loop, so a grammar that stays this slow holds everyone up.
 _SLOW_SECONDS, _MOST_SLOW_MASKS = 0.25, 4
+# For each byte of a mask, the highest logits that its eight tokens may have.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(
+    np.float32
+)
 
 
 class Grammars:
@@ -64,8 +68,11 @@ class Matcher:
             self.fault = "its grammar is too ambiguous to follow at speed"
             self._words[:] = 0
         # Several times faster on the CPU than xgrammar's own kernel.
-        barred = np.unpackbits(~self._words.view(np.uint8), count=self._size, bitorder="little")
-        logits.masked_fill_(torch.from_numpy(barred.view(np.bool_)).to(logits.device), -torch.inf)
+        ceilings = _CEILINGS.take(self._words.view(np.uint8), axis=0).ravel()[: self._size]
+        if logits.is_cpu:
+            np.minimum(values := logits.numpy(), ceilings, out=values)
+        else:
+            logits.clamp_(max=torch.from_numpy(ceilings).to(logits))
         if self._control_ids and self._allows(self._size) and not self._allows(self._size + 1):
             logits[self._control_ids] = -torch.inf
 
