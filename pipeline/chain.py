@@ -65,7 +65,7 @@ def run_processor(name: str, processor: InputProcessor, request: InputRequest) -
             wait_for(pending)
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise _blame(name, error) from error
 
 
@@ -108,7 +108,7 @@ class OutputChain:
             try:
                 if (stream := processor.open(request)) is not None:
                     streams.append((name, stream))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise _blame(name, error) from error
         return OpenChain(streams, inline=self.inline)
 
@@ -126,7 +126,7 @@ class OpenChain:
         for name, stream in self._streams:
             try:
                 events = _pass_through(stream, events)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise _blame(name, error) from error
         return events
 
@@ -147,7 +147,7 @@ def _pass_through(stream: OutputStream, events: Iterable[Event]) -> list[Event]:
     return results
 
 
-def _blame(name: str, error: Exception) -> RequestError:
+def _blame(name: str, error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
     logger.error("The processor `%s` failed", name, exc_info=error)

@@ -1,7 +1,6 @@
 """Finds components by name and builds them from their YAML options."""
 
-import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import Distribution, EntryPoints, entry_points
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.faults import explain, suggest
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import Component
 
@@ -75,7 +75,8 @@ def read_options(component: type[Component], options: Mapping[str, Any]) -> Any:
     try:
         return msgspec.convert(options, component.options_type, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(str(error)) from None
+        path, cause = explain(error, component.options_type)
+        raise ConfigError(f"`{path}`: {cause}" if path else cause) from None
 
 
 @contextmanager
@@ -84,8 +85,3 @@ def blaming(place: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"{place}: {error}") from error
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" (did you mean `{close[0]}`?)" if close else ""

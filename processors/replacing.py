@@ -1,5 +1,6 @@
 """Replacing strings in a reply as it streams."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 
@@ -11,47 +12,86 @@ from tokenlane.processors.formats.literals import escape
 from tokenlane.processors.stop_strings import open_end
 
 _Piece = Text | Reasoning | ToolCallArguments
+# Whole characters of a JSON string. The first half of a surrogate pair waits for what follows.
+_CHARACTERS = re.compile(
+    r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
+    r"|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*+"
+)
 
 
 class Replacing(OutputStream):
-    """In text, reasoning and tool arguments, however the strings are cut. The longest wins."""
+    """In text, reasoning and the strings in tool arguments, however cut. The longest wins."""
 
     def __init__(self, replacements: Mapping[str, str]) -> None:
-        self._plain = {old: new for old, new in replacements.items() if old}
-        self._in_json = {escape(old): escape(new) for old, new in self._plain.items()}
-        self._held: _Piece | None = None
+        self._table = {old: new for old, new in replacements.items() if old}
+        self._last: _Piece | None = None
+        self._replacer: _InText | _InJson = _InText(self._table)
 
     def feed(self, event: Event) -> Iterable[Event]:
-        if not (self._plain and isinstance(event, _Piece)):
+        if not (self._table and isinstance(event, _Piece)):
             return (*self.flush("stop"), event)
-        if type(event) is not type(self._held):
-            return (*self.flush("stop"), *self._advance(event, final=False))
-        assert self._held is not None
-        return self._advance(replace(event, text=self._held.text + event.text), final=False)
+        earlier: Iterable[Event] = ()
+        if type(event) is not type(self._last):
+            earlier = self.flush("stop")
+            kind = _InJson if isinstance(event, ToolCallArguments) else _InText
+            self._replacer = kind(self._table)
+        self._last = event
+        ready = self._replacer.feed(event.text, final=False)
+        has_tokens = not isinstance(event, ToolCallArguments) and event.tokens
+        return (*earlier, replace(event, text=ready)) if ready or has_tokens else earlier
 
     def flush(self, reason: FinishReason) -> Iterable[Event]:
-        return self._advance(self._held, final=True) if self._held else ()
+        last, self._last = self._last, None
+        if last is None or not (rest := self._replacer.feed("", final=True)):
+            return ()
+        # Its tokens have gone out already.
+        return [
+            replace(last, text=rest) if isinstance(last, ToolCallArguments) else type(last)(rest)
+        ]
 
-    def _advance(self, event: _Piece, *, final: bool) -> list[Event]:
-        table, text = (
-            self._in_json if isinstance(event, ToolCallArguments) else self._plain,
-            event.text,
-        )
-        pattern = re.compile("|".join(map(re.escape, sorted(table, key=len, reverse=True))))
-        done, at = [], 0
+
+class _InText:
+    def __init__(self, table: Mapping[str, str]) -> None:
+        self._table, self._held = table, ""
+        self._pattern = re.compile("|".join(map(re.escape, sorted(table, key=len, reverse=True))))
+
+    def feed(self, fragment: str, *, final: bool) -> str:
+        text, done, at = self._held + fragment, [], 0
         while True:
-            undecided = len(text) - (
-                0 if final else max(len(open_end(text[at:], old)) for old in table)
-            )
-            if not (found := pattern.search(text, at)) or found.start() >= undecided:
+            waiting = 0 if final else max(len(open_end(text[at:], old)) for old in self._table)
+            undecided = len(text) - waiting
+            if not (found := self._pattern.search(text, at)) or found.start() >= undecided:
                 break
-            done += [text[at : found.start()], table[found[0]]]
+            done += [text[at : found.start()], self._table[found[0]]]
             at = found.end()
-        rest = replace(event, text=text[undecided:])
-        # The tokens go out now, so they must not go out again with the rest.
-        if not isinstance(rest, ToolCallArguments):
-            rest = type(rest)(rest.text)
-        self._held = rest if rest.text else None
-        ready = "".join(done) + text[at:undecided]
-        has_tokens = not isinstance(event, ToolCallArguments) and event.tokens
-        return [replace(event, text=ready)] if ready or has_tokens else []
+        self._held = text[undecided:]
+        return "".join(done) + text[at:undecided]
+
+
+class _InJson:
+    """Within decoded strings only, so that escapes hide nothing and the JSON stays valid."""
+
+    def __init__(self, table: Mapping[str, str]) -> None:
+        self._string, self._inside, self._unread = _InText(table), False, ""
+
+    def feed(self, fragment: str, *, final: bool) -> str:
+        text, done = self._unread + fragment, []
+        while True:
+            if self._inside:
+                whole = _CHARACTERS.match(text)
+                assert whole is not None
+                text = text[whole.end() :]
+                closed = text.startswith('"')
+                ready = self._string.feed(
+                    json.loads(f'"{whole[0]}"', strict=False), final=final or closed
+                )
+                done.append(escape(ready).encode(errors="backslashreplace").decode())
+                if not closed:
+                    break
+            before, quote, text = text.partition('"')
+            done += [before, quote]
+            if not quote:
+                break
+            self._inside = not self._inside
+        self._unread = text
+        return "".join(done) + (text if final else "")

@@ -19,7 +19,19 @@ from support.models import served
 from support.plugins import Gate, Trouble
 from support.scripted import EXECUTOR
 from support.servers import in_thread, launched, wait_for
-from tokenlane import OutputProcessor, OutputStream, Replacing, RequestError, Text
+from tokenlane import (
+    ConfigError,
+    InputProcessor,
+    InputStage,
+    OutputProcessor,
+    OutputStage,
+    OutputStream,
+    Replacing,
+    RequestError,
+    Text,
+    Token,
+    ToolCallArguments,
+)
 from tokenlane.testing import Harness
 
 ROOT = Path(__file__).parents[1]
@@ -189,3 +201,56 @@ def test_truncate_history_keeps_instructions_and_whole_exchanges():
     assert [message.content for message in request.chat.messages[:2]] == ["Rules", "Task"]
     assert roles[2:] == ["assistant", "tool"] * (len(roles) // 2 - 1)
     assert 7200 < len(request.token_ids) <= 8192 - 500
+
+
+@pytest.mark.parametrize("ascii_only", [True, False])
+def test_replacing_keeps_arguments_valid_and_sees_through_escapes(ascii_only):
+    table = {"now": "later", "1234": "*", "José😀": '"'}
+    given = {"a": "hurt\now now", "pin": 1234, "b": ["José😀\\", "1234", "no"]}
+    expected = {"a": "hurt\now later", "pin": 1234, "b": ['"\\', "*", "no"]}
+    text = json.dumps(given, ensure_ascii=ascii_only)
+    for chunks in (list(text), *([text[:at], text[at:]] for at in range(len(text)))):
+        stream = Replacing(table)
+        events = [event for chunk in chunks for event in stream.feed(ToolCallArguments(0, chunk))]
+        assert json.loads("".join(e.text for e in (*events, *stream.flush("stop")))) == expected
+
+
+def test_an_async_processor_may_count_tokens_through_another_or_try_to_exit():
+    class Counting(InputProcessor):
+        async def process(self, request):
+            request.state["count"] = self.count_tokens(request)
+            if request.extra.get("leave"):
+                sys.exit(1)
+
+    harness = Harness(input=[Counting, Counting, Trouble])
+    for fields in ({"leave": True}, {"trouble": "exit"}):
+        with pytest.raises(RequestError, match="failed: SystemExit"):
+            harness.prepare({"messages": [user("a")], **fields})
+    request = harness.prepare("a")
+    assert request.state["count"] == len(request.token_ids)
+
+
+def test_the_harness_takes_steps_of_any_stage():
+    class Encode(InputProcessor):
+        stage = InputStage.TOKENIZE
+
+        def process(self, request):
+            request.token_ids = [1, 2]
+
+    class Twice(OutputProcessor):
+        stage = OutputStage.TOKENS
+
+        def open(self, request):
+            return Doubling()
+
+    class Doubling(OutputStream):
+        def feed(self, event):
+            return [event] * (2 if isinstance(event, Token) else 1)
+
+    harness = Harness(input=[Encode], output=[Twice])
+    assert (harness.prepare("a").token_ids, harness.chat("a", "ab").text) == ([1, 2], "aabb")
+
+
+def test_a_near_miss_inside_options_gets_a_suggestion():
+    with pytest.raises(ConfigError, match=r"`caps.max_token`.*did you mean `max_tokens`"):
+        Harness(input=[{"sampling_defaults": {"caps": {"max_token": 3}}}])

@@ -8,6 +8,7 @@ from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.events import (
     Event,
     Finished,
+    FinishReason,
     Reasoning,
     Text,
     Token,
@@ -26,7 +27,15 @@ from tokenlane.pipeline.processor import (
     OutputStream,
 )
 from tokenlane.pipeline.prompt import MarkedText, Span
-from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest, Message
+from tokenlane.pipeline.request import (
+    Chat,
+    Completion,
+    Embedding,
+    InputRequest,
+    Message,
+    TextPart,
+    ToolCall,
+)
 from tokenlane.processors.formats.arguments import JsonArguments, KeywordArguments
 from tokenlane.processors.formats.bodies import JsonBody, NamedBody
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
@@ -42,6 +51,7 @@ __all__ = [
     "Embedding",
     "Event",
     "Executor",
+    "FinishReason",
     "Finished",
     "GenerationRequest",
     "InputProcessor",
@@ -69,7 +79,9 @@ __all__ = [
     "StepStream",
     "TaggedArguments",
     "Text",
+    "TextPart",
     "Token",
+    "ToolCall",
     "ToolCallArguments",
     "ToolCallEnd",
     "ToolCallStart",

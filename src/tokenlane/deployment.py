@@ -92,12 +92,19 @@ def _read(file: Path) -> Deployment:
     return replace(deployment, models=models, store=replace(deployment.store, url=url))
 
 
+def _at_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # There is no such user, so it is a file that will not be found.
+        return Path(path)
+
+
 def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:
     """Paths in a file are relative to that file."""
-    folder = base / Path(entry.source).expanduser()
+    folder = base / _at_home(entry.source)
     return replace(
         entry,
         name=entry.name or entry.source,
         source=str(folder) if folder.is_dir() else entry.source,
-        chat_template=entry.chat_template and str(base / Path(entry.chat_template).expanduser()),
+        chat_template=entry.chat_template and str(base / _at_home(entry.chat_template)),
     )

@@ -13,11 +13,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokenlane.apis.body import parse_fields
 from tokenlane.apis.chat.request import read_chat
 from tokenlane.deployment import InputChains, ModelConfig
+from tokenlane.pipeline import registry
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.events import Event, Finished, Text, Token
 from tokenlane.pipeline.executor import Capabilities, Executor, GenerationRequest, Step, StepStream
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults
-from tokenlane.pipeline.processor import Options
+from tokenlane.pipeline.processor import Component, Options
 from tokenlane.pipeline.request import InputRequest
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_model
@@ -78,20 +79,16 @@ class Result:
 class Harness:
     """The default chains of a toy model that has one token a byte, reasons, and calls in hermes.
 
-    `input` steps go before its chat chain, and `output` steps after its output chain. A step is
-    spelled as in YAML, or is a class, or `{Class: options}`.
+    `input` steps go first in their stage, and `output` steps last. One that renders, tokenizes or
+    detokenizes replaces the default. A step is spelled as in YAML, or is a class, or
+    `{Class: options}`.
     """
 
     def __init__(self, *, input: Sequence[Any] = (), output: Sequence[Any] = ()) -> None:
-        self._chat = [
-            *input,
-            "normalize_text",
-            "adapt_history",
-            "describe_tools",
-            "chat_template",
-            "tokenize",
-        ]
-        self._output = ["detokenize", "split_reasoning", "parse_tools", "stop_strings", *output]
+        chat = ["normalize_text", "adapt_history", "describe_tools", "chat_template", "tokenize"]
+        self._chat = _by_stage([*input, *_not_replaced(chat, input)])
+        reply = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
+        self._output = _by_stage([*_not_replaced(reply, output), *output])
         self._build("")  # A fault in the steps shows here.
 
     def prepare(self, request: str | Mapping[str, Any]) -> InputRequest:
@@ -136,6 +133,21 @@ class Harness:
             source="toy", executor=executor, input=InputChains(chat=self._chat), output=self._output
         )
         return build_model(entry, _toy_model())
+
+
+def _stage(step: Any) -> Any:
+    name = next(iter(step)) if isinstance(step, Mapping) else step
+    return getattr(registry.find(registry.PROCESSORS, name, Component), "stage", None)
+
+
+def _by_stage(steps: Sequence[Any]) -> list[Any]:
+    return sorted(steps, key=_stage)
+
+
+def _not_replaced(defaults: Sequence[str], given: Sequence[Any]) -> list[str]:
+    taken = [_stage(step) for step in given]
+    single = ("chat_template", "tokenize", "detokenize")
+    return [name for name in defaults if not (name in single and _stage(name) in taken)]
 
 
 def _read(request: str | Mapping[str, Any]) -> InputRequest:

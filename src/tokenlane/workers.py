@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -9,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from queue import SimpleQueue
 
 from tokenlane.deployment import Deployment
-from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.request import InputRequest
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_models
@@ -68,5 +69,18 @@ def _start(deployment: Deployment) -> None:
 
 
 def _prepare(name: str, request: InputRequest) -> InputRequest:
-    _models[name].prepare(request)
+    try:
+        _models[name].prepare(request)
+    except RequestError as error:  # A plugin's own subclass may not unpickle.
+        if isinstance(error, ServerError):
+            raise ServerError(str(error), code=error.code, status=error.status) from None
+        raise RequestError(
+            str(error), param=error.param, code=error.code, status=error.status
+        ) from None
+    for key, value in request.state.items():
+        try:
+            pickle.dumps(value)
+        except Exception:
+            message = f"`request.state[{key!r}]` must pickle, to leave a preprocessing worker."
+            raise ServerError(message) from None
     return request

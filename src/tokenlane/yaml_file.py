@@ -4,18 +4,17 @@ import os
 import re
 import secrets
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import yaml
 
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.registry import suggest
+from tokenlane.pipeline.faults import explain
 
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}\n]*))?\}")
-_PLACE = re.compile(r"(.*?)(?: - at `\$\.?(.*)`)?", re.DOTALL)
 
 
 def read_yaml(file: Path, kind: type[T]) -> T:
@@ -37,8 +36,8 @@ def read_yaml(file: Path, kind: type[T]) -> T:
         raise ConfigError(
             f"{file}, line {line}: {' '.join(filter(None, (error.context, error.problem)))}"
         ) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{file}: {error}") from None
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+        raise ConfigError(f"{file}: a value cannot be read: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"{file}, {error}") from None
 
@@ -58,12 +57,7 @@ class _Document:
         self.value = root and loader.construct_document(root)
 
     def explain(self, error: msgspec.ValidationError, kind: type) -> ConfigError:
-        placed = _PLACE.fullmatch(str(error))
-        assert placed is not None
-        cause, path = placed[1], placed[2] or ""
-        if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause):
-            cause = f"there is no such key{suggest(unknown[1], _keys_at(kind, path))}"
-            path = f"{path}.{unknown[1]}".lstrip(".")
+        path, cause = explain(error, kind)
         line = self._lines.get(path.removesuffix("[...]"), 1)
         return ConfigError(f"line {line}, `{path or 'the top level'}`: {cause}")
 
@@ -88,6 +82,8 @@ class _Document:
                 self._visit(item, f"{path}[{index}]")
         else:
             for key, item in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    self._visit(key, path)
                 inner, line = f"{path}.{key.value}".lstrip("."), key.start_mark.line + 1
                 if inner in self._lines and key.value != "<<":
                     first = self._lines[inner]
@@ -106,11 +102,3 @@ def _expand(variable: re.Match[str], place: str) -> str:
     if value is None:
         raise ConfigError(f"{place}: the environment variable {name} is not set")
     return str(value)
-
-
-def _keys_at(kind: type, path: str) -> list[str]:
-    found: Any = msgspec.inspect.type_info(kind)
-    for name in re.findall(r"[a-z_]+", path):
-        found = next(field.type for field in found.fields if field.name == name)
-        found = getattr(found, "item_type", found)
-    return [field.name for field in found.fields]

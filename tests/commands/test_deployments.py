@@ -61,6 +61,9 @@ def test_files_from_windows_and_variables(read, monkeypatch, encoding):
             r"line 3, `models\[0\].source`: a duplicate of the key on line 2",
         ),
         ("\nserver: {prot: 1}", r"line 2, `server.prot`: .*did you mean `port`"),
+        ("models:\n- {source: a, task: embedd}", "line 2, .*did you mean `embed`"),
+        ("models:\n- source: a\n  output:\n  - parse_tools:\n    format: a", "indent its options"),
+        ("server: {inspect: !!bool maybe}", "a value cannot be read"),
         ("model: []", "did you mean `models`"),
         ("server:\n  port: many", "line 2, `server.port`: Expected `int`"),
         ("models:\n- name: a", r"line 2, `models\[0\]`: .*`source`"),
@@ -79,7 +82,8 @@ def test_the_schema_and_the_list_of_processors(capsys):
     validator = jsonschema.Draft202012Validator(json.loads(capsys.readouterr().out))
     for file in (ROOT / "configs").glob("*.yaml"):
         validator.validate(yaml.safe_load(file.read_text()))
-    for step in ("detokenise", {"parse_tools": {"formt": "a"}}):
+    validator.validate({"server": {"port": "${PORT:-8000}"}})
+    for step in ("detokenise", "system_prompt", {"parse_tools": {"formt": "a"}}):
         assert not validator.is_valid({"models": [{"source": "a", "output": [step]}]})
     assert main(["processors"]) == 0
     listing = "system_prompt  (input, stage messages)\n"
@@ -112,6 +116,9 @@ def test_names_share_a_model_and_a_dead_worker_is_replaced(smol, tmp_path):
             len({ask(name).json()["usage"]["prompt_tokens"] for name in ("plain", "pirate")}) == 2
         )
         assert ask("pirate", trouble=1).json()["error"]["param"] == "trouble"
+        assert ask("pirate", trouble="deny").status_code == 403
+        assert "state['f']" in ask("pirate", trouble="state").text
+        assert "SystemExit" in ask("pirate", trouble="exit").text
         assert "has died" in ask("pirate", trouble="die").text
         assert ask("pirate").status_code == 200
         children = psutil.Process(server.process.pid).children(recursive=True)

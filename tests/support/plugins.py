@@ -1,9 +1,15 @@
 """Plugins that misbehave, written against the public API."""
 
 import os
+import sys
 import time
 
-from tokenlane import Finished, InputProcessor, OutputProcessor, OutputStream, Text
+from tokenlane import Finished, InputProcessor, OutputProcessor, OutputStream, RequestError, Text
+
+
+class _Denied(RequestError):
+    def __init__(self, who, why):
+        super().__init__(f"{who}: {why}", status=403)
 
 
 class Trouble(InputProcessor):
@@ -11,6 +17,12 @@ class Trouble(InputProcessor):
         match request.options("trouble", str):
             case "raise":
                 raise KeyError("secret")
+            case "exit":
+                sys.exit(3)
+            case "deny":
+                raise _Denied("bob", "no")
+            case "state":
+                request.state["f"] = lambda: None
             case "die":
                 os._exit(1)
 

@@ -28,8 +28,17 @@ def deployment_schema() -> dict[str, Any]:
         "minProperties": 1,
         "maxProperties": 1,
     }
-    step = {"anyOf": [{"enum": list(options)}, {"type": "string", "pattern": ":"}, with_options]}
+    bare = [
+        name
+        for name, kind in options.items()
+        if not any(field.required for field in msgspec.structs.fields(kind))
+    ]
+    step = {"anyOf": [{"enum": bare}, {"type": "string", "pattern": ":"}, with_options]}
     chain = {"type": ["array", "null"], "items": step}
+    variable = {"type": "string", "pattern": r"\$\{"}
+    for definition in definitions.values():
+        properties = definition.get("properties", {})
+        properties |= {key: {"anyOf": [schema, variable]} for key, schema in properties.items()}
     definitions["ModelConfig"]["properties"]["output"] = chain
     definitions["InputChains"]["properties"] = dict.fromkeys(
         definitions["InputChains"]["properties"], chain
