@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from torch.nn.functional import normalize
 
-from support.engines import TINY, load_reference, randomize, reference_logprobs
+from support.engines import TINY, load_reference, random_model, reference_logprobs
 from support.pictures import data_url, noise
 from support.servers import launched
 
@@ -40,7 +40,7 @@ def save_both(folder, kind):
     config = transformers.AutoConfig.for_model(
         kind, text_config=text, vision_config=TOWER | {"image_size": 16, "patch_size": 4}
     )
-    randomize(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    random_model(transformers.AutoModel, config).save_pretrained(folder)
     transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MINI).save_pretrained(folder)
 
@@ -49,7 +49,7 @@ def save_decoder(folder):
     config = transformers.AutoConfig.for_model(
         "qwen3", **TINY | {"vocab_size": 30522, "head_dim": 12}
     )
-    randomize(transformers.AutoModel.from_config(config)).save_pretrained(folder)
+    random_model(transformers.AutoModel, config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(MINI).save_pretrained(folder)
     modules = {
         "": ("Transformer", None),

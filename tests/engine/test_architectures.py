@@ -52,6 +52,7 @@ MODELS = {
         "gemma3_text",
         {"head_dim": 16, "sliding_window": 40, "layer_types": ALTERNATING},
     ),
+    # With other weights, the fp16 cache may tip a near tie between experts. Torch kernels do not.
     "mixtral": (PAGED, "mixtral", {"num_local_experts": 4}),
     "qwen3-moe": (PAGED, "qwen3_moe", EXPERTS),
     # Its window is in its mask alone, and longer than the start-up trial.
@@ -108,7 +109,9 @@ def test_matches_transformers(name, tmp_path):
         assert_matches(reference, result)
 
 
-@pytest.mark.parametrize("name", ["llama-bf16-tied", "llama-biases", "qwen3", "gemma2", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["llama-bf16-tied", "llama-biases", "qwen3", "gemma2", "gpt-oss", "mixtral"]
+)
 def test_torch_kernels_match_transformers(name, tmp_path):
     _, model_type, settings = MODELS[name]
     reference = save_tiny(tmp_path, model_type, **settings)

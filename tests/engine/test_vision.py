@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from support.conversations import user
-from support.engines import TINY, Result, randomize, request
+from support.engines import TINY, Result, random_model, request
 from support.models import SEEING_TEMPLATE, prepare, served
 from support.pictures import noise, part, text
 from tokenlane.engine.loader import load_engine
@@ -98,7 +98,7 @@ MODELS = {
 
 def save(folder, smol, model_type, settings, processor_name, sizes):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    randomize(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    random_model(transformers.AutoModelForImageTextToText, config).save_pretrained(folder)
     processor = getattr(transformers, f"{processor_name}ImageProcessorPil")(**sizes)
     processor.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol.folder)

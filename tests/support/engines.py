@@ -24,9 +24,10 @@ TINY = {
 
 
 @torch.no_grad()
-def randomize(model):
+def random_model(auto_class, config):
     """With weights large and uneven enough for a fault to show."""
-    torch.manual_seed(0)
+    torch.manual_seed(0)  # before it is built, since some of its first values stay
+    model = auto_class.from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.normal_(0, 0.2)
@@ -37,8 +38,8 @@ def randomize(model):
 
 def save_tiny(folder, model_type, dtype=torch.float32, base=TINY, **settings):
     """Returns the fp32 reference."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **base | settings))
-    randomize(model).to(dtype).save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **base | settings)
+    random_model(AutoModelForCausalLM, config).to(dtype).save_pretrained(folder)
     return load_reference(folder)
 
 
