@@ -73,9 +73,7 @@ class Engine:
         matcher: Matcher | None = None,
         images: list[PlacedImage] | None = None,
     ) -> None:
-        sequence = self._sequences[sequence_id] = Sequence(
-            sequence_id, request, matcher, images or []
-        )
+        sequence = self._sequences[sequence_id] = Sequence(sequence_id, request, matcher, images)
         if any(placed.image.pending for placed in sequence.images):
             self._awaiting_images[sequence_id] = sequence
         else:

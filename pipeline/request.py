@@ -15,6 +15,7 @@ from tokenlane.pipeline.prompt import MarkedText, Span
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+INSTRUCTING_ROLES = ("system", "developer")
 # Whether the prompt has opened the model's reasoning, has closed it, or leaves it to the model.
 ReasoningState = Literal["open", "closed", "optional"]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest
 
 _REPLY_ROOM = 1024  # the most that is left free when the request sets no limit
 
@@ -38,7 +38,7 @@ def drop_oldest_turns(
         kept = [
             m
             for i, m in enumerate(messages)
-            if i >= cut or i == asked or m.role in ("system", "developer")
+            if i >= cut or i == asked or m.role in INSTRUCTING_ROLES
         ]
         return replace(request, payload=replace(chat, messages=kept))
 

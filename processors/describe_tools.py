@@ -3,7 +3,7 @@
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import join_texts
-from tokenlane.pipeline.request import InputRequest, Message, ToolCall
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message, ToolCall
 from tokenlane.processors.formats.arguments import dump
 from tokenlane.processors.formats.detection import tool_format_of
 from tokenlane.processors.templates.model_templates import ModelTemplates
@@ -48,7 +48,7 @@ class DescribeTools(InputProcessor):
             self._example,
         )
         chat.tools, first = None, chat.messages[0]
-        if first.role in ("system", "developer"):
+        if first.role in INSTRUCTING_ROLES:
             first.content = join_texts("\n\n", first.text, description)
         elif first.role == "user" and not self._has_system:
             first.content = join_texts("\n\n", description, first.text)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import join_texts
-from tokenlane.pipeline.request import InputRequest, Message
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message
 from tokenlane.pipeline.truncation import drop_oldest_turns
 
 
@@ -26,10 +26,10 @@ class SystemPrompt(InputProcessor):
     options_type = Settings
 
     def process(self, request: InputRequest) -> None:
-        messages, instructing = request.chat.messages, ("system", "developer")
+        messages = request.chat.messages
         if self.options.client == "dropped":
-            messages[:] = [message for message in messages if message.role not in instructing]
-        if not messages or messages[0].role not in instructing:
+            messages[:] = [message for message in messages if message.role not in INSTRUCTING_ROLES]
+        if not messages or messages[0].role not in INSTRUCTING_ROLES:
             messages.insert(0, Message(role="system", content=self.options.text))
         elif self.options.client == "follows":
             messages[0].content = join_texts("\n\n", self.options.text, messages[0].text)

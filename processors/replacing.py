@@ -1,22 +1,17 @@
 """Replacing strings in a reply as it streams."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from tokenlane.pipeline.events import Event, FinishReason, Reasoning, Text, ToolCallArguments
+from tokenlane.pipeline.json_strings import read_characters
 from tokenlane.pipeline.processor import OutputStream
 from tokenlane.processors.formats.literals import escape
 from tokenlane.processors.stop_strings import open_end
 
 _Piece = Text | Reasoning | ToolCallArguments
-# Whole characters of a JSON string. The first half of a surrogate pair waits for what follows.
-_CHARACTERS = re.compile(
-    r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
-    r"|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*+"
-)
 
 
 class Replacing(OutputStream):
@@ -78,13 +73,9 @@ class _InJson:
         text, done = self._unread + fragment, []
         while True:
             if self._inside:
-                whole = _CHARACTERS.match(text)
-                assert whole is not None
-                text = text[whole.end() :]
+                decoded, text = read_characters(text)
                 closed = text.startswith('"')
-                ready = self._string.feed(
-                    json.loads(f'"{whole[0]}"', strict=False), final=final or closed
-                )
+                ready = self._string.feed(decoded, final=final or closed)
                 done.append(escape(ready).encode(errors="backslashreplace").decode())
                 if not closed:
                     break

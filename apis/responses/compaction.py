@@ -17,7 +17,7 @@ from tokenlane.apis.store.chains import Item
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.reply import Reply
-from tokenlane.pipeline.request import InputRequest, Message, OutputOptions
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message, OutputOptions
 from tokenlane.pipeline.truncation import fits
 
 _ASK = (
@@ -27,7 +27,6 @@ _ASK = (
 )
 _INTRODUCTION = "Here is a summary of our conversation so far:\n\n"
 _SUMMARY_TOKENS = 1024
-_INSTRUCTING = ("system", "developer")
 
 
 async def start_compaction(turn: Turn) -> Reply:
@@ -45,7 +44,7 @@ async def start_compaction(turn: Turn) -> Reply:
         finally:
             reply.close()
         messages = [
-            *(m for m in messages[:cut] if m.role in _INSTRUCTING),
+            *(m for m in messages[:cut] if m.role in INSTRUCTING_ROLES),
             summary,
             *messages[cut:],
         ]
@@ -66,7 +65,7 @@ def _first_piece(turn: Turn, messages: list[Message], room: int) -> int | None:
 
     if not overflows(len(messages)):
         return None
-    spoken = [i for i, message in enumerate(messages) if message.role not in _INSTRUCTING]
+    spoken = [i for i, message in enumerate(messages) if message.role not in INSTRUCTING_ROLES]
     ends = [i for i in spoken[2:] if messages[i].role != "tool"]
     fitting = bisect_left(ends, True, key=overflows)
     return ends[fitting - 1] if fitting else None
@@ -105,6 +104,6 @@ def _kept(turn: Turn) -> list[Item]:
         if item.get("role") == "user" and item["type"] == "message":
             characters -= sum(len(part.get("text", "")) for part in item["content"])
             kept += [item] if characters >= 0 else []
-        elif item["type"] == "additional_tools" or item.get("role") in _INSTRUCTING:
+        elif item["type"] == "additional_tools" or item.get("role") in INSTRUCTING_ROLES:
             kept.append(item)
     return kept[::-1]

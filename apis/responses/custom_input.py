@@ -1,15 +1,12 @@
 """A custom tool's input, out of the `{"input": "..."}` in which the model writes it."""
 
-import json
 import re
 
 import msgspec
 
+from tokenlane.pipeline.json_strings import read_characters
+
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# Up to the closing quote or an unfinished escape. Half of a surrogate pair is unfinished.
-_WHOLE = re.compile(
-    r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u])|\\u(?![dD][89abAB])\w{4})*'
-)
 _LONGEST_OPENING = 64
 
 
@@ -28,10 +25,7 @@ class CustomInput:
             if not (opening := _OPENING.match(self._pending, 0, _LONGEST_OPENING)):
                 return ""
             self._opened, self._pending = True, self._pending[opening.end() :]
-        whole = _WHOLE.match(self._pending)
-        assert whole is not None
-        self._pending = self._pending[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"')
+        text, self._pending = read_characters(self._pending)
         return text.encode(errors="replace").decode()
 
     def flush(self) -> str:

@@ -1,10 +1,8 @@
 """Instructions and the order of turns."""
 
 from tokenlane.pipeline.prompt import join_texts
-from tokenlane.pipeline.request import Message
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, Message
 from tokenlane.processors.templates.profile import Profile
-
-_INSTRUCTING = ("system", "developer")
 
 
 def fit_instructions(messages: list[Message], profile: Profile) -> list[Message]:
@@ -17,7 +15,7 @@ def fit_instructions(messages: list[Message], profile: Profile) -> list[Message]
         fits = not index or message.role != "system" or "system" in allowed
         (kept if fits else misplaced).append(message)
     if misplaced:
-        if kept[0].role not in _INSTRUCTING:
+        if kept[0].role not in INSTRUCTING_ROLES:
             kept.insert(0, Message(role="system"))
         kept[0].content = join_texts("\n\n", kept[0].text, *(each.text for each in misplaced))
     alone = len(kept) == 1 and not profile.takes_system_alone
