@@ -11,7 +11,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     """From the model's own distribution, before penalties, temperature and filters."""
 
     logprob: float
-    rank: int  # 1 is the most likely token
+    rank: int | None  # 1 is the most likely token; None: a remote engine did not say
     top: tuple[tuple[int, float], ...]  # (token id, logprob), most likely first
 
 

@@ -34,6 +34,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     label_token_ids: tuple[int, ...] = ()
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()  # one for each placeholder, which is not yet expanded
+    cache_salt: str = ""  # Requests with different ones must share no cached prefix.
 
 
 class EncodingRequest(Struct, frozen=True, kw_only=True):
@@ -50,9 +51,9 @@ class Step(Struct, frozen=True, array_like=True):
 
     tokens: tuple[Token, ...]
     finish_reason: Literal["stop", "length"] | None = None
-    # These two are set in a sequence's first step.
-    cached_tokens: int = 0
-    prompt_logprobs: tuple[Token, ...] | None = None
+    cached_tokens: int = 0  # in one step only
+    prompt_logprobs: tuple[Token, ...] | None = None  # in the first step
+    prompt_tokens: int = 0  # from an executor that learns only now how long its images are
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -75,7 +76,7 @@ class Executor(Component, ABC):
     """Building one loads nothing; `start` does."""
 
     async def start(self) -> None:
-        """Return once requests can be served, or raise `ConfigError`."""
+        """Return once requests can be served or `healthy` says not, or raise `ConfigError`."""
 
     async def stop(self) -> None:
         """Release everything, even if `start` failed or was cancelled."""
@@ -91,6 +92,9 @@ class Executor(Component, ABC):
     @abstractmethod
     async def submit(self, request: GenerationRequest) -> StepStream:
         """Begin generating. A refusal is raised here, before the client has been sent anything."""
+
+    async def confirm(self, steps: StepStream) -> None:
+        """Wait for a refusal that `submit` could not know of. All choices are submitted first."""
 
     def prompt_length(self, token_ids: Sequence[int], images: Sequence[Image]) -> int:
         """With each image's own tokens. It may be slow, and is called in a thread."""

@@ -81,6 +81,7 @@ class Choice:
 
     def _process(self, step: Step) -> list[Event]:
         self._cached_tokens += step.cached_tokens
+        self._prompt_tokens = step.prompt_tokens or self._prompt_tokens
         events: list[Event] = []
         if step.prompt_logprobs is not None:
             events += self._chain.feed(PromptLogprobs(step.prompt_logprobs))

@@ -62,10 +62,15 @@ class ServedModel:
 
         return await self.executor.encode(await asyncio.to_thread(resolve_all))
 
-    async def generate(self, requests: Sequence[InputRequest], n: int = 1) -> Reply:
-        """Start `n` choices for each request. Any refusal is raised here, with nothing running."""
+    async def generate(
+        self, requests: Sequence[InputRequest], n: int = 1, *, confirm: bool = True
+    ) -> Reply:
+        """Start `n` choices for each request. Any refusal is raised here, with nothing running.
+
+        Without `confirm` it does not wait in a remote engine's queue, so the reply may fail later.
+        """
         resolved = await asyncio.to_thread(lambda: [self._resolve(each) for each in requests])
-        reply = Reply(n)
+        reply, streams = Reply(n), []
         try:
             for request, (generation, prompt_tokens) in zip(requests, resolved, strict=True):
                 for index in range(n):
@@ -73,6 +78,9 @@ class ServedModel:
                     chain = opening() if self.output.inline else await asyncio.to_thread(opening)
                     steps = await self.executor.submit(_for_choice(generation, index))
                     reply.choices.append(Choice(request, prompt_tokens, chain, steps))
+                    streams.append(steps)
+            for steps in streams if confirm else ():
+                await self.executor.confirm(steps)
         except BaseException:
             reply.close()
             raise

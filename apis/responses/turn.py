@@ -86,7 +86,7 @@ class Turn:
         try:
             if self.body.truncation == "auto":
                 await asyncio.to_thread(self.truncate)
-            return await self.model.generate([self.request])
+            return await self.model.generate([self.request], confirm=not self.body.background)
         except RequestError as error:
             if error.param and error.param.startswith("messages"):
                 error.param = "input"

@@ -10,6 +10,7 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -19,6 +20,8 @@ import xgrammar
 
 from tokenlane.engine.grammar.lowering import Refused, compile_grammar
 from tokenlane.engine.messages import Compiled, CompileJob
+
+Export = Callable[[CompileJob, xgrammar.CompiledGrammar], str]
 
 _MEMORY_BYTES = 1 << 30
 _TRIAL_TOKENS, _TRIAL_SECONDS = 12, 1.5
@@ -34,17 +37,22 @@ def start_forge(
     try:
         for other in others:
             other.close()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
-        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-            with socket.socket(fileno=descriptors[0]) as job, suppress(OSError):
-                if not os.fork():
-                    requests.close()
-                    _work(job, tokenizer)
+        run_forge(requests, tokenizer, lambda _, compiled: compiled.serialize_json())
     finally:
         os._exit(0)
 
 
-def _work(connection: socket.socket, tokenizer: xgrammar.TokenizerInfo) -> None:
+def run_forge(requests: socket.socket, tokenizer: xgrammar.TokenizerInfo, export: Export) -> None:
+    """Until `requests` closes. `export` gives each job's answer, or raises `Refused`."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as job, suppress(OSError):
+            if not os.fork():
+                requests.close()
+                _work(job, tokenizer, export)
+
+
+def _work(connection: socket.socket, tokenizer: xgrammar.TokenizerInfo, export: Export) -> None:
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Its warnings quote the client's text.
         connection.setblocking(True)
@@ -56,7 +64,7 @@ def _work(connection: socket.socket, tokenizer: xgrammar.TokenizerInfo) -> None:
         try:
             compiled = compile_grammar(job.grammar, tokenizer, compact_json=job.compact_json)
             _try_out(compiled, tokenizer.vocab_size)
-            result = Compiled(compiled.serialize_json().encode())
+            result = Compiled(export(job, compiled).encode())
         except Refused as fault:
             result = Compiled(fault=str(fault))
         signal.setitimer(signal.ITIMER_REAL, 0)

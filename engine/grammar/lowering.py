@@ -26,17 +26,18 @@ def compile_grammar(
     grammar: bytes, tokenizer: xgrammar.TokenizerInfo, *, compact_json: bool = False
 ) -> xgrammar.CompiledGrammar:
     try:
-        tag = {
-            "type": "structural_tag",
-            "format": _Lowering(compact_json, tokenizer.vocab_size).lower(
-                msgspec.json.decode(grammar)
-            ),
-        }
+        tag = lower_grammar(grammar, tokenizer.vocab_size, compact_json=compact_json)
         compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
-        compiled: xgrammar.CompiledGrammar = compiler.compile_structural_tag(json.dumps(tag))
+        compiled: xgrammar.CompiledGrammar = compiler.compile_structural_tag(tag)
     except RuntimeError as error:
         raise Refused(_SOURCE_PLACE.sub("", str(error)).strip().partition("\n")[0][:300]) from None
     return compiled
+
+
+def lower_grammar(grammar: bytes, vocab_size: int, *, compact_json: bool = False) -> str:
+    """The mended structural tag, in JSON."""
+    lowered = _Lowering(compact_json, vocab_size).lower(msgspec.json.decode(grammar))
+    return json.dumps({"type": "structural_tag", "format": lowered})
 
 
 class _Lowering:

@@ -23,6 +23,7 @@ Chain = list[str | Annotated[dict[str, dict[str, Any] | None], Meta(min_length=1
 class ServerConfig(ApiSettings, frozen=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
 
 
 class StoreConfig(Options, frozen=True):
@@ -75,6 +76,12 @@ def load_deployment(file: Path | None, model: str | None, chat_template: Path | 
         models = listed or [ModelConfig(source=model, name=model)]
     if not models:
         raise ConfigError("name a MODEL, or give a deployment file that lists `models` with -c")
+    for entry in models:
+        if deployment.server.workers > 1 and entry.executor.get("kind", "local") == "local":
+            raise ConfigError(
+                f"{file}: `server.workers` needs remote executors: each worker would load its own "
+                f"copy of `{entry.name}`. For heavy input chains, set `preprocess.workers`"
+            )
     if chat_template is not None:
         models = [replace(entry, chat_template=str(chat_template)) for entry in models]
     return replace(deployment, models=models)

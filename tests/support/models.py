@@ -1,5 +1,6 @@
 """Served models with no weights: a real tokenizer under any template."""
 
+import asyncio
 from dataclasses import replace
 
 import msgspec
@@ -53,6 +54,20 @@ def seeing(info, template=SEEING_TEMPLATE):
 
 def served(info, **entry):
     return build_model(msgspec.convert({"source": info.source, **entry}, ModelConfig), info)
+
+
+def started(model, **options):
+    """Whether an executor with these options is healthy once it has started."""
+
+    async def start():
+        try:
+            await executor.start()
+            return executor.healthy
+        finally:
+            await executor.stop()
+
+    executor = served(model, executor=options).executor
+    return asyncio.run(start())
 
 
 def prepare(model, messages, **fields):

@@ -17,6 +17,7 @@ import httpx
 import openai
 import pytest
 import uvicorn
+import uvloop
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.settings import ApiSettings
@@ -81,21 +82,39 @@ def launched(folder, *arguments, command=COMMAND, path=None):
         process.wait(30)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
 @contextmanager
-def in_thread(*models, store=None, **settings):
+def in_thread(*models, store=None, start=False, **settings):
+    """With `start`, the first model's executor is started and stopped too."""
+
+    async def serve():
+        executor = models[0].executor
+        try:
+            if start:
+                await executor.start()
+            await running.serve([listener])
+        finally:
+            if start:
+                await executor.stop()
+
     folder = tempfile.TemporaryDirectory()
     opened = open_store(StoreConfig(**{"url": f"sqlite:///{folder.name}/store.db"} | (store or {})))
     app = create_app(models, opened, ApiSettings(**settings))
     config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)
     running = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=running.run, args=([listener],))
+        thread = threading.Thread(target=lambda: uvloop.run(serve()))
         server = Server(
             f"http://127.0.0.1:{listener.getsockname()[1]}", executor=models[0].executor
         )
         thread.start()
         try:
-            wait_for(lambda: running.started)
+            wait_for(lambda: running.started or not thread.is_alive())
+            assert running.started
             yield server
         finally:
             server.close()

@@ -11,6 +11,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import msgspec
 import uvicorn
@@ -19,9 +21,10 @@ from litestar import Litestar
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.inspect.routes import is_loopback
-from tokenlane.deployment import load_deployment
+from tokenlane.deployment import Deployment, load_deployment
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
+from tokenlane.supervisor import Say, Supervisor
 from tokenlane.wiring import build_models, open_store
 from tokenlane.workers import Workers
 
@@ -33,17 +36,31 @@ def run(options: Namespace) -> int:
     host = options.host or deployment.server.host
     port = deployment.server.port if options.port is None else options.port
     # Bound first, so that a taken port shows before minutes of loading.
-    with _bind(host, port) as listener, closing(open_store(deployment.store)) as store:
-        _say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
-        models, settings = build_models(deployment, options.config), deployment.server
+    with _bind(host, port) as listener:
+        serve = partial(_run_server, deployment, options.config, listener)
+        if deployment.server.workers == 1:
+            serve(_say, _say)
+        else:
+            open_store(deployment.store).close()  # Workers then find it made and migrated.
+            _say(f"Starting {deployment.server.workers} workers")
+            Supervisor(serve, _say).run(deployment.server.workers)
+            _say("Stopped.")
+    return 0
+
+
+def _run_server(
+    deployment: Deployment, file: Path | None, listener: socket.socket, say: Say, greet: Say
+) -> None:
+    with closing(open_store(deployment.store)) as store:
+        say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
+        models, settings = build_models(deployment, file), deployment.server
         if settings.inspect == "auto" and not is_loopback(listener.getsockname()[0]):
             settings = msgspec.structs.replace(settings, inspect=False)
         with closing(Workers(deployment)) as workers:
             if deployment.preprocess.workers:
                 models = [replace(model, workers=workers.prepare) for model in models]
             app = create_app(models, store, settings, deployment.store.encryption_key)
-            uvloop.run(_serve(models, app, listener))
-    return 0
+            uvloop.run(_serve(models, app, listener, say, greet))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -57,7 +74,9 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(models: Sequence[ServedModel], app: Litestar, listener: socket.socket) -> None:
+async def _serve(
+    models: Sequence[ServedModel], app: Litestar, listener: socket.socket, say: Say, greet: Say
+) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
     assert task is not None
@@ -68,11 +87,11 @@ async def _serve(models: Sequence[ServedModel], app: Litestar, listener: socket.
             for model in {id(each.executor): each for each in models}.values():
                 tools, reasoning = model.info.tool_format, model.info.reasoning_format
                 formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"
-                _say(f"Loading {model.name} ({formats})")
+                say(f"Loading {model.name} ({formats})")
                 running.push_async_callback(model.executor.stop)
                 await model.executor.start()
                 for note in model.executor.notes():
-                    _say(f"  {note}")
+                    say(f"  {note}")
             config = uvicorn.Config(
                 app,
                 log_config=None,
@@ -81,10 +100,10 @@ async def _serve(models: Sequence[ServedModel], app: Litestar, listener: socket.
             )
             listener.listen(config.backlog)
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
-            _say(_greeting(models[0], listener))
+            greet(_greeting(models[0], listener))
             await uvicorn.Server(config).serve([listener])
     except asyncio.CancelledError:
-        _say("Stopped.")
+        say("Stopped.")
 
 
 def _greeting(model: ServedModel, listener: socket.socket) -> str:

@@ -1,0 +1,1 @@
+"""Executors that hand token ids to an engine over HTTP."""

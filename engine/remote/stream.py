@@ -1,0 +1,151 @@
+"""One sequence's HTTP request, as a stream of steps."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from tokenlane.engine.remote.link import EngineFault, Link, RemoteOptions, Stalled
+from tokenlane.engine.remote.reading import Reading
+from tokenlane.pipeline.executor import Step
+
+_RETRY_PAUSES = (0.0, 0.25)  # The first is for a pooled connection that the engine had closed.
+_DRAIN_SECONDS = 1
+_MOST_FRAME_BYTES = 256 << 20
+
+
+class Exchange:
+    """One attempt. Its methods raise `EngineFault`."""
+
+    def __init__(self, link: Link, response: aiohttp.ClientResponse, reading: Reading) -> None:
+        self._link, self._response, self._reading = link, response, reading
+        self._streamed = response.content_type != "application/json"
+        self._loop = asyncio.get_running_loop()
+        self._unread = bytearray()
+        self._ended = False
+        self._fault: EngineFault | None = None
+
+    @classmethod
+    async def open(
+        cls, link: Link, route: str, body: bytes, reading: Reading
+    ) -> "tuple[Exchange, Step]":
+        exchange = cls(link, await link.send(route, body), reading)
+        try:
+            return exchange, await exchange.step()
+        except BaseException:
+            exchange.close()
+            raise
+
+    async def step(self) -> Step:
+        reading = self._reading
+        while not reading.has_step:  # The tokens that came before a fault are delivered first.
+            if self._fault:
+                raise self._fault
+            if self._ended:
+                raise EngineFault(502, "its stream ended without a finish reason")
+            await self._receive()
+        self._link.heard_at = self._loop.time()
+        if reading.finish:
+            # Usage may follow, and only a connection that was read to its end can be reused.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    while not (self._ended or self._fault or reading.overrun):
+                        await self._receive()
+        return reading.take()
+
+    def close(self) -> None:
+        """All three engines abort a request whose connection closes."""
+        self._response.close()
+
+    async def _receive(self) -> None:
+        try:
+            data = await self._response.content.readany()
+        except aiohttp.ClientError:
+            self._fault = EngineFault(502, "its stream broke off")
+            return
+        self._ended = not data
+        try:
+            self._split(data)
+        except EngineFault as fault:
+            self._fault = fault
+        except (msgspec.DecodeError, LookupError) as error:
+            self._fault = EngineFault(502, f"its answer cannot be read ({error})")
+
+    def _split(self, data: bytes) -> None:
+        if data and not (self._streamed and b"\n" in data):
+            self._unread += data
+            if len(self._unread) > _MOST_FRAME_BYTES:
+                raise EngineFault(502, "its answer is too long")
+            return
+        if self._unread:
+            data, self._unread = bytes(self._unread) + data, bytearray()
+        if not self._streamed:
+            self._reading.feed(data)
+            return
+        *lines, rest = data.split(b"\n")
+        self._unread += rest
+        for line in lines:
+            if line.startswith(b"data:") and not line.endswith((b"[DONE]", b"[DONE]\r")):
+                self._reading.feed(line[5:])
+
+
+class RemoteStream:
+    """Begins at once. Until the first token has come, a failed attempt is made again."""
+
+    def __init__(
+        self,
+        link: Link,
+        options: RemoteOptions,
+        route: str,
+        body: bytes,
+        reading: Callable[[], Reading],
+        on_fault: Callable[[EngineFault], None],
+    ) -> None:
+        self._link, self._options, self._on_fault = link, options, on_fault
+        self._exchange: Exchange | None = None
+        self._first_taken = False
+        self.first_step = asyncio.create_task(self._begin(route, body, reading))
+
+    async def next(self) -> Step:
+        if not self._first_taken:
+            self._first_taken = True
+            return await self.first_step
+        assert self._exchange is not None
+        try:
+            async with asyncio.timeout(self._options.token_timeout):
+                return await self._exchange.step()
+        except TimeoutError:
+            raise self._failed(Stalled(self._options.token_timeout)) from None
+        except EngineFault as fault:
+            raise self._failed(fault) from None
+
+    def close(self) -> None:
+        if not self.first_step.cancel() and not self.first_step.cancelled():
+            self.first_step.exception()  # A sibling's failure may have been reported instead.
+        if self._exchange:
+            self._exchange.close()
+
+    async def _begin(self, route: str, body: bytes, reading: Callable[[], Reading]) -> Step:
+        pauses = list(_RETRY_PAUSES)
+        try:
+            async with asyncio.timeout(self._options.first_token_timeout):
+                while True:
+                    try:
+                        self._exchange, step = await Exchange.open(
+                            self._link, route, body, reading()
+                        )
+                        return step
+                    except EngineFault as fault:
+                        if fault.status not in (502, 503) or not pauses:
+                            raise self._failed(fault) from None
+                    await asyncio.sleep(pauses.pop(0))
+        except TimeoutError:
+            raise self._failed(Stalled(self._options.first_token_timeout)) from None
+
+    def _failed(self, fault: EngineFault) -> Exception:
+        if self._exchange:
+            self._exchange.close()
+        self._on_fault(fault)
+        return self._link.for_client(fault)

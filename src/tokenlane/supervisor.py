@@ -1,0 +1,130 @@
+"""Several server processes on one listening socket. One that dies is replaced."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from tokenlane.pipeline.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+Say = Callable[[str], None]
+# Serves until SIGTERM. It is given where to tell of its progress, and where to say it is ready.
+Serve = Callable[[Say, Say], None]
+
+_PAUSE_SECONDS = 1
+_STOP_SECONDS = 15
+
+
+class Supervisor:
+    def __init__(self, serve: Serve, say: Say) -> None:
+        """`serve` must pickle. Workers are spawned, since plugins may not survive a fork."""
+        self._serve, self._say = serve, say
+        self._workers: dict[Connection, BaseProcess] = {}
+
+    def run(self, count: int) -> None:
+        """Until SIGINT or SIGTERM. A fault before all are ready is raised as `ConfigError`."""
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            for _ in range(count):
+                self._spawn()
+            self._await_all()
+            while True:
+                self._replace_the_dead()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            self._stop()
+
+    def _spawn(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe(duplex=False)
+        with theirs:
+            process = context.Process(target=_work, args=(self._serve, theirs))
+            process.start()
+        self._workers[ours] = process
+
+    def _await_all(self) -> None:
+        starting, speaker = list(self._workers), next(iter(self._workers))
+        while starting:
+            for pipe in _readable(starting):
+                kind, text = _receive(pipe)
+                if kind == "ready":
+                    starting.remove(pipe)
+                elif kind != "progress":
+                    raise ConfigError(text or "a worker ended while it was starting")
+                elif pipe is speaker:  # They all say the same.
+                    self._say(text)
+        self._say(text)
+
+    def _replace_the_dead(self) -> None:
+        for pipe in _readable(list(self._workers)):
+            kind, text = _receive(pipe)
+            if kind == "fault":
+                logger.error("A new worker cannot start: %s", text)
+            elif kind == "ended":
+                _join(process := self._workers.pop(pipe), time.monotonic() + _PAUSE_SECONDS)
+                pipe.close()
+                logger.error("A worker ended with status %s, and is replaced", process.exitcode)
+                time.sleep(_PAUSE_SECONDS)
+                self._spawn()
+
+    def _stop(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        for process in self._workers.values():
+            process.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for process in self._workers.values():
+            _join(process, deadline)
+
+
+def _readable(pipes: list[Connection]) -> list[Connection]:
+    ready = wait(pipes)
+    return [pipe for pipe in pipes if pipe in ready]
+
+
+def _receive(pipe: Connection) -> tuple[str, str]:
+    try:
+        kind, text = pipe.recv()
+    except EOFError:
+        return "ended", ""
+    return kind, text
+
+
+def _join(process: BaseProcess, deadline: float) -> None:
+    process.join(max(deadline - time.monotonic(), 0))
+    process.kill()
+    process.join()
+
+
+def _work(serve: Serve, pipe: Connection) -> None:
+    def end_with_the_supervisor() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def teller(kind: str) -> Say:
+        def tell(text: str) -> None:
+            with suppress(BrokenPipeError):
+                pipe.send((kind, text))
+
+        return tell
+
+    os.setpgid(0, 0)  # Ctrl-C then reaches the supervisor alone, which stops each worker once.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It still writes its log to the terminal.
+    os.set_inheritable(pipe.fileno(), False)  # Its closing is the sign of this process's end.
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    threading.Thread(target=end_with_the_supervisor, daemon=True).start()
+    try:
+        serve(teller("progress"), teller("ready"))
+    except ConfigError as error:
+        teller("fault")(str(error))
