@@ -4,6 +4,7 @@ Some of its releases go on with no grammar at all if they cannot use one, so wha
 reject must be mended or refused here.
 """
 
+import re
 from graphlib import CycleError, TopologicalSorter
 
 import xgrammar
@@ -25,6 +26,7 @@ Rules = dict[str, Choices]
 
 _MOST_REPEATS = 1999  # It rejects a higher minimum, and takes a higher maximum for none.
 _MOST_BLOCKS = 16
+_REGEX_PIECE = re.compile(r"\\x(?P<digits>[0-9a-fA-F]{2})|\\.|\[(?=\\(?:\^|(?:x|u00)5[eE]))")
 _RECURSIVE = "llama.cpp cannot follow indirect left recursion, or a repeat of what may be empty"
 
 
@@ -46,7 +48,7 @@ def to_gbnf(structural_tag: str) -> str:
 
 def _plain_rules(grammar: xgrammar.Grammar) -> Rules:
     rules: Rules = {}
-    for name, body in read_rules(str(grammar)).items():
+    for name, body in read_rules(grammar).items():
         if isinstance(body, FreeText):
             rules |= free_text_rules(name, body)
         elif isinstance(body, Pattern):
@@ -58,8 +60,9 @@ def _plain_rules(grammar: xgrammar.Grammar) -> Rules:
 
 def _pattern_rules(name: str, regex: str) -> Rules:
     ignores_case = regex.startswith("(?i)")
+    safe = _REGEX_PIECE.sub(_as_xgrammar_needs, regex.removeprefix("(?i)"))
     try:
-        rules = _plain_rules(xgrammar.Grammar.from_regex(regex.removeprefix("(?i)")))
+        rules = _plain_rules(xgrammar.Grammar.from_regex(safe))
     except RuntimeError:
         raise Refused(f"llama.cpp's grammars cannot hold the pattern `{regex[:80]}`") from None
 
@@ -76,6 +79,13 @@ def _pattern_rules(name: str, regex: str) -> Rules:
         f"{name}/{inner}": [[x for item in choice for x in adopted(item)] for choice in choices]
         for inner, choices in rules.items()
     }
+
+
+def _as_xgrammar_needs(piece: re.Match[str]) -> str:
+    """In making rules, it reads on past two hex digits, and takes a class's first `\\^` for `^`."""
+    if piece["digits"]:
+        return rf"\u00{piece['digits']}"
+    return r"[\uffff" if piece[0] == "[" else piece[0]  # a member that is no character
 
 
 def _either_case(characters: Characters) -> Characters:

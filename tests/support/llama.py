@@ -40,8 +40,9 @@ def convert(file):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers rotates a head's two halves against each other, llama.cpp its neighbours.
             weight = weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-        values = weight.half() if weight.ndim == 2 else weight.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.numpy())
+        kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
+        values = gguf.quantize(weight.float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -86,7 +87,9 @@ class LlamaServer:
         command = [self._program, "-m", self._model, "--port", str(self._port), "--api-key", KEY]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*command, "-c", "4096", "-np", "2", "-t", "1"], stdout=log, stderr=log
+                [*command, "-c", "4096", "-np", "2", "-t", "2", "--no-warmup"],
+                stdout=log,
+                stderr=log,
             )
         wait_for(is_up, 120)
 

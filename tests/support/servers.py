@@ -58,11 +58,11 @@ def wait_for(condition, seconds=30):
 
 
 @contextmanager
-def launched(folder, *arguments, command=COMMAND, path=None):
+def launched(folder, *arguments, command=COMMAND, path=None, port=0):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, "serve", *arguments, "--port", "0"],
+            [*command, "serve", *arguments, "--port", str(port)],
             stderr=output,
             cwd=folder,
             env=os.environ
@@ -88,7 +88,7 @@ def free_port():
 
 
 @contextmanager
-def in_thread(*models, store=None, start=False, **settings):
+def in_thread(*models, store=None, start=False, port=0, **settings):
     """With `start`, the first model's executor is started and stopped too."""
 
     async def serve():
@@ -106,7 +106,7 @@ def in_thread(*models, store=None, start=False, **settings):
     app = create_app(models, opened, ApiSettings(**settings))
     config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)
     running = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=lambda: uvloop.run(serve()))
         server = Server(
             f"http://127.0.0.1:{listener.getsockname()[1]}", executor=models[0].executor

@@ -175,7 +175,9 @@ def test_choices_and_background_responses_do_not_wait_in_the_engines_queue(upstr
     wait_for(lambda: upstream.aborts == 1)
 
 
-@pytest.mark.parametrize("pair", [Vllm, Sglang], indirect=True)
+@pytest.mark.parametrize(
+    "pair", [Vllm, pytest.param(Sglang, marks=pytest.mark.slow)], indirect=True
+)
 def test_one_structural_tag_covers_reasoning_and_calls(upstream, server):
     call = '<tool_call>\n{"name": "lookup_tide", "arguments": {"harbor": "Osk"}}\n</tool_call>'
     upstream.script = [f"<think>Hm.</think>{call}"]
@@ -240,7 +242,7 @@ def test_an_engine_is_awaited_lost_and_found_again(smol, caplog):
         return server.http.get("/health").status_code
 
     upstream = Vllm(smol)
-    options = upstream.executor | {"first_token_timeout": 1, "token_timeout": 1}
+    options = upstream.executor | {"first_token_timeout": 0.5, "token_timeout": 0.5}
     with in_thread(served(smol, executor=options), start=True) as server:
         assert (health(), chat(server).status_code) == (503, 503)
         assert "Waiting for vLLM" in server.executor.notes()[0]

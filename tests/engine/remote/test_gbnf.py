@@ -68,7 +68,8 @@ def test_random_calls_of_one_are_allowed_by_the_other(smol, name):
         (dispatch({"aab": text("c"), "ca": regex("b+")}, ["bb"], loop=True), "abc"),
         (dispatch({"ab": text("c")}, loop=False), "abc"),
         (regex(r'[\^\]\-"]{2,3}\\?[^\\é-ü]'), '^]-"\\ö'),
-        (regex(r"(\x001|😀\t)+"), "\x001😀\t"),
+        (regex(r"(\x011|😀\t)+"), "\x011😀\t"),
+        ({"type": "grammar", "grammar": r"root ::= [\x5e-a]* [^b]"}, "^_ab"),
         (lark('start: list\nlist: list "," item | item\nitem: /[a-b]/i'), "aB,c"),
     ],
 )

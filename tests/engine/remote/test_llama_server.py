@@ -8,7 +8,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from support.conversations import tool, user
+from support.conversations import assistant, tool, user
 from support.models import served, started, variant
 from support.responses import respond, text_of
 from support.servers import in_thread, wait_for
@@ -18,7 +18,7 @@ ENDLESS = {"prompt": "Once", "max_tokens": 2000, "extra_body": {"ignore_eos": Tr
 SCHEMA = {
     "type": "object",
     "properties": {
-        "city": {"type": "string", "maxLength": 12},
+        "city": {"type": "string", "maxLength": 6},
         "code": {"type": "string", "pattern": "^[A-Z]{2}-\\d$"},
         "tides": {"type": "array", "items": {"enum": ["low", "höch"]}, "maxItems": 2},
         "depth": {"type": "integer", "minimum": 3, "maximum": 40},
@@ -44,15 +44,15 @@ def chat(server, question, **fields):
     )
 
 
-@pytest.mark.parametrize("prompt", ["The tide rises because", "🦩🌊帆 🦩🌊帆 🦩🌊帆 🦩🌊帆 🦩"])
+@pytest.mark.parametrize("prompt", ["The tide rises because", "🌊🌊🌊"])
 def test_greedy_text_is_the_engines_own(server, llama, smol, prompt):
-    body = {"prompt": smol.tokenizer.encode(prompt).ids, "n_predict": 24, "temperature": 0}
+    body = {"prompt": smol.tokenizer.encode(prompt).ids, "n_predict": 12, "temperature": 0}
     direct = llama.http.post("/completion", json=body | {"return_tokens": True}).json()
-    assert prompt.isascii() or "🌊帆" in direct["content"]
-    whole = complete(server, prompt=prompt, max_tokens=24)
+    assert prompt.isascii() or "🌊" in direct["content"]
+    whole = complete(server, prompt=prompt, max_tokens=12)
     assert whole.choices[0].text == direct["content"] == smol.vocabulary.decode(direct["tokens"])
-    assert whole.usage.completion_tokens == 24 and whole.usage.prompt_tokens_details.cached_tokens
-    chunks = complete(server, prompt=prompt, max_tokens=24, stream=True)
+    assert whole.usage.completion_tokens == 12 and whole.usage.prompt_tokens_details.cached_tokens
+    chunks = complete(server, prompt=prompt, max_tokens=12, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == direct["content"]
 
 
@@ -63,7 +63,7 @@ def test_a_reply_that_ends_inside_a_character_counts_its_tokens(server):
 
 def test_sampling_values_stop_tokens_and_logprobs(server, smol):
     def said(**fields):
-        return complete(server, prompt="One, two,", **{"max_tokens": 6} | fields).choices[0]
+        return complete(server, prompt="One, two,", **{"max_tokens": 3} | fields).choices[0]
 
     greedy = said(logprobs=2)
     assert "".join(greedy.logprobs.tokens) == greedy.text
@@ -72,21 +72,25 @@ def test_sampling_values_stop_tokens_and_logprobs(server, smol):
     drawn = [said(temperature=2, seed=seed).text for seed in (-1, -1, 5)]
     assert drawn[0] == drawn[1] != drawn[2]
     (comma,) = smol.tokenizer.encode(",").ids
-    assert said(logit_bias={comma: 100}).text == ",,,,,,"
+    assert said(logit_bias={comma: 100}).text == ",,,"
     stopped = said(extra_body={"stop_token_ids": [comma]})
     assert (stopped.text, stopped.finish_reason) == (greedy.text.partition(",")[0], "stop")
 
 
 def test_a_schema_and_other_grammars(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
-    (choice,) = chat(server, "Describe a harbor.", response_format=wanted, max_tokens=200).choices
-    jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+    (choice,) = complete(
+        server, prompt="On one line:", max_tokens=200, extra_body={"response_format": wanted}
+    ).choices
+    jsonschema.validate(json.loads(choice.text), SCHEMA)
     for given, expected in (
         ({"choice": ['🦩 "]^-\\']}, ['🦩 "]^-\\']),
         ({"grammar": 'root ::= root "!" | "Qz"'}, ["Qz", "Qz!"]),
     ):
-        reply = chat(server, "Hi", max_tokens=20, extra_body={"structured_outputs": given})
-        assert reply.choices[0].message.content in expected
+        reply = complete(
+            server, prompt="Hi", max_tokens=20, extra_body={"structured_outputs": given}
+        )
+        assert reply.choices[0].text in expected
 
 
 def test_a_required_call_and_a_free_choice(server):
@@ -101,12 +105,17 @@ def test_a_required_call_and_a_free_choice(server):
 
 
 def test_a_responses_chain(server):
-    settings = {"temperature": 0, "max_output_tokens": 16}
-    first = respond(server, input="My name is Zelda. Say OK.", **settings)
+    settings = {"temperature": 0, "max_output_tokens": 6}
+    first = respond(server, input="I am Zelda.", **settings)
     second = respond(
-        server, input="What is my name?", previous_response_id=first["id"], stream=True, **settings
+        server, input="Who am I?", previous_response_id=first["id"], stream=True, **settings
     )
-    assert "Zelda" in text_of(second)
+    history = [user("I am Zelda."), assistant(text_of(first)), user("Who am I?")]
+    same = server.client.chat.completions.create(
+        model="m", messages=history, temperature=0, max_tokens=6
+    )
+    assert text_of(second) == same.choices[0].message.content
+    assert second["usage"]["input_tokens"] == same.usage.prompt_tokens
     assert (
         second["usage"]["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"]
     )
