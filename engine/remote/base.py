@@ -4,10 +4,10 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tokenlane.engine.remote.grammars import Notation, Translator
 from tokenlane.engine.remote.link import EngineFault, Link, RemoteOptions, Stalled
@@ -25,7 +25,7 @@ _HEALTH_SECONDS = 15
 
 
 class _Tokenized(Struct):
-    tokens: list[int]
+    tokens: Annotated[list[int], Meta(min_length=1)]  # Another kind of engine finds no text.
 
 
 class _Card(Struct):

@@ -101,7 +101,7 @@ def test_a_workers_fault_ends_the_start_with_one_message(smol, tmp_path):
         store = {"url": f"sqlite:///{tmp_path}/store.db"}
         file = deployment(tmp_path, smol, executor, server={"workers": 2, "port": 0}, store=store)
         ended = subprocess.run([*COMMAND, "serve", "-c", file], capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr.count("refuses the `api_key`")) == (1, 1)
+    assert (ended.returncode, ended.stderr.count("refuses the `api_key`")) == (1, 1), ended.stderr
     assert "Traceback" not in ended.stderr
 
 

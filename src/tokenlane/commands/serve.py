@@ -80,8 +80,13 @@ async def _serve(
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
     assert task is not None
+
+    def stop(*_: object) -> None:
+        if not task.done():  # Afterwards its loop is closed.
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+        signal.signal(number, stop)
     try:
         async with AsyncExitStack() as running:
             for model in {id(each.executor): each for each in models}.values():
