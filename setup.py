@@ -1,5 +1,6 @@
 """The parts of the build that pyproject.toml cannot express."""
 
+import platform
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,17 +15,22 @@ for folder in ("pipeline", "processors", "engine", "apis"):
             "symlinks. Clone it again with `git clone -c core.symlinks=true`."
         )
 
-setup(
-    ext_modules=[
-        # A plain shared library, called through ctypes, so it needs no Python headers.
-        Extension(
-            "tokenlane.engine.kernels._native",
-            sources=sorted(map(str, KERNELS.glob("*.c"))),
-            depends=sorted(map(str, KERNELS.glob("*.h"))),
-            extra_compile_args=["-O3", "-std=gnu11", "-fopenmp", "-Wall", "-Wextra"],
-            extra_link_args=["-fopenmp"],
-            libraries=["m"],
-            optional=True,  # Without a compiler the engine falls back to torch.
-        )
-    ]
-)
+
+def kernels(name: str, *flags: str) -> Extension:
+    """A plain shared library, called through ctypes, so it needs no Python headers."""
+    common = ["-O2", "-g0", "-fno-wrapv", "-std=gnu11", "-fopenmp", "-Wall", "-Wextra"]
+    return Extension(
+        f"tokenlane.engine.kernels.{name}",
+        sources=sorted(map(str, KERNELS.glob("*.c"))),
+        depends=sorted(map(str, KERNELS.glob("*.h"))),
+        extra_compile_args=[*common, *flags],
+        extra_link_args=["-fopenmp"],
+        libraries=["m"],
+        optional=True,  # Without a compiler the engine falls back to torch.
+    )
+
+
+libraries = [kernels("_portable")]
+if platform.machine() == "x86_64":
+    libraries.append(kernels("_avx2", "-DTOKENLANE_AVX2", "-mavx2", "-mfma", "-mf16c"))
+setup(ext_modules=libraries)

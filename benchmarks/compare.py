@@ -21,6 +21,7 @@ FIGURES = {
     "prefill": ["prompt_tok_s"],
     "agent": ["ttft_p50_ms"],
     "json8": ["out_tok_s"],
+    "edit": ["out_tok_s"],
 }
 
 

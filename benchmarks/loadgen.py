@@ -56,6 +56,7 @@ class Workload:
     max_tokens: int
     shared_prefix: bool = False  # time a second turn that extends an untimed first one
     schema: bool = False
+    edit: bool = False  # the model returns a given text with a small change
 
 
 WORKLOADS = {
@@ -64,6 +65,7 @@ WORKLOADS = {
     "prefill": Workload(1, 1500, 1),
     "agent": Workload(1, 1500, 8, shared_prefix=True),
     "json8": Workload(8, 64, 96, schema=True),
+    "edit": Workload(1, 200, 160, edit=True),
 }
 WARM_UP = Workload(2, 40, 4)
 
@@ -148,8 +150,29 @@ def record(reply: Reply, event: Json) -> None:
             reply.text += text or ""
 
 
+def edit_task(rng: random.Random) -> str:
+    a, b, c, d, old, new = rng.sample(WORDS, 6)
+    return f"""Rename the function `load_{old}` to `load_{new}`. Return the whole code.
+
+```python
+def load_{old}(path, {a}_limit={rng.randrange(10, 99)}):
+    with open(path, encoding="utf-8") as file:
+        rows = [line.strip().split(",") for line in file if line.strip()]
+    {b}_totals = {{}}
+    for {b}, {c}, amount in rows[:{a}_limit]:
+        if not amount.isdigit():
+            raise ValueError("The amount of every {c} must be a whole number")
+        {b}_totals[{b}] = {b}_totals.get({b}, 0) + int(amount)
+    best_{d} = max({b}_totals, key={b}_totals.get, default=None)
+    print("Read", len(rows), "rows, and the best {d} is", best_{d})
+    return sorted({b}_totals.items(), reverse=True)
+```"""
+
+
 def conversation(rng: random.Random, load: Workload) -> list[Json]:
     """The random words go first, so that distinct prompts share only the chat markup."""
+    if load.edit:
+        return [{"role": "user", "content": edit_task(rng)}]
     words = " ".join(rng.choices(WORDS, k=load.prompt_tokens - TEMPLATE_TOKENS))
     task = (
         "Invent one person and describe that person as a JSON object."

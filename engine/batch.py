@@ -1,10 +1,10 @@
 """The tokens of one step, packed for a model."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
-import numpy as np
 import torch
 
 from tokenlane.engine.blocks import BLOCK_TOKENS
@@ -39,26 +39,24 @@ class Batch:
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], device: torch.device) -> "Batch":
+        # In plain lists: on a cold CPU cache, a call into numpy costs more than these loops.
         starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
-        tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        logit_rows: list[int] = []
-        for index, chunk in enumerate(chunks):
-            tables[index, : len(chunk.blocks)] = chunk.blocks
+        width = max(len(chunk.blocks) for chunk in chunks)
+        columns = token_ids, positions, reaches, slots, logit_rows, tables = [
+            list[int]() for _ in range(6)
+        ]
+        for chunk in chunks:
+            span, blocks = range(chunk.start, chunk.end), chunk.blocks
             token_ids += chunk.history[chunk.start : chunk.end]
-            positions += range(chunk.start, chunk.end)
+            positions += span
+            reaches += _reaches(chunk)
+            slots += (blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span)
             logit_rows += range(len(positions) - chunk.logit_rows, len(positions))
-        owners = np.repeat(np.arange(len(chunks)), np.diff(starts))
-        block_index, place = np.divmod(positions, BLOCK_TOKENS)
-        slots = tables[owners, block_index] * BLOCK_TOKENS + place
-        reaches = np.array(positions)
-        for index, chunk in enumerate(chunks):
-            for placed in (x for x in chunk.images if x.image.bidirectional):
-                inside = (owners == index) & (reaches >= placed.start) & (reaches < placed.end)
-                reaches[inside] = placed.end - 1
-        columns = (token_ids, positions, reaches, slots, starts, tables, logit_rows)
-        return cls(chunks, *(torch.from_numpy(np.asarray(c, np.int64)).to(device) for c in columns))
+            tables += [*blocks, *[0] * (width - len(blocks))]
+        packed = torch.frombuffer(array("q", chain(starts, *columns)), dtype=torch.int64).to(device)
+        first, *per_token, rows, flat = packed.split_with_sizes([len(starts), *map(len, columns)])
+        ids, at, reached, stored = per_token
+        return cls(chunks, ids, at, reached, stored, first, flat.view(len(chunks), width), rows)
 
     def image_features(self) -> Iterator[tuple[list[int], torch.Tensor]]:
         """For each image in it: its rows, and their [layers, rows, hidden] features."""
@@ -71,3 +69,11 @@ class Batch:
                 if rows := [row + position - chunk.start for position in placed.positions[part]]:
                     yield rows, placed.image.features[:, part]
             row += chunk.end - chunk.start
+
+
+def _reaches(chunk: Chunk) -> Sequence[int]:
+    reaches: Sequence[int] = range(chunk.start, chunk.end)
+    for placed in chunk.images:
+        if placed.image.bidirectional:
+            reaches = [placed.end - 1 if placed.start <= at < placed.end else at for at in reaches]
+    return reaches

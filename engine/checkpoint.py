@@ -65,7 +65,9 @@ class Checkpoint:
     def read(self, *names: str) -> torch.Tensor:
         """The tensors, joined along their first dimension. May map the file: copy it to keep it."""
         if self._progress is None:
-            self._progress = tqdm(desc="Loading weights", total=len(self.names), unit=" tensors")
+            self._progress = tqdm(
+                desc="Loading weights", total=len(self.names), unit=" tensors", disable=None
+            )
         tensors = []
         for name in names:
             if name not in self._files:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import Literal
 
 import torch
 
@@ -13,10 +12,10 @@ from tokenlane.engine.messages import Abort, Compiling, ForgetImage, NewImage, O
 from tokenlane.engine.runners.base import Runner
 from tokenlane.engine.scheduler import Scheduler
 from tokenlane.engine.sequence import Sequence
+from tokenlane.engine.turn import Turn
 from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
-from tokenlane.pipeline.events import Token
-from tokenlane.pipeline.executor import GenerationRequest, Step
+from tokenlane.pipeline.executor import GenerationRequest
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +27,10 @@ class Engine:
         scheduler: Scheduler,
         grammars: Grammars | None = None,
         vision: VisionEncoder | None = None,
+        choose: sampler.Chooser = sampler.choose_with_torch,
     ) -> None:
         self.runner = runner
+        self._choose = choose
         self.scheduler = scheduler
         self._grammars, self._vision = grammars, vision
         self._sequences: dict[int, Sequence] = {}
@@ -120,30 +121,39 @@ class Engine:
                 self.scheduler.add(self._awaiting_images.pop(sequence.id))
 
     def _run(self, chunks: list[Chunk], outputs: Outputs) -> None:
+        started = time.perf_counter()
         logits = self.runner.forward(chunks)
-        rows, sampled, end = [], [], 0
+        turns, end = [], 0
         for chunk in chunks:
             sequence = self._sequences[chunk.sequence_id]
             start, end = end, end + chunk.logit_rows
-            complete = chunk.end == len(sequence.tokens)
-            if prompt_rows := chunk.logit_rows - complete:
-                self._score_prompt(sequence, logits[start : start + prompt_rows])
-            if complete:
-                rows.append(end - 1)
-                sampled.append(sequence)
-        if not sampled:
-            return
-        tokens = sampler.sample(logits if len(rows) == end else logits[rows], sampled)
-        for sequence, token in zip(sampled, tokens, strict=True):
-            self._suspects.discard(sequence.id)
-            if token is None:
-                constrained = sequence.matcher and sequence.matcher.fault
-                self._fail(sequence.id, constrained or "no token is possible", outputs)
-                continue
-            step = _advance(sequence, token)
-            outputs.steps.append((sequence.id, step))
-            if step.finish_reason:
-                self.remove(sequence.id)
+            sampled_rows = max(chunk.end + 1 - len(sequence.tokens), 0)
+            if start < end - sampled_rows:
+                self._score_prompt(sequence, logits[start : end - sampled_rows])
+            if sampled_rows:
+                draft = chunk.history[len(sequence.tokens) : chunk.end]
+                turns.append(Turn(sequence, end - sampled_rows, draft))
+        unfinished = turns
+        while unfinished:
+            sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
+            tokens = sampler.sample(logits, sequences, rows, self._choose)
+            unfinished = [t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)]
+        for turn in turns:
+            self._conclude(turn, outputs)
+        computed = sum(chunk.end - chunk.start for chunk in chunks)
+        self.scheduler.costs.observe(computed, time.perf_counter() - started)
+
+    def _conclude(self, turn: Turn, outputs: Outputs) -> None:
+        sequence = turn.sequence
+        self._suspects.discard(sequence.id)
+        if turn.tokens:
+            self.scheduler.confirm(sequence)
+            outputs.steps.append((sequence.id, turn.step()))
+        if turn.stuck:
+            constrained = sequence.matcher and sequence.matcher.fault
+            self._fail(sequence.id, constrained or "no token is possible", outputs)
+        elif turn.finish_reason:
+            self.remove(sequence.id)
 
     def _score_prompt(self, sequence: Sequence, logits: torch.Tensor) -> None:
         # In slices, since a model that takes prompts whole gives all their logits at once.
@@ -164,19 +174,3 @@ class Engine:
     def _fail(self, sequence_id: int, reason: str, outputs: Outputs) -> None:
         outputs.failures.append((sequence_id, reason))
         self.remove(sequence_id)
-
-
-def _advance(sequence: Sequence, token: Token) -> Step:
-    request, first = sequence.request, not sequence.generated
-    tokens = (token,) if request.max_tokens else ()
-    sequence.append(token.id)
-    reason: Literal["stop", "length"] | None = None
-    completed = sequence.matcher and sequence.matcher.accept(token.id)
-    if tokens and (completed or token.id in request.stop_token_ids):
-        reason = "stop"
-    elif sequence.generated >= request.max_tokens:
-        reason = "length"
-    if not first:
-        return Step(tokens, reason)
-    scored = None if request.prompt_logprobs is None else tuple(sequence.prompt_logprobs)
-    return Step(tokens, reason, sequence.cached_tokens or 0, scored)

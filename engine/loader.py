@@ -12,16 +12,20 @@ from transformers import AutoConfig
 
 from tokenlane.engine.backends.base import Backend
 from tokenlane.engine.backends.native_backend import NativeBackend
+from tokenlane.engine.backends.native_sampler import NativeChooser
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from tokenlane.engine.checkpoint import Checkpoint, download_weights, load_pretrained
 from tokenlane.engine.core import Engine
+from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.grammar.matching import Grammars
 from tokenlane.engine.kernels.binding import Unavailable
 from tokenlane.engine.messages import Load, LocalOptions, Ready
 from tokenlane.engine.runners.base import Runner, Unsuited
 from tokenlane.engine.runners.llama import FAMILY, LlamaRunner
+from tokenlane.engine.sampler import choose_with_torch
 from tokenlane.engine.scheduler import Budget, Scheduler
+from tokenlane.engine.threads import cpu_quota
 from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
@@ -58,16 +62,19 @@ def load_engine(load: Load, grammars: Grammars | None = None) -> tuple[Engine, R
         budget,
         prefix_caching=options.prefix_caching and runner.paged,
         whole_prompts=not runner.paged,
+        drafter=Drafter(lookup=options.prompt_lookup) if runner.paged else None,
         on_release=runner.release,
     )
-    return Engine(runner, scheduler, grammars, vision), Ready(
-        min(tokens, load.context_length), notes
+    choose = (
+        NativeChooser(backend.library) if isinstance(backend, NativeBackend) else choose_with_torch
     )
+    engine = Engine(runner, scheduler, grammars, vision, choose)
+    return engine, Ready(min(tokens, load.context_length), notes)
 
 
 def choose_device(options: LocalOptions) -> torch.device:
-    if options.threads:
-        torch.set_num_threads(options.threads)
+    cores = torch.get_num_threads()
+    torch.set_num_threads(options.threads or min(cores, cpu_quota() or cores))
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(automatic if options.device == "auto" else options.device)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
@@ -76,12 +83,17 @@ def choose_device(options: LocalOptions) -> torch.device:
 
 
 def _choose_backend(options: LocalOptions, config: Any, notes: list[str]) -> Backend:
-    if (device := choose_device(options)).type == "cuda":
+    device, int8 = choose_device(options), options.weights == "int8"
+    if int8 and (device.type == "cuda" or options.kernels == "torch"):
+        raise ConfigError("`weights: int8` needs `device: cpu` and the native kernels")
+    if device.type == "cuda":
         return TorchBackend(device, config.dtype or torch.float32)
-    if options.kernels == "auto":
+    if options.kernels != "torch":
         try:
-            return NativeBackend()
+            return NativeBackend(int8=int8, portable=options.kernels == "portable")
         except Unavailable as reason:
+            if int8:
+                raise ConfigError(f"`weights: int8` needs the native kernels: {reason}") from None
             notes.append(f"falling back to torch, which is slower. No native kernels: {reason}")
     return TorchBackend(device, torch.float32)
 
@@ -99,6 +111,7 @@ def _choose_runner(
             notes.append(f"no fast path: {reason}")
 
     # Imported late: transformers' model code takes seconds, and the fast path needs none of it.
+    from tokenlane.engine.backends.native_linears import use_native_linears
     from tokenlane.engine.runners.own_cache import OwnCacheRunner
     from tokenlane.engine.runners.paged import PagedRunner
 
@@ -108,6 +121,8 @@ def _choose_runner(
     model = load_pretrained(kind, folder, backend.dtype, attn_implementation=eager).to(
         backend.device
     )
+    if isinstance(backend, NativeBackend):
+        use_native_linears(model, backend)
     try:
         if load.images and hasattr(model.model, "get_rope_index"):
             raise Unsuited("its positions in images need the fast path")

@@ -18,12 +18,14 @@ _HEADER_BYTES = 8
 
 class LocalOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
-    kernels: Literal["auto", "torch"] = "auto"
+    kernels: Literal["auto", "portable", "torch"] = "auto"
+    weights: Literal["exact", "int8"] = "exact"
     threads: Positive | None = None
     kv_cache_memory: int | str = "auto"
     max_batch_tokens: Positive = 512
     max_sequences: Positive = 128
     prefix_caching: bool = True
+    prompt_lookup: bool = True
 
     def cache_bytes(self) -> int | None:
         """None: auto."""

@@ -1,5 +1,6 @@
 """Chooses the next token of every sequence in a step."""
 
+from collections.abc import Callable
 from collections.abc import Sequence as Rows
 
 import torch
@@ -15,25 +16,40 @@ _LAST_RESORT = 1e32
 _CANDIDATES = 128
 
 
-def sample(logits: Tensor, sequences: Rows[Sequence]) -> list[Token | None]:
-    """From fp32 [sequences, vocabulary], which is overwritten. None: no token is possible."""
-    reported = [row for row, s in enumerate(sequences) if s.request.logprobs is not None]
-    raw = logits[reported]
-    for row, sequence in enumerate(sequences):
-        _adjust(logits, row, sequence)
+# Picks a token id from each of these rows of logits, or -1 if none is possible.
+Chooser = Callable[[Tensor, Rows[int], Rows[Sequence]], list[int]]
+
+
+def choose_with_torch(logits: Tensor, rows: Rows[int], sequences: Rows[Sequence]) -> list[int]:
+    logits = logits if len(rows) == len(logits) else logits[list(rows)]
     peaks, ids = logits.max(dim=-1)
     sound = peaks.isfinite().tolist()
-    if drawn := [r for r, s in enumerate(sequences) if sound[r] and not _is_greedy(s.request)]:
+    if drawn := [r for r, s in enumerate(sequences) if sound[r] and not is_greedy(s.request)]:
         ids[drawn] = _draw(logits[drawn] - peaks[drawn, None], [sequences[row] for row in drawn])
-    tokens = [Token(token_id) for token_id in ids.tolist()]
+    return [token_id if ok else -1 for token_id, ok in zip(ids.tolist(), sound, strict=True)]
+
+
+def sample(
+    logits: Tensor,
+    sequences: Rows[Sequence],
+    rows: Rows[int] | None = None,
+    choose: Chooser = choose_with_torch,
+) -> list[Token | None]:
+    """From ascending rows of fp32 logits, which are overwritten. None: no token is possible."""
+    rows = range(len(sequences)) if rows is None else rows
+    reported = [i for i, s in enumerate(sequences) if s.request.logprobs is not None]
+    raw = logits[[rows[i] for i in reported]] if reported else logits
+    for row, sequence in zip(rows, sequences, strict=True):
+        _adjust(logits, row, sequence)
+    ids = choose(logits, rows, sequences)
+    tokens = [Token(token_id) for token_id in ids]
     if reported:
-        counts = [sequences[row].request.logprobs or 0 for row in reported]
-        for row, token in zip(reported, score(raw, ids[reported], counts), strict=True):
-            tokens[row] = token
-        for row, logits_row in zip(reported, raw, strict=True):
-            if labels := sequences[row].request.label_token_ids:
-                tokens[row] = _with_labels(tokens[row], logits_row, labels)
-    return [token if ok else None for token, ok in zip(tokens, sound, strict=True)]
+        counts = [sequences[i].request.logprobs or 0 for i in reported]
+        chosen = torch.tensor([max(ids[i], 0) for i in reported], device=raw.device)
+        for i, token, row_logits in zip(reported, score(raw, chosen, counts), raw, strict=True):
+            labels = sequences[i].request.label_token_ids
+            tokens[i] = _with_labels(token, row_logits, labels) if labels else token
+    return [None if token_id < 0 else token for token_id, token in zip(ids, tokens, strict=True)]
 
 
 def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
@@ -57,7 +73,7 @@ def _with_labels(token: Token, logits: Tensor, labels: Rows[int]) -> Token:
     return Token(token.id, Logprobs(token.logprobs.logprob, token.logprobs.rank, top))
 
 
-def _is_greedy(request: GenerationRequest) -> bool:
+def is_greedy(request: GenerationRequest) -> bool:
     return request.temperature < _GREEDY_BELOW or request.top_k == 1
 
 

@@ -2,11 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenlane.engine.batch import Chunk
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from tokenlane.engine.costs import StepCosts
+from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.sequence import Sequence
+
+# While some sequences decode, a step takes in only as much of others' prompts as fits this time.
+_PAUSE_SECONDS = 0.15
+_LEAST_PROMPT_TOKENS = 32  # With fewer, reading the weights would take most of a CPU's time.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +34,7 @@ class Scheduler:
         *,
         prefix_caching: bool = True,
         whole_prompts: bool = False,
+        drafter: Drafter | None = None,
         on_release: Callable[[int], None] = lambda sequence_id: None,
     ) -> None:
         self.pool = pool
@@ -35,6 +42,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.costs = StepCosts()
+        self._drafter = drafter
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
         self._on_release = on_release
@@ -53,6 +62,9 @@ class Scheduler:
         """Only the newest running sequence can be mid-prompt, so decoding is served first."""
         chunks: list[Chunk] = []
         tokens, logit_rows = self.budget.tokens, self.budget.logit_rows
+        if decoding := sum(sequence.decoding for sequence in self.running):
+            timely = self.costs.rows_within(_PAUSE_SECONDS)
+            tokens = min(tokens, max(timely, decoding + _LEAST_PROMPT_TOKENS))
         preemptions = self.preemptions
         while tokens > 0 and logit_rows > 0:
             if len(chunks) == len(self.running) and (
@@ -65,7 +77,16 @@ class Scheduler:
             chunks.append(chunk := self._cut(sequence, tokens, logit_rows))
             tokens -= chunk.end - chunk.start
             logit_rows -= chunk.logit_rows
+        if self._drafter and 0 < len(chunks) <= decoding:
+            sequences = self.running[: len(chunks)]
+            drafts = self._drafter.draft(sequences, min(tokens, logit_rows), self.costs)
+            return list(map(self._with_draft, chunks, sequences, drafts))
         return chunks
+
+    def confirm(self, sequence: Sequence) -> None:
+        """After sampling. The cache holds all but its newest token, and then wrong guesses."""
+        sequence.computed = len(sequence.tokens) - 1
+        self._publish(sequence)
 
     def start_over(self) -> None:
         """After a failed step nothing in the cache can be trusted."""
@@ -85,6 +106,7 @@ class Scheduler:
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits
+        sequence.published = len(hits)
         sequence.computed = len(hits) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -108,16 +130,30 @@ class Scheduler:
         for placed in sequence.images:
             if placed.image.bidirectional and placed.start < end < placed.end:
                 end = placed.end  # Its tokens need each other, so the budget must stretch.
-        if self._prefix_caching:
-            # Published before the step runs: attention writes all keys before it reads any, so a
-            # sequence admitted into this same step can already share them.
-            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
         sequence.computed = end
+        # Before the step runs: attention writes all keys before it reads any, so a sequence
+        # admitted into this same step can already share them.
+        self._publish(sequence)
         rows = max(end - first_logit, 0)
         return Chunk(
             sequence.id, sequence.tokens, start, end, sequence.blocks, rows, sequence.images
         )
+
+    def _with_draft(self, chunk: Chunk, sequence: Sequence, draft: list[int]) -> Chunk:
+        """Guesses take only free blocks: they preempt nobody."""
+        draft = draft[: (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - chunk.end]
+        if not draft:
+            return chunk
+        history = sequence.tokens + draft
+        while len(sequence.blocks) < blocks_for(len(history)):
+            sequence.blocks.append(self.pool.take())
+        return replace(chunk, history=history, end=len(history), logit_rows=1 + len(draft))
+
+    def _publish(self, sequence: Sequence) -> None:
+        while self._prefix_caching and sequence.published < sequence.computed // BLOCK_TOKENS:
+            index = sequence.published
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+            sequence.published += 1
 
     def _preempt_newest(self) -> Sequence:
         sequence = self.running.pop()

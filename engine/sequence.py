@@ -5,6 +5,7 @@ from collections import Counter
 
 from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
 from tokenlane.engine.grammar.matching import Matcher
+from tokenlane.engine.lookup import Lookup
 from tokenlane.engine.vision.placed import PlacedImage
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
@@ -25,6 +26,8 @@ class Sequence:
         self.tokens = list(request.token_ids)
         self.computed = 0  # how many of them the cache holds
         self.blocks: list[int] = []
+        self.published = 0  # how many of those are offered to other sequences
+        self.lookup = Lookup(self.tokens)
         self.cached_tokens: int | None = None  # of the prompt, when first admitted
         self.output_counts: Counter[int] = Counter()
         self.random = random.Random(request.seed)
@@ -36,6 +39,10 @@ class Sequence:
         return len(self.tokens) - len(self.request.token_ids)
 
     @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
     def first_logit_position(self) -> int:
         """The first position whose logits are still needed. No cache can stand in from there on."""
         if self.request.prompt_logprobs is not None and not self.generated:
@@ -43,6 +50,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def append(self, token_id: int) -> None:
+        self.lookup.observe(token_id)
         self.tokens.append(token_id)
         self.output_counts[token_id] += 1
 

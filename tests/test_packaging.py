@@ -53,11 +53,11 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
     log = install_and_chat(next(tmp_path.glob("dist/*.whl")), tmp_path)
     try:
-        load_library()
+        _, kind = load_library()
     except Unavailable:
         assert "falling back to torch" in log
     else:
-        assert "native AVX2 kernels" in log
+        assert f"native {kind} kernels" in log
 
 
 def test_a_git_url_with_no_compiler(checkout, tmp_path):

@@ -16,6 +16,7 @@ class Weights:
 
     data: Tensor
     bias: Tensor | None
+    inputs: int = 0  # for layouts that pad them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

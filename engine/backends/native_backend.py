@@ -12,42 +12,55 @@ from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations
 from tokenlane.engine.batch import Batch
 from tokenlane.engine.blocks import BLOCK_TOKENS
 from tokenlane.engine.kernels import binding
-from tokenlane.engine.kernels.binding import PANEL
+from tokenlane.engine.kernels.binding import GROUP, PANEL
 from tokenlane.pipeline.errors import ConfigError
 
-_FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of `Format`
+_FORMATS = (torch.bfloat16, torch.float16, torch.float32, torch.int8)  # in the order of `Format`
+_PACKED_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
+_SCALE_ROWS = 2  # of a group of int8, that its fp16 scales fill
 
 
 class NativeBackend:
-    name = "native AVX2"
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self) -> None:
-        self._library = binding.load_library()
+    def __init__(self, *, int8: bool = False, portable: bool = False) -> None:
+        self.library, kind = binding.load_library(portable=portable)
+        self.name = f"native {kind}"
+        self._int8 = int8
         self._arena = Arena()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
-        """Into panels, [outputs / PANEL, inputs, PANEL], without changing any value."""
-        if weight.dtype not in _FORMATS:
-            weight = weight.float()
-        if padding := -len(weight) % PANEL:
-            weight = functional.pad(weight, (0, 0, 0, padding))
-        inputs = weight.shape[1]
-        panels = self._arena.zeros((len(weight) // PANEL, inputs, PANEL), weight.dtype)
-        if weight.dtype == torch.bfloat16:  # see `widen` in simd.h
-            halves = weight.reshape(-1, 2, PANEL // 2, inputs)
-            for half in range(2):
-                panels[:, :, half::2] = halves[:, half].transpose(1, 2)
-        else:
-            panels.copy_(weight.reshape(-1, PANEL, inputs).transpose(1, 2))
-        return Weights(panels, None if bias is None else functional.pad(bias.float(), (0, padding)))
+        """Into panels, [outputs / PANEL, inputs, PANEL]. Only int8 changes any value."""
+        outputs, inputs = weight.shape
+        dtype = weight.dtype if weight.dtype in _FORMATS[:3] else torch.float32
+        dtype = torch.int8 if self._int8 else dtype
+        shape = (_whole_panels(outputs) // PANEL, _depth(inputs, dtype), PANEL)
+        panels, count = self._arena.zeros(shape, dtype), max(_PACKED_AT_ONCE // PANEL // inputs, 1)
+        for rows, target in zip(weight.split(count * PANEL), panels.split(count), strict=True):
+            if len(rows) % PANEL:
+                rows = functional.pad(rows, (0, 0, 0, -len(rows) % PANEL))
+            columns = rows.reshape(-1, PANEL, inputs).transpose(1, 2)
+            if dtype == torch.int8:
+                target.copy_(_quantize(columns))
+            elif dtype == torch.bfloat16:  # see `widen` in simd.h
+                target[..., 0::2], target[..., 1::2] = columns.chunk(2, dim=2)
+            else:
+                target.copy_(columns)
+        if bias is not None:
+            bias = functional.pad(bias.float(), (0, -outputs % PANEL))
+        return Weights(panels, bias, inputs)
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
-        column = ids % PANEL
-        if weights.data.dtype == torch.bfloat16:
-            column = column % (PANEL // 2) * 2 + column // (PANEL // 2)
-        return weights.data[ids // PANEL, :, column]
+        wanted = ids.tolist()
+        if not 0 <= min(wanted) <= max(wanted) < len(weights.data) * PANEL:
+            raise IndexError("a token id is outside the embeddings")
+        rows = torch.empty(len(wanted), weights.inputs)
+        matrix = binding.Matrix(rows.data_ptr(), weights.inputs, weights.inputs)
+        weight_format = _FORMATS.index(weights.data.dtype)
+        linear = binding.Linear(matrix, matrix, weights.data.data_ptr(), None, weight_format)
+        self.library.tokenlane_lookup(linear, (ctypes.c_int64 * len(wanted))(*wanted), len(wanted))
+        return rows
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
         return spec.kv_heads * (spec.key_size + _whole_panels(spec.value_size)) * 2
@@ -59,7 +72,13 @@ class NativeBackend:
                 "set `kernels: torch` for this model"
             )
         keys = (blocks, spec.kv_heads, spec.key_size, BLOCK_TOKENS)
-        values = (blocks, spec.kv_heads, BLOCK_TOKENS, _whole_panels(spec.value_size))
+        values = (
+            blocks,
+            spec.kv_heads,
+            _whole_panels(spec.value_size) // PANEL,
+            BLOCK_TOKENS,
+            PANEL,
+        )
         return LayerCache(spec, *(self._arena.zeros(s, torch.float16) for s in (keys, values)))
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
@@ -90,7 +109,7 @@ class NativeBackend:
                 layout = binding.Batch(rows, len(batch.chunks), *pointers, width)
             if rows:
                 threads = torch.get_num_threads()
-                self._library.tokenlane_run(operations, len(operations), layout, threads)
+                self.library.tokenlane_run(operations, len(operations), layout, threads)
 
         return run
 
@@ -102,7 +121,7 @@ class _Recorder:
         self._tensors: list[Tensor] = []
 
     def linear(self, x: Tensor, weights: Weights, out: Tensor, *, add: bool = False) -> None:
-        if weights.data.shape != (_whole_panels(out.shape[1]) // PANEL, x.shape[1], PANEL):
+        if (len(weights.data) * PANEL, weights.inputs) != (_whole_panels(out.shape[1]), x.shape[1]):
             raise ValueError(f"the weights do not map {x.shape[1]} columns to {out.shape[1]}")
         pointers = map(self._pointer, (weights.data, weights.bias))
         weight_format = _FORMATS.index(weights.data.dtype)
@@ -138,6 +157,20 @@ class _Recorder:
                 raise ValueError("the kernels need fp32 rows with no gaps")
             self.capacity = min(self.capacity, len(tensor))
         return [binding.Matrix(self._pointer(t), t.shape[1], t.stride(0)) for t in tensors]
+
+
+def _quantize(columns: Tensor) -> Tensor:
+    """[panels, inputs, PANEL] to groups of bytes, each led by its columns' fp16 scales."""
+    padded = functional.pad(columns.float(), (0, 0, 0, -columns.shape[1] % GROUP))
+    groups = padded.unflatten(1, (-1, GROUP)).contiguous()
+    scales = (groups.abs().amax(2, keepdim=True) / 127).half().clamp_(min=2**-24)
+    values = groups.div_(scales).round_().clamp_(-127, 127).to(torch.int8)
+    header = scales.view(torch.int8).view(*scales.shape[:2], _SCALE_ROWS, PANEL)
+    return torch.cat((header, values), dim=2).flatten(1, 2)
+
+
+def _depth(inputs: int, dtype: torch.dtype) -> int:
+    return -(-inputs // GROUP) * (_SCALE_ROWS + GROUP) if dtype == torch.int8 else inputs
 
 
 def _whole_panels(columns: int) -> int:

@@ -1,7 +1,7 @@
 """Following a sequence through its grammar."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ _CACHE_BYTES = 128 << 20
 _PROBES = (b"<|zq|>", b"\x01")
 # Masks are filled in the model's loop, so a grammar that stays this slow holds everyone up.
 _SLOW_SECONDS, _MOST_SLOW_MASKS = 0.25, 4
+_MOST_FORCED_CHOICES = 16  # Forced text allows only the few tokens that begin it.
 # For each byte of a mask, the highest logits that its eight tokens may have.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(
     np.float32
@@ -53,20 +54,18 @@ class Matcher:
             compiled, override_stop_tokens=sorted(self.stop_token_ids) or None
         )
         self._size = len(vocabulary.tokens)
-        self._bitmask = xgrammar.allocate_token_bitmask(1, self._size + len(_PROBES))
-        self._words = self._bitmask.numpy()[0].view(np.uint32)
+        self._spellings = vocabulary.tokens
+        # The first row is for the next token, and the second for looking further ahead.
+        self._bitmask = xgrammar.allocate_token_bitmask(2, self._size + len(_PROBES))
+        self._words, self._words_ahead = self._bitmask.numpy().view(np.uint32)
+        self._filled = False
         self._control_ids = vocabulary.control_ids
         self._slow_masks = 0
         self.fault = ""  # why it allows nothing any more
 
     def mask(self, logits: torch.Tensor) -> None:
         """Sets the logits of the tokens that cannot come next to minus infinity."""
-        started = time.thread_time()
-        self._matcher.fill_next_token_bitmask(self._bitmask)
-        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
-        if self._slow_masks >= _MOST_SLOW_MASKS:
-            self.fault = "its grammar is too ambiguous to follow at speed"
-            self._words[:] = 0
+        self._fill()
         # Several times faster on the CPU than xgrammar's own kernel.
         ceilings = _CEILINGS.take(self._words.view(np.uint8), axis=0).ravel()[: self._size]
         if logits.is_cpu:
@@ -78,9 +77,59 @@ class Matcher:
 
     def accept(self, token_id: int) -> bool:
         """Whether that ended it."""
+        self._filled = False
         if not self._matcher.accept_token(token_id):
             raise RuntimeError("the grammar refuses a token that its mask allowed")
         return bool(self._matcher.is_terminated())
 
+    def forced_tokens(self, most: int) -> list[int]:
+        """The text that must come next, in the longest tokens that spell it.
+
+        xgrammar's own search for that text has no limit, and a grammar may force text for ever.
+        """
+        self._fill()
+        tokens: list[int] = []
+        words = self._words
+        while len(tokens) < most and (token := self._longest_forced(words)) is not None:
+            if not self._matcher.accept_token(token):
+                break
+            tokens.append(token)
+            self._matcher.fill_next_token_bitmask(self._bitmask, 1)
+            words = self._words_ahead
+        if tokens:
+            self._matcher.rollback(len(tokens))
+        return tokens
+
+    def _longest_forced(self, words: np.ndarray) -> int | None:
+        if not 0 < np.count_nonzero(words) <= _MOST_FORCED_CHOICES:
+            return None
+        allowed = [
+            index * 32 + bit
+            for index in np.flatnonzero(words).tolist()
+            for bit in _set_bits(int(words[index]))
+        ]
+        if allowed[-1] >= self._size or not self.stop_token_ids.isdisjoint(allowed):
+            return None
+        longest = max(allowed, key=lambda token: len(self._spellings[token]))
+        text = self._spellings[longest]
+        return longest if all(text.startswith(self._spellings[t]) for t in allowed) else None
+
+    def _fill(self) -> None:
+        if self._filled:
+            return
+        started = time.thread_time()
+        self._matcher.fill_next_token_bitmask(self._bitmask)
+        self._filled = True
+        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
+        if self._slow_masks >= _MOST_SLOW_MASKS:
+            self.fault = "its grammar is too ambiguous to follow at speed"
+            self._words[:] = 0
+
     def _allows(self, token_id: int) -> bool:
         return bool(int(self._words[token_id // 32]) >> token_id % 32 & 1)
+
+
+def _set_bits(word: int) -> Iterator[int]:
+    while word:
+        yield (word & -word).bit_length() - 1
+        word &= word - 1

@@ -4,7 +4,6 @@
  * tile together, so their keys and values are read and widened once. */
 #include <float.h>
 #include <math.h>
-#include <string.h>
 
 #include "simd.h"
 
@@ -47,9 +46,10 @@ INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch) {
             const float *key = row_of(a->keys, token) + head * shape.key_size;
             const float *value = row_of(a->values, token) + head * shape.value_size;
             uint16_t *keys = keys_in(a, shape, block, head) + place;
-            uint16_t *values = values_in(a, shape, block, head) + place * shape.padded_value_size;
+            uint16_t *values = values_in(a, shape, block, head) + place * PANEL;
             for (int64_t i = 0; i < shape.key_size; i++) keys[i * BLOCK_TOKENS] = to_half(key[i]);
-            for (int64_t i = 0; i < shape.value_size; i++) values[i] = to_half(value[i]);
+            for (int64_t i = 0; i < shape.value_size; i++)
+                values[i / PANEL * PANEL * BLOCK_TOKENS + i % PANEL] = to_half(value[i]);
         }
     }
 }
@@ -58,6 +58,7 @@ INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch) {
 INLINE void score(int rows, const Context *c, const float *queries, int64_t from, int64_t to,
                   float *scores) {
     int64_t size = c->shape.key_size;
+    Tile tile = tile_at(queries, size, rows);
     for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
         int64_t block = c->blocks[position / BLOCK_TOKENS];
         int64_t next = c->blocks[smaller(position + BLOCK_TOKENS, to - 1) / BLOCK_TOKENS];
@@ -65,32 +66,33 @@ INLINE void score(int rows, const Context *c, const float *queries, int64_t from
         const uint16_t *next_keys = keys_in(c->attention, c->shape, next, c->head);
         const uint16_t *values = values_in(c->attention, c->shape, block, c->head);
         Strip sums[TILE_ROWS] = {0};
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < size; i++) {
-            /* Blocks are scattered, so the hardware cannot guess what comes next. */
-            __builtin_prefetch(i % 2 ? next_keys + (i - 1) * BLOCK_TOKENS : values + i * BLOCK_TOKENS, 0, 2);
-            accumulate(sums, rows, queries + i, size, widen((const char *)(keys + i * BLOCK_TOKENS), FP16));
+        int64_t i = 0;
+        for (; i + RUN <= size; i += RUN) {
+            UNROLLED for (int64_t k = 0; k < RUN; k++) {
+                /* Blocks are scattered, so the hardware cannot guess what comes next. */
+                __builtin_prefetch((k % 2 ? next_keys : values) + (i + k / 2 * 2) * BLOCK_TOKENS, 0, 2);
+                accumulate(sums, rows, &tile, i + k, widen(keys + (i + k) * BLOCK_TOKENS, FP16));
+            }
         }
-#pragma GCC unroll 6
-        for (int row = 0; row < rows; row++) {
-            store(scores + row * SPAN_TOKENS + position - from, sums[row].low);
-            store(scores + row * SPAN_TOKENS + position - from + LANES, sums[row].high);
-        }
+        for (; i < size; i++) accumulate(sums, rows, &tile, i, widen(keys + i * BLOCK_TOKENS, FP16));
+        UNROLLED for (int row = 0; row < rows; row++)
+            store_strip(scores + row * SPAN_TOKENS + position - from, sums[row]);
     }
 }
 
 /* Turns a row's scores into weights. Returns the factor by which its earlier sums shrink. */
 INLINE float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft_cap) {
-    int64_t count = divide_up(to - from, LANES) * LANES;
+    int64_t count = divide_up(to - from, BLOCK_TOKENS) * BLOCK_TOKENS;
     for (int64_t i = 0; soft_cap && i < count; i += LANES) {
-        Vector tanh = 1 - 2 / (exponential(load(scores + i) * (2 / soft_cap)) + 1);
+        Vector tanh = 1 - 2 / (exponential(minimum(splat(80), load(scores + i) * (2 / soft_cap))) + 1);
         store(scores + i, tanh * soft_cap);
     }
     for (int64_t i = 0; i < smaller(row->first - from, count); i++) scores[i] = -INFINITY;
     for (int64_t i = larger(smaller(row->end, to) - from, 0); i < count; i++) scores[i] = -INFINITY;
 
     Vector peaks = splat(row->peak), totals = splat(0);
-    for (int64_t i = 0; i < count; i += LANES) peaks = maximum(peaks, load(scores + i));
+    for (int64_t i = 0; i < count; i += 2 * LANES)
+        peaks = maximum(peaks, maximum(load(scores + i), load(scores + i + LANES)));
     float peak = maximum_of(peaks);
     for (int64_t i = 0; i < count; i += LANES) {
         Vector weights = exponential(load(scores + i) - peak);
@@ -109,23 +111,23 @@ INLINE void mix_values(int rows, const Context *c, const float *weights, const f
     int64_t size = c->shape.padded_value_size;
     for (int64_t column = 0; column < size; column += PANEL) {
         Strip sums[TILE_ROWS];
-#pragma GCC unroll 6
-        for (int row = 0; row < rows; row++) {
-            const float *earlier = mixed + row * size + column;
-            sums[row] = (Strip){load(earlier) * shrink[row], load(earlier + LANES) * shrink[row]};
+        UNROLLED for (int row = 0; row < rows; row++) {
+            sums[row] = widen(mixed + row * size + column, FP32);
+            UNROLLED for (int part = 0; part < PARTS; part++) sums[row].part[part] *= shrink[row];
         }
         for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
-            int64_t block = c->blocks[position / BLOCK_TOKENS];
-            const uint16_t *values = values_in(c->attention, c->shape, block, c->head) + column;
-            const float *weight = weights + position - from;
-            for (int64_t left = smaller(BLOCK_TOKENS, to - position); left; left--, values += size)
-                accumulate(sums, rows, weight++, SPAN_TOKENS, widen((const char *)values, FP16));
+            int64_t block = c->blocks[position / BLOCK_TOKENS], count = smaller(BLOCK_TOKENS, to - position);
+            const uint16_t *values = values_in(c->attention, c->shape, block, c->head) + column * BLOCK_TOKENS;
+            Tile tile;
+            UNROLLED for (int row = 0; row < rows; row++)
+                tile.row[row] = weights + row * SPAN_TOKENS + position - from;
+            int64_t i = 0;
+            for (; i + RUN <= count; i += RUN)
+                UNROLLED for (int64_t k = 0; k < RUN; k++)
+                    accumulate(sums, rows, &tile, i + k, widen(values + (i + k) * PANEL, FP16));
+            for (; i < count; i++) accumulate(sums, rows, &tile, i, widen(values + i * PANEL, FP16));
         }
-#pragma GCC unroll 6
-        for (int row = 0; row < rows; row++) {
-            store(mixed + row * size + column, sums[row].low);
-            store(mixed + row * size + column + LANES, sums[row].high);
-        }
+        UNROLLED for (int row = 0; row < rows; row++) store_strip(mixed + row * size + column, sums[row]);
     }
 }
 
@@ -142,10 +144,10 @@ INLINE void attend_tile(int count, const Context *c, Row *rows, const float *que
 }
 
 /* Row r stands for token r / group of the batch, and query head r % group of this KV head. */
-static KERNEL void attend_rows(const Context *c, const Batch *batch, int64_t first_row, int64_t count) {
+static void attend_rows(const Context *c, const Batch *batch, int64_t first_row, int64_t count) {
     const Attention *a = c->attention;
     Shape shape = c->shape;
-    Row rows[TASK_ROWS];
+    Row rows[TASK_ROWS] = {0};
     float queries[TASK_ROWS * MAX_HEAD_SIZE], mixed[TASK_ROWS * MAX_HEAD_SIZE];
     memset(mixed, 0, count * shape.padded_value_size * sizeof(float));
     for (int64_t r = 0; r < count; r++) {
@@ -155,8 +157,7 @@ static KERNEL void attend_rows(const Context *c, const Batch *batch, int64_t fir
         rows[r] = (Row){.first = first, .end = batch->reaches[token] + 1,
                         .peak = a->sinks ? a->sinks[head] : -FLT_MAX, .total = a->sinks ? 1 : 0};
         const float *query = row_of(a->queries, token) + head * shape.key_size;
-        float scale = a->scale;
-        for (int64_t i = 0; i < shape.key_size; i++) queries[r * shape.key_size + i] = query[i] * scale;
+        copy_scaled(queries + r * shape.key_size, query, shape.key_size, a->scale);
     }
     for (int64_t span = rows[0].first / SPAN_TOKENS * SPAN_TOKENS; span < rows[count - 1].end;
          span += SPAN_TOKENS) {
@@ -167,12 +168,11 @@ static KERNEL void attend_rows(const Context *c, const Batch *batch, int64_t fir
     for (int64_t r = 0; r < count; r++) {
         int64_t head = c->head * shape.group + (first_row + r) % shape.group;
         float *output = row_of(a->output, (first_row + r) / shape.group) + head * shape.value_size;
-        for (int64_t i = 0; i < shape.value_size; i++)
-            output[i] = mixed[r * shape.padded_value_size + i] / rows[r].total;
+        copy_scaled(output, mixed + r * shape.padded_value_size, shape.value_size, 1 / rows[r].total);
     }
 }
 
-KERNEL void run_attention(const Attention *a, const Batch *batch) {
+void run_attention(const Attention *a, const Batch *batch) {
     Shape shape = {.group = a->queries.width / a->keys.width,
                    .key_size = a->keys.width / a->kv_heads,
                    .value_size = a->values.width / a->kv_heads,
@@ -185,7 +185,7 @@ KERNEL void run_attention(const Attention *a, const Batch *batch) {
 #pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < pieces * a->kv_heads; task++) {
             Context context = {a, shape, batch->block_tables + sequence * batch->table_width, task / pieces};
-            int64_t row = first + task % pieces * TASK_ROWS;
+            int64_t row = first + (pieces - 1 - task % pieces) * TASK_ROWS; /* The longest go first. */
             attend_rows(&context, batch, row, smaller(TASK_ROWS, end - row));
         }
     }

@@ -1,10 +1,12 @@
 """The structs of kernels.h in ctypes, and the loading of the library."""
 
 import ctypes
+from contextlib import suppress
 from ctypes import POINTER, Structure, c_double, c_int, c_int64, c_void_p
 from importlib.util import find_spec
 
 PANEL = 16
+GROUP = 32
 MAX_HEAD_SIZE = 512
 
 
@@ -74,6 +76,18 @@ class Attention(Structure):
     )
 
 
+class Choice(Structure):
+    _fields_ = (
+        ("row", c_int64),
+        ("temperature", c_double),
+        ("top_k", c_int64),
+        ("top_p", c_double),
+        ("min_p", c_double),
+        ("share", c_double),
+        ("token", c_int64),
+    )
+
+
 class Operation(Structure):
     _fields_ = (("kind", c_int64), ("arguments", c_void_p))
 
@@ -81,19 +95,28 @@ class Operation(Structure):
 KINDS: tuple[type[Structure], ...] = (Linear, RmsNorm, Rotary, GatedSilu, Attention)
 
 
-def load_library() -> ctypes.CDLL:
-    """ctypes releases the GIL during each call."""
-    spec = find_spec("tokenlane.engine.kernels._native")
+def load_library(*, portable: bool = False) -> tuple[ctypes.CDLL, str]:
+    """The fastest that this CPU can run, and its name. ctypes releases the GIL during each call."""
+    library, name = _open("_portable"), "portable"
+    if not portable and library.tokenlane_has_avx2():
+        with suppress(Unavailable):
+            library, name = _open("_avx2"), "AVX2"
+    for function, arguments in (
+        (library.tokenlane_run, (POINTER(Operation), c_int64, POINTER(Batch), c_int)),
+        (library.tokenlane_lookup, (POINTER(Linear), c_void_p, c_int64)),
+        (library.tokenlane_sample, (POINTER(Matrix), POINTER(Choice), c_int64, c_void_p, c_int)),
+    ):
+        function.argtypes, function.restype = arguments, None
+    return library, name
+
+
+def _open(module: str) -> ctypes.CDLL:
+    spec = find_spec(f"tokenlane.engine.kernels.{module}")
     if spec is None or spec.origin is None:
         raise Unavailable(
-            "they were not built at installation, which needs x86-64 and a C compiler with OpenMP"
+            "they were not built at installation, which needs a C compiler with OpenMP"
         )
     try:
-        library = ctypes.CDLL(spec.origin)
+        return ctypes.CDLL(spec.origin)
     except OSError as error:
         raise Unavailable(f"they cannot be loaded: {error}") from error
-    if not library.tokenlane_supported():
-        raise Unavailable("this CPU lacks AVX2 or FMA")
-    library.tokenlane_run.argtypes = (POINTER(Operation), c_int64, POINTER(Batch), c_int)
-    library.tokenlane_run.restype = None
-    return library

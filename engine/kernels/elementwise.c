@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-KERNEL void run_rms_norm(const RmsNorm *norm, int64_t tokens) {
+void run_rms_norm(const RmsNorm *norm, int64_t tokens) {
     int64_t size = norm->size;
 #pragma omp for schedule(static)
     for (int64_t token = 0; token < tokens; token++) {
@@ -25,7 +25,7 @@ KERNEL void run_rms_norm(const RmsNorm *norm, int64_t tokens) {
 }
 
 /* Dimension i of a head is paired with dimension i + half. */
-KERNEL void run_rotary(const Rotary *rotary, int64_t tokens) {
+void run_rotary(const Rotary *rotary, int64_t tokens) {
     int64_t half = rotary->cos.width;
 #pragma omp for schedule(static)
     for (int64_t token = 0; token < tokens; token++) {
@@ -42,7 +42,7 @@ KERNEL void run_rotary(const Rotary *rotary, int64_t tokens) {
     }
 }
 
-KERNEL void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
+void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
     int64_t width = gated->output.width;
 #pragma omp for schedule(static)
     for (int64_t token = 0; token < tokens; token++) {
@@ -50,7 +50,7 @@ KERNEL void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
         float *output = row_of(gated->output, token);
         for (int64_t i = 0; i < width; i += LANES) {
             Vector gate = load_some(gates + i, width - i), up = load_some(ups + i, width - i);
-            store_some(output + i, gate / (1 + exponential(-gate)) * up, width - i);
+            store_some(output + i, gate / (1 + exponential(minimum(splat(80), -gate))) * up, width - i);
         }
     }
 }

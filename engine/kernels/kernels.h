@@ -6,21 +6,14 @@
 
 #include <stdint.h>
 
-#if !defined(__x86_64__)
-#error "These kernels are for x86-64. Tokenlane runs on torch without them."
-#endif
-
-/* Set per function, so that the library loads on any x86-64 CPU and can say "unsupported". */
-#define KERNEL __attribute__((target("avx2,fma,f16c")))
-#define INLINE static inline __attribute__((always_inline)) KERNEL
-
 enum {
     PANEL = 16,        /* output columns in a panel of weights */
     BLOCK_TOKENS = 16, /* tokens in a block of the KV cache, whose keys make one panel */
+    GROUP = 32,        /* inputs that share a scale in INT8 weights */
     MAX_HEAD_SIZE = 512,
 };
 
-typedef enum { BF16, FP16, FP32 } Format;
+typedef enum { BF16, FP16, FP32, INT8 } Format;
 
 /* One row per token. */
 typedef struct {
@@ -66,13 +59,23 @@ typedef struct {
 typedef struct {
     Matrix queries, keys, values, output;
     uint16_t *key_cache;   /* fp16 [blocks][kv_heads][key size][BLOCK_TOKENS] */
-    uint16_t *value_cache; /* fp16 [blocks][kv_heads][BLOCK_TOKENS][value size in whole panels] */
+    uint16_t *value_cache; /* fp16 [blocks][kv_heads][ceil(value size / PANEL)][BLOCK_TOKENS][PANEL] */
     const float *sinks;    /* one logit per query head, or NULL */
     int64_t kv_heads;
     int64_t window; /* 0: unlimited */
     double scale;
     double soft_cap; /* 0: none */
 } Attention;
+
+/* How to choose one token. */
+typedef struct {
+    int64_t row;
+    double temperature; /* 0: greedy */
+    int64_t top_k;
+    double top_p, min_p;
+    double share;  /* in (0, 1]: where the draw falls in the cumulative distribution */
+    int64_t token; /* the result, or -1 if none is possible */
+} Choice;
 
 typedef enum { LINEAR, RMS_NORM, ROTARY, GATED_SILU, ATTENTION } Kind;
 
@@ -81,11 +84,11 @@ typedef struct {
     const void *arguments;
 } Operation;
 
-KERNEL void run_linear(const Linear *linear, int64_t tokens);
-KERNEL void run_rms_norm(const RmsNorm *norm, int64_t tokens);
-KERNEL void run_rotary(const Rotary *rotary, int64_t tokens);
-KERNEL void run_gated_silu(const GatedSilu *gated, int64_t tokens);
-KERNEL void run_attention(const Attention *attention, const Batch *batch);
+void run_linear(const Linear *linear, int64_t tokens);
+void run_rms_norm(const RmsNorm *norm, int64_t tokens);
+void run_rotary(const Rotary *rotary, int64_t tokens);
+void run_gated_silu(const GatedSilu *gated, int64_t tokens);
+void run_attention(const Attention *attention, const Batch *batch);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -1,8 +1,14 @@
-/* The library's entry points. */
+/* Runs a recorded list of operations. */
 #include "kernels.h"
 
-/* Every CPU with AVX2 also has F16C. */
-int tokenlane_supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+/* Asked of the portable library. Every CPU with AVX2 also has F16C. */
+int tokenlane_has_avx2(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+    return 0;
+#endif
+}
 
 /* One team runs the whole list: a barrier costs far less than waking threads for each operation. */
 void tokenlane_run(const Operation *operations, int64_t count, const Batch *batch, int threads) {

@@ -1,58 +1,90 @@
-/* Arithmetic on vectors of eight floats, and the register tile behind every matrix product. */
+/* Arithmetic on vectors of floats, and the register tile behind every matrix product. */
 #pragma once
 
-#include <immintrin.h>
+#include <string.h>
 
 #include "kernels.h"
 
-typedef __m256 Vector;
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+#ifdef TOKENLANE_AVX2
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Vector __attribute__((vector_size(LANES * 4)));
+typedef int32_t Integers __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+
+#ifdef TOKENLANE_AVX2
+#include "avx2.h"
+#else
+#include "portable.h"
+#endif
 
 enum {
-    LANES = 8,
-    TILE_ROWS = 6, /* 12 sums, 2 weights, an input and a mask fill the 16 registers */
+    PARTS = PANEL / LANES,
+    TILE_ROWS = 6,   /* Its sums take 12 of AVX2's 16 registers, or 24 of Arm's 32. */
+    RUN = LANES / 2, /* steps of a product between two tests of its loop */
+    LINE_BYTES = 64,
 };
 
 /* Sixteen columns: one panel's worth. */
 typedef struct {
-    Vector low, high;
+    Vector part[PARTS];
 } Strip;
 
-INLINE Vector splat(float value) { return _mm256_set1_ps(value); }
-INLINE Vector load(const float *from) { return _mm256_loadu_ps(from); }
-INLINE void store(float *to, Vector value) { _mm256_storeu_ps(to, value); }
-INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Vector maximum(Vector a, Vector b) { return _mm256_max_ps(a, b); }
-INLINE uint16_t to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+typedef struct {
+    const float *row[TILE_ROWS];
+} Tile;
 
-INLINE __m256i first_lanes(int64_t count) {
-    __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-    return _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count), lanes);
+INLINE Vector load(const void *from) {
+    Vector value;
+    memcpy(&value, from, sizeof value);
+    return value;
 }
+
+INLINE void store(float *to, Vector value) { memcpy(to, &value, sizeof value); }
 
 /* For the ragged end of a row: only the first `count` floats are touched. */
 INLINE Vector load_some(const float *from, int64_t count) {
-    return count >= LANES ? load(from) : _mm256_maskload_ps(from, first_lanes(count));
+    return count >= LANES ? load(from) : load_first(from, count);
 }
 
 INLINE void store_some(float *to, Vector value, int64_t count) {
     if (count >= LANES) store(to, value);
-    else _mm256_maskstore_ps(to, first_lanes(count), value);
+    else store_first(to, value, count);
 }
 
-INLINE float sum_of(Vector v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+INLINE void store_strip(float *to, Strip strip) {
+    UNROLLED for (int part = 0; part < PARTS; part++) store(to + part * LANES, strip.part[part]);
+}
+
+INLINE void copy_scaled(float *to, const float *from, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i += LANES) store_some(to + i, load_some(from + i, count - i) * factor, count - i);
+}
+
+INLINE Vector only_where(Integers kept, Vector value) { return (Vector)(kept & (Integers)value); }
+
+INLINE float sum_of(Vector v) {
+    float sum = 0;
+    UNROLLED for (int lane = 0; lane < LANES / 2; lane++) sum += v[lane] + v[lane + LANES / 2];
+    return sum;
+}
 
 INLINE float maximum_of(Vector v) {
-    v = maximum(v, _mm256_permute2f128_ps(v, v, 1));
-    v = maximum(v, _mm256_permute_ps(v, _MM_SHUFFLE(1, 0, 3, 2)));
-    return maximum(v, _mm256_permute_ps(v, _MM_SHUFFLE(2, 3, 0, 1)))[0];
+    float peak = v[0];
+    UNROLLED for (int lane = 1; lane < LANES; lane++) peak = peak > v[lane] ? peak : v[lane];
+    return peak;
 }
 
-/* e^x = 2^n e^r with |r| <= ln(2)/2, and e^r by its Taylor series: relative error below 3e-7.
- * Exactly 0 under -80, which keeps slow denormals out of later products. NaN stays NaN. */
+/* e^x for x <= 80, as 2^n e^r with |r| <= ln(2)/2, and e^r by its Taylor series: relative error
+ * below 3e-7. Exactly 0 under -80, which keeps slow denormals out of later products. NaN stays NaN. */
 INLINE Vector exponential(Vector x) {
-    Vector underflow = _mm256_cmp_ps(x, splat(-80), _CMP_LT_OQ);
-    x = _mm256_min_ps(splat(80), x);
-    Vector n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    const float rounder = 0x1.8p23f + 127; /* Adding it leaves n + 127 in the lowest bits. */
+    Vector shifted = multiply_add(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
     Vector r = multiply_add(n, splat(-0.693147182f), x);
     Vector series = multiply_add(r, splat(1.0f / 720), splat(1.0f / 120));
     series = multiply_add(r, series, splat(1.0f / 24));
@@ -60,34 +92,48 @@ INLINE Vector exponential(Vector x) {
     series = multiply_add(r, series, splat(0.5f));
     series = multiply_add(r, series, splat(1));
     series = multiply_add(r, series, splat(1));
-    __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
-    return _mm256_andnot_ps(underflow, series * _mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23)));
+    return only_where(~(x < -80), series * (Vector)((Bits)shifted << 23));
 }
 
-INLINE int64_t strip_bytes(Format format) { return PANEL * (format == FP32 ? 4 : 2); }
+INLINE int64_t strip_bytes(Format format) { return PANEL * (format == FP32 ? 4 : format == INT8 ? 1 : 2); }
 
 /* bf16 is packed as columns 0, 8, 1, 9, ..., so that a shift and a mask widen it in order. */
-INLINE Strip widen(const char *from, Format format) {
-    if (format == BF16) {
-        __m256i pairs = _mm256_loadu_si256((const __m256i *)from);
-        return (Strip){_mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)),
-                       _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(~0xffff)))};
+INLINE Strip widen(const void *from, Format format) {
+    Strip strip;
+    if (format == BF16) UNROLLED for (int part = 0; part < PARTS / 2; part++) {
+        Bits pairs = (Bits)load((const float *)from + part * LANES);
+        strip.part[part] = (Vector)(pairs << 16);
+        strip.part[part + PARTS / 2] = (Vector)(pairs & 0xffff0000);
     }
-    if (format == FP16) {
-        const __m128i *halves = (const __m128i *)from;
-        return (Strip){_mm256_cvtph_ps(_mm_loadu_si128(halves)),
-                       _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+    else UNROLLED for (int part = 0; part < PARTS; part++) {
+        const char *at = (const char *)from + part * strip_bytes(format) / PARTS;
+        strip.part[part] = format == FP16 ? load_halves(at) : format == INT8 ? load_bytes(at) : load(at);
     }
-    return (Strip){load((const float *)from), load((const float *)from + LANES)};
+    return strip;
 }
 
-/* sums[row] += input[row * stride] * weights. `rows` must be a constant, to stay in registers. */
-INLINE void accumulate(Strip *sums, int rows, const float *input, int64_t stride, Strip weights) {
-#pragma GCC unroll 6
-    for (int row = 0; row < rows; row++) {
-        Vector value = _mm256_broadcast_ss(input + row * stride);
-        sums[row].low = multiply_add(value, weights.low, sums[row].low);
-        sums[row].high = multiply_add(value, weights.high, sums[row].high);
+INLINE Strip scaled(Strip strip, Strip scales) {
+    UNROLLED for (int part = 0; part < PARTS; part++) strip.part[part] *= scales.part[part];
+    return strip;
+}
+
+/* The compiler must not see that the rows are evenly spaced, or it recomputes their addresses at
+ * every step to save registers that are not short. */
+INLINE Tile tile_at(const float *first, int64_t stride, int rows) {
+    Tile tile;
+    UNROLLED for (int row = 0; row < rows; row++) {
+        tile.row[row] = first + row * stride;
+        __asm__("" : "+r"(tile.row[row]));
+    }
+    return tile;
+}
+
+/* sums[row] += tile[row][k] * weights. `rows` must be a constant, to stay in registers. */
+INLINE void accumulate(Strip *sums, int rows, const Tile *tile, int64_t k, Strip weights) {
+    UNROLLED for (int row = 0; row < rows; row++) {
+        Vector value = splat(tile->row[row][k]);
+        UNROLLED for (int part = 0; part < PARTS; part++)
+            sums[row].part[part] = add_product(sums[row].part[part], value, weights.part[part]);
     }
 }
 

@@ -48,6 +48,8 @@ class LlamaRunner(Runner):
         self._deep_layers = len(
             getattr(getattr(whole_config, "vision_config", None), "deepstack_visual_indexes", ())
         )
+        if self._deep_layers >= config.num_hidden_layers:
+            raise Unsuited("it adds image features after its last layer")
         self._config, self._checkpoint, self._backend = config, checkpoint, backend
         heads, hidden = config.num_attention_heads, config.hidden_size
         self._head_size = getattr(config, "head_dim", None) or hidden // heads
@@ -107,13 +109,13 @@ class LlamaRunner(Runner):
             run(tokens, batch)
         if rows < tokens:
             self._hidden[:rows] = self._hidden[batch.logit_rows]
+            self._attended[:rows] = self._attended[batch.logit_rows]
         self._run_head(rows)
         return self._logits[:rows].float()
 
     def _describe_layers(self, stretch: slice, ops: Operations) -> None:
         hidden, normed, epsilon = self._hidden, self._normed, self._config.rms_norm_eps
         q, k, v = self._qkv.split_with_sizes(self._qkv_widths, dim=1)
-        gate, up = self._gate_up.chunk(2, dim=1)
         for layer, cache in zip(self._layers[stretch], self._caches[stretch], strict=True):
             ops.rms_norm(hidden, layer.attention_norm, epsilon, normed)
             ops.linear(normed, layer.qkv, self._qkv)
@@ -122,13 +124,22 @@ class LlamaRunner(Runner):
             if layer.rotary:
                 ops.rotate(self._qkv[:, : -v.shape[1]], self._cos, self._sin)
             ops.attend(q, k, v, cache, self._attended)
-            ops.linear(self._attended, layer.output, hidden, add=True)
-            ops.rms_norm(hidden, layer.mlp_norm, epsilon, normed)
-            ops.linear(normed, layer.gate_up, self._gate_up)
-            ops.gated_silu(gate, up, gate)
-            ops.linear(gate, layer.down, hidden, add=True)
+            if layer is not self._layers[-1]:
+                self._describe_rest(layer, ops)
+
+    def _describe_rest(self, layer: _Layer, ops: Operations) -> None:
+        """What follows a layer's attention."""
+        hidden, normed = self._hidden, self._normed
+        gate, up = self._gate_up.chunk(2, dim=1)
+        ops.linear(self._attended, layer.output, hidden, add=True)
+        ops.rms_norm(hidden, layer.mlp_norm, self._config.rms_norm_eps, normed)
+        ops.linear(normed, layer.gate_up, self._gate_up)
+        ops.gated_silu(gate, up, gate)
+        ops.linear(gate, layer.down, hidden, add=True)
 
     def _describe_head(self, ops: Operations) -> None:
+        # Nothing reads the last layer's result for the tokens that need no logits.
+        self._describe_rest(self._layers[-1], ops)
         ops.rms_norm(self._hidden, self._final_norm, self._config.rms_norm_eps, self._normed)
         ops.linear(self._normed, self._head, self._logits)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support.conversations import TIDE
+from support.engines import load, request
 from support.models import THINKING_TEMPLATE, constrained, served, variant
 from tokenlane.engine.grammar.lowering import compile_grammar
 from tokenlane.engine.grammar.matching import Grammars
@@ -53,3 +54,32 @@ def test_a_spent_budget_closes_the_reasoning(allowed_after, fields):
     assert "</think>" in allowed
     assert all(token.startswith("<") for token in allowed)
     assert "1" in allowed_after("<think>one two three</think>", max_thinking_tokens=3, **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"guided_choice": ["Über den Wolken 🌥 muss die Freiheit wohl grenzenlos sein."]}, "Über"),
+        ({"guided_regex": r"The harbour master counted \d\d ships and (two|three) boats"}, "The"),
+        ({"guided_grammar": 'root ::= ("on and "){60}'}, "on and"),
+    ],
+)
+def test_forced_text_takes_fewer_steps_and_changes_nothing(smol, fields, text):
+    model = served(smol)
+    asked, grammars = constrained(model, **fields), Grammars(grammar_vocabulary(model.info))
+    (source, *_) = asked.constraint.grammars
+    grammar = Grammar(source, compile_grammar(source, grammars.tokenizer).serialize_json().encode())
+    engine, _ = load(smol.folder, prompt_lookup=False)
+
+    def run():
+        engine.add(0, request(asked.token_ids, 24), grammars.matcher(grammar, ()))
+        steps = []
+        while engine.busy:
+            steps += [step.tokens for _, step in engine.step().steps]
+        return [token for step in steps for token in step], len(steps)
+
+    tokens, steps = run()
+    engine.scheduler._drafter = None
+    assert run() == (tokens, len(tokens))
+    assert steps < len(tokens)
+    assert smol.vocabulary.decode(token.id for token in tokens).startswith(text)

@@ -16,11 +16,11 @@ from tokenlane.engine.kernels.binding import Unavailable
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def native():
+@pytest.fixture(params=["fastest", "portable"])
+def native(request):
     torch.manual_seed(0)
     try:
-        return NativeBackend()
+        return NativeBackend(portable=request.param == "portable")
     except Unavailable as reason:
         pytest.skip(f"no native kernels: {reason}")
 
@@ -53,12 +53,45 @@ def test_linear(native, dtype, rows, inputs, outputs):
     assert untouched()
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 48), (800, 17), (1700, 211)])
+def test_int8_is_within_half_a_step_and_every_path_multiplies_by_the_same(native, inputs, outputs):
+    backend = NativeBackend(int8=True, portable="portable" in native.name)
+    weight, x = torch.randn(outputs, inputs), torch.randn(100, inputs)
+    weight[0, :32] = 0
+    packed = backend.pack(weight)
+    rounded = backend.lookup(packed, torch.arange(outputs))
+    for exact, kept in zip(weight.split(32, 1), rounded.split(32, 1), strict=True):
+        assert ((exact - kept).abs().amax(1) <= exact.abs().amax(1) / 127 * 0.501).all()
+    expected = torch.empty(100, outputs)
+    native.record(lambda ops: ops.linear(x, native.pack(rounded), expected))(100)
+    for rows in (1, 2, 3, 7, 100):
+        out, untouched = framed(rows, outputs)
+        backend.record(lambda ops, out=out: ops.linear(x, packed, out))(rows)
+        assert torch.equal(out, expected[:rows])
+        assert untouched()
+
+
+def test_the_cache_rounds_as_torch_does(native):
+    halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    ties = (halves[1:] + halves[:-1]) / 2
+    values = torch.cat((halves, ties, -ties, ties * 1.00001, torch.tensor([65519, 65520, 1e30])))
+    values = values.view(-1, 4)
+    spec = AttentionSpec(kv_heads=1, key_size=4, value_size=4, scale=1)
+    cache, zeros, out = native.allocate_cache(spec, 1), torch.zeros(1, 4), torch.empty(1, 4)
+    row, batch = zeros.clone(), Batch.pack([Chunk(0, [0], 0, 1, [0], 0)], CPU)
+    run = native.record(lambda ops: ops.attend(zeros, zeros, row, cache, out))
+    for sample in (*values[::13], values[-1]):
+        row[0] = sample
+        run(1, batch)
+        assert torch.equal(out[0], sample.half().float())
+
+
 def test_a_row_does_not_depend_on_its_batch(native):
     weights, x = native.pack(torch.randn(100, 1000).bfloat16()), torch.randn(50, 1000)
     out = torch.empty(50, 100)
     run = native.record(lambda ops: ops.linear(x, weights, out))
     firsts = []
-    for rows in (1, 2, 5, 50):
+    for rows in (1, 2, 3, 5, 50):
         run(rows)
         firsts.append(out[0].clone())
     assert all(torch.equal(firsts[0], first) for first in firsts)
@@ -67,7 +100,7 @@ def test_a_row_does_not_depend_on_its_batch(native):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_lookup_gives_back_the_rows(native, dtype):
     weight, ids = torch.randn(37, 5).to(dtype), torch.randperm(37)
-    assert torch.equal(native.lookup(native.pack(weight), ids), weight[ids])
+    assert torch.equal(native.lookup(native.pack(weight), ids), weight[ids].float())
 
 
 @pytest.mark.parametrize(("size", "runs"), [(1, 1), (7, 3), (64, 9), (577, 1)])

@@ -1,8 +1,17 @@
 """SmolLM2-135M against transformers in fp32."""
 
 import pytest
+import torch
 
-from support.engines import assert_matches, generate, load, load_reference, request
+from support.engines import (
+    assert_matches,
+    generate,
+    load,
+    load_reference,
+    reference_logprobs,
+    request,
+)
+from tokenlane.engine.batch import Chunk
 from tokenlane.engine.checkpoint import download_weights
 
 TEXTS = [
@@ -23,7 +32,7 @@ def prompts(smol):
     return [smol.tokenizer.encode(text).ids for text in TEXTS]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("kernels", ["auto", "portable", "torch"])
 def test_alone_mixed_and_after_a_prefix_hit(smol, reference, prompts, kernels):
     engine, _ = load(smol.folder, max_batch_tokens=32, kernels=kernels)
     (alone,) = generate(engine, [request(prompts[0], prompt_logprobs=1)])
@@ -42,3 +51,25 @@ def test_after_preemption(smol, reference, prompts):
     assert engine.scheduler.preemptions
     for result in results:
         assert_matches(reference, result)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.6, "top_p": 0.9, "seed": 3}])
+def test_lookup_changes_no_token_and_no_logprob(smol, prompts, settings):
+    asked = request(prompts[0], 30, presence_penalty=0.1, **settings)
+    plain, guessed = (
+        generate(load(smol.folder, prompt_lookup=lookup)[0], [asked])[0] for lookup in (False, True)
+    )
+    assert guessed.tokens == plain.tokens
+    assert len(guessed.steps) < len(plain.steps) == 30
+
+
+def test_int8_stays_close_to_fp32(smol, reference):
+    engine, _ = load(smol.folder, weights="int8")
+    divergences = []
+    for text in TEXTS:
+        ids = smol.tokenizer.encode(text).ids
+        with torch.inference_mode():
+            logits = engine.runner.forward([Chunk(0, ids, 0, len(ids), range(8), len(ids))])
+        exact = reference_logprobs(reference, ids)
+        divergences.append((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1))
+    assert 0 < torch.cat(divergences).mean() < 5e-3

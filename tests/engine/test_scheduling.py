@@ -1,5 +1,6 @@
 """The model loop over a fake model whose output depends on all that its cache holds."""
 
+import math
 import random
 import zlib
 
@@ -9,14 +10,16 @@ import torch
 from support.engines import generate, request
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.core import Engine
+from tokenlane.engine.costs import StepCosts
+from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.scheduler import Budget, Scheduler
 
 VOCABULARY = 50
-CRASH, NOT_A_NUMBER = 48, 49
+ECHO, CRASH, NOT_A_NUMBER = 47, 48, 49
 
 
 def follower(history):
-    return zlib.crc32(bytes(history)) % 40
+    return history[-30] if history[0] == ECHO else zlib.crc32(bytes(history)) % 40
 
 
 def continuation(prompt, length):
@@ -53,6 +56,30 @@ class FakeModel:
 def make_engine(blocks=100, tokens=32, sequences=8, **options):
     budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=8)
     return Engine(FakeModel(), Scheduler(BlockPool(blocks), budget, **options))
+
+
+class FixedCosts(StepCosts):
+    def __init__(self, per_row):
+        super().__init__()
+        super().observe(10**6, 10**6 * per_row)
+
+    def observe(self, rows, seconds):
+        pass
+
+
+def test_prompts_hold_up_running_streams_only_briefly():
+    engine = make_engine(tokens=512)
+    engine.scheduler.costs = FixedCosts(per_row=0.002)
+    generate(engine, [request([1] * 300, 4), request([2] * 600, 1)], stagger=1)
+    assert [sum(n for _, n in step) for step in engine.runner.steps] == [300, 74, 74, 74, 381]
+
+
+def test_step_costs_are_learnt():
+    costs = StepCosts()
+    for rows in [512, 1, 1, 300, 8] * 30:
+        costs.observe(rows, math.hypot(0.005, rows * 2e-5))
+    assert costs.seconds(1) == pytest.approx(0.005, rel=0.05)
+    assert costs.rows_within(0.1) == pytest.approx(5000, rel=0.05)
 
 
 def test_a_long_prompt_is_cut_so_that_others_keep_decoding():
@@ -115,11 +142,55 @@ def test_one_bad_sequence_fails_alone(poison):
     assert engine.scheduler.pool.free == 100
 
 
-@pytest.mark.parametrize("seed", range(30))
+class Gambler:
+    """Drafts the right tokens, and then often wrong ones."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def draft(self, sequences, room, costs):
+        drafts = []
+        for each in sequences:
+            right = continuation(each.tokens, self.rng.randint(0, 20))
+            most = min(room, each.request.max_tokens - each.generated - 1)
+            drafts.append((right + [0] * self.rng.randint(0, 20))[:most])
+            room -= len(drafts[-1])
+        return drafts
+
+
+def test_accepted_guesses_reach_the_prefix_cache_and_stop_at_a_stop_token():
+    engine = make_engine(drafter=Gambler(random.Random(0)))
+    expected = continuation([1], 70)
+    (whole,) = generate(engine, [request([1], 70)])
+    assert len(whole.steps) < 20
+    (again,) = generate(engine, [request([1, *expected], 1)])
+    assert again.steps[0].cached_tokens == 64
+    (stopped,) = generate(engine, [request([1], 70, stop_token_ids=frozenset(expected[4:5]))])
+    assert stopped.ids == expected[:5]
+
+
+def test_lookup_speeds_up_a_copy_and_backs_off_from_bad_guesses():
+    def rows_and_steps(prompt):
+        engine = make_engine(drafter=Drafter())
+        engine.scheduler.costs = FixedCosts(per_row=0.002)
+        (result,) = generate(engine, [request(prompt, 200)])
+        return sum(
+            n for step in engine.runner.steps[-len(result.steps) + 1 :] for _, n in step
+        ), len(result.steps)
+
+    rows, steps = rows_and_steps(random.Random(0).choices(range(40), k=1000))
+    assert rows < 210
+    assert steps > 190
+    rows, steps = rows_and_steps([ECHO, *range(30), 0])
+    assert steps < 45
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_any_load_gives_the_same_tokens_and_returns_every_block(seed):
     rng = random.Random(seed)
     blocks, budget = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
-    engine = make_engine(blocks=blocks, tokens=budget, sequences=rng.randint(1, 8))
+    drafter = Gambler(rng) if seed % 2 else None
+    engine = make_engine(blocks=blocks, tokens=budget, sequences=rng.randint(1, 8), drafter=drafter)
     stems = [rng.choices(range(40), k=60) for _ in range(2)]
     requests = [
         request(
