@@ -1,8 +1,12 @@
 """Text that remembers which of its parts may spell control tokens."""
 
+from operator import attrgetter
+
 from msgspec import Struct
 
 from tokenlane.pipeline.image import ImagePart
+
+_TEXT, _IMAGE = attrgetter("text"), attrgetter("image")
 
 
 class Span(Struct, frozen=True):
@@ -24,7 +28,7 @@ class MarkedText(Struct, frozen=True):
         return "".join([span.text for span in self.spans])
 
     def __bool__(self) -> bool:
-        return any(span.text or span.image for span in self.spans)
+        return any(map(_TEXT, self.spans)) or any(map(_IMAGE, self.spans))
 
 
 def join_texts(separator: str, *texts: str | MarkedText | None) -> str | MarkedText:

@@ -57,6 +57,8 @@ class Message(Struct, kw_only=True):
         return text if any(span.image for span in spans) else str(text)
 
     def image_parts(self) -> list[ImagePart]:
+        if self.content is None or isinstance(self.content, str):
+            return []
         text = self.text
         return [] if isinstance(text, str) else [span.image for span in text.spans if span.image]
 
@@ -154,6 +156,7 @@ class InputRequest(Struct, kw_only=True):
     output: OutputOptions = field(default_factory=OutputOptions)
     extra: dict[str, Any] = {}  # the body's fields that the API does not know
     state: dict[str, Any] = {}  # from input processors to output processors; it must pickle
+    cache_salt: str = ""  # Requests share what is cached only if this is equal.
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
     type_ids: list[int] = []  # which text of a pair each token is from

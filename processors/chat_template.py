@@ -64,7 +64,7 @@ class ChatTemplate(InputProcessor):
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None
         variables = self._protect(self._arguments(chat, probed), False)
         variables["add_generation_prompt"] = chat.add_generation_prompt
-        tools = self._protect(chat.tools, False)
+        tools = self._guard.protect_tools(chat.tools) if self._guard else chat.tools
         try:
             try:
                 text = probed.render(messages, tools=tools, **variables)

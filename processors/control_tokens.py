@@ -3,7 +3,12 @@
 import re
 import secrets
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
+
+import msgspec
 
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.prompt import MarkedText, Span
@@ -38,7 +43,14 @@ def _history_markers(model: ModelInfo) -> set[str]:
 
 def any_of(texts: Iterable[str]) -> str:
     """A pattern that prefers the longest, as the tokenizer does."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NEVER
+    texts = sorted(set(texts))
+    if len(texts) < 2:
+        return re.escape(texts[0]) if texts else _NEVER
+    # Shaped as a tree: a flat list of hundreds of reserved tokens is tried one by one.
+    stem = commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    rests = groupby((text[len(stem) :] for text in texts), lambda rest: rest[:1])
+    branches = [any_of(group) for _, group in rests]
+    return f"{re.escape(stem)}(?:{'|'.join(reversed(branches))})"
 
 
 class Guard:
@@ -52,7 +64,11 @@ class Guard:
     def __init__(self, model: ModelInfo) -> None:
         tokens = control_tokens(model)
         self._mark = str(10**23 + secrets.randbelow(9 * 10**23))
-        self._tokens = re.compile(f"((?!.{self._mark})(?:{any_of(tokens)}))", re.DOTALL)
+        self._tokens = re.compile(f"({_unless_marked(tokens, self._mark)})")
+        self._trusted = {token: Span(token, trusted=True) for token in tokens}
+        self._firsts = tuple({token[0] for token in tokens})
+        # What JSON shows of those characters, and of a `MarkedText`.
+        self._signs = [*(msgspec.json.encode(first)[1:-1] for first in self._firsts), b'"spans":']
         tags = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
         # A template may look for these in a message, and they are no tokens anyway.
         harmless = {tag for tag in tags if not self._tokens.search(tag)}
@@ -65,31 +81,51 @@ class Guard:
         A past `assistant` turn keeps the markers that the model itself writes.
         """
         if isinstance(value, str):
-            openers = self._assistant_openers if assistant else self._openers
-            return openers.sub(self._marked, value)
+            for first in self._firsts:  # Most text has none, and this is faster than a pattern.
+                if first in value:
+                    openers = self._assistant_openers if assistant else self._openers
+                    return openers.sub(self._marked, value)
+            return value
+        protect = self.protect
+        if isinstance(value, dict):
+            return {protect(key): protect(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [protect(item) for item in value]
         if isinstance(value, MarkedText):
             return "".join(
-                span.text if span.trusted else self.protect(span.text, assistant)
-                for span in value.spans
+                [x.text if x.trusted else protect(x.text, assistant) for x in value.spans]
             )
-        if isinstance(value, dict):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.protect(item) for item in value]
         return value
+
+    def protect_tools(self, tools: list[dict[str, Any]] | None) -> Any:
+        """They have thousands of strings, so first see whether any needs it."""
+        with suppress(TypeError, ValueError, OverflowError):
+            written = msgspec.json.encode(tools)
+            if not any(sign in written for sign in self._signs):
+                return tools
+        return self.protect(tools)
 
     def reveal(self, rendered: str) -> MarkedText:
         """Removes the marks. Only the control tokens that had none are trusted."""
-        return MarkedText(
-            tuple(
-                Span(piece, trusted=True) if index % 2 else Span(piece.replace(self._mark, ""))
-                for index, piece in enumerate(self._tokens.split(rendered))
-                if piece
-            )
-        )
+        pieces = self._tokens.split(rendered)
+        if self._mark in rendered:
+            pieces[::2] = [piece.replace(self._mark, "") for piece in pieces[::2]]
+        spans: list[Span | None] = [None] * len(pieces)
+        spans[::2] = [Span(piece) if piece else None for piece in pieces[::2]]
+        spans[1::2] = map(self._trusted.__getitem__, pieces[1::2])
+        return MarkedText(tuple(filter(None, spans)))
 
     def _marked(self, opener: re.Match[str]) -> str:
         return opener[1] or opener[0] + self._mark
+
+
+def _unless_marked(tokens: Collection[str], mark: str) -> str:
+    """Each branch begins with a plain character, which lets the pattern skip ahead to it."""
+    branches = [
+        f"{re.escape(first)}(?!{mark})(?:{any_of(t[1:] for t in tokens if t[0] == first)})"
+        for first in {token[0] for token in tokens}
+    ]
+    return "|".join(branches) or _NEVER
 
 
 def _openers(tokens: Collection[str], kept: Collection[str]) -> re.Pattern[str]:

@@ -8,22 +8,30 @@ from tokenizers import AddedToken, Tokenizer
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
-from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
+from tokenlane.pipeline.sizes import parse_size
 from tokenlane.processors.control_tokens import any_of, control_tokens
+from tokenlane.processors.token_cache import Cutter, Piece, TokenCache
+
+
+class TokenizeOptions(Options, frozen=True):
+    cache_memory: int | str = "128MiB"
 
 
 class Tokenize(InputProcessor):
     """Encodes the prompt. A chat gets only its template's BOS; a raw prompt gets the usual one."""
 
     stage = InputStage.TOKENIZE
+    options_type = TokenizeOptions
 
-    def __init__(self, options: Options, model: ModelInfo) -> None:
+    def __init__(self, options: TokenizeOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
         self._ids = control_tokens(model)
         self._control_ids = frozenset(self._ids.values())
         self._pattern = re.compile(any_of(self._ids))
         self._strict = _StrictEncoder(model.tokenizer, self._ids)
+        self._cutter = Cutter(model.tokenizer, self._ids)
+        self._cache = TokenCache(parse_size(options.cache_memory, "cache_memory"))
 
     def process(self, request: InputRequest) -> None:
         prompt = request.prompt
@@ -32,15 +40,28 @@ class Tokenize(InputProcessor):
         if isinstance(request.payload, Embedding):
             self._encode_whole(request, request.payload)
             return
-        add_special = isinstance(request.payload, Completion) and request.payload.add_special_tokens
-        ids = _encode(self.model.tokenizer, str(prompt), add_special)
-        if not all(span.trusted for span in prompt.spans) and not self._only_trusted(prompt, ids):
-            ids = self._strict.encode(prompt, self._pattern)
+        tokenizer, payload = self.model.tokenizer, request.payload
+        add_special = isinstance(payload, Completion) and payload.add_special_tokens
+        if add_special and tokenizer.num_special_tokens_to_add(False):
+            (ids,) = self._encode_pieces([prompt.spans], add_special_tokens=True)
+        else:
+            pieces = self._cutter.cut(prompt.spans)
+            ids = self._cache.encode(request.cache_salt, pieces, self._encode_pieces)
         if request.images and ids.count(self.model.image_token_id or -1) != len(request.images):
             raise RequestError(
                 "The chat template does not give each image its place.", param="messages"
             )
         request.token_ids = ids
+
+    def _encode_pieces(
+        self, pieces: list[Piece], add_special_tokens: bool = False
+    ) -> list[list[int]]:
+        texts = ["".join([span.text for span in piece]) for piece in pieces]
+        encoded = _encode(self.model.tokenizer, texts, add_special_tokens)
+        return [
+            ids if self._only_trusted(piece, ids) else self._strict.encode(piece, self._pattern)
+            for piece, ids in zip(pieces, encoded, strict=True)
+        ]
 
     def _encode_whole(self, request: InputRequest, given: Embedding) -> None:
         """Truncation keeps the start of each text and the special tokens, as in transformers."""
@@ -56,28 +77,30 @@ class Tokenize(InputProcessor):
         encoding = tokenizer.post_process(parts[0], parts[1] if given.pair else None)
         request.token_ids, request.type_ids = encoding.ids, encoding.type_ids
 
-    def _only_trusted(self, prompt: MarkedText, ids: list[int]) -> bool:
+    def _only_trusted(self, piece: Piece, ids: list[int]) -> bool:
         """Judged by the ids, since a normalizer can make a control token out of other text."""
-        return [token_id for token_id in ids if token_id in self._control_ids] == [
+        if all(span.trusted for span in piece):
+            return True
+        return list(filter(self._control_ids.__contains__, ids)) == [
             self._ids[token]
-            for span in prompt.spans
+            for span in piece
             if span.trusted
             for token in self._pattern.findall(span.text)
         ]
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+def _encode(
+    tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
+) -> list[list[int]]:
     # Unlike `encode`, this releases the GIL.
-    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-        0
-    ].ids
-    return ids
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]
 
 
 class _StrictEncoder:
     """A twin of the tokenizer that knows the control tokens only under secret names.
 
-    The whole prompt is still encoded at once, so text around a typed marker merges as usual.
+    A whole piece is still encoded at once, so text around a typed marker merges as usual.
     """
 
     def __init__(self, original: Tokenizer, control_ids: dict[str, int]) -> None:
@@ -108,13 +131,15 @@ class _StrictEncoder:
                 spelled = [piece.id for letter in text for piece in twin.model.tokenize(letter)]
                 self._real_ids[token_id] = spelled
 
-    def encode(self, prompt: MarkedText, control: re.Pattern[str]) -> list[int]:
+    def encode(self, piece: Piece, control: re.Pattern[str]) -> list[int]:
         text = "".join(
             control.sub(lambda token: self._aliases[token[0]], span.text)
             if span.trusted
             else span.text
-            for span in prompt.spans
+            for span in piece
         )
         return [
-            real for own in _encode(self._twin, text) for real in self._real_ids.get(own, (own,))
+            real
+            for own in _encode(self._twin, [text])[0]
+            for real in self._real_ids.get(own, (own,))
         ]

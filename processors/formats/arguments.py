@@ -30,8 +30,7 @@ def fixed(text: str) -> Span:
     return Span(text, trusted=True)
 
 
-def dump(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True, slots=True)

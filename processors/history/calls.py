@@ -22,6 +22,9 @@ def fit_calls(messages: list[Message], profile: Profile, tool_format: ToolFormat
     fitted: list[Message] = []
     earlier_calls = 0
     for place, turn, results in _exchanges(messages):
+        if not (turn.tool_calls or results):
+            fitted.append(turn)
+            continue
         calls = turn.tool_calls or []
         _fit_ids(calls, results, profile, tool_format, earlier_calls)
         for index, call in enumerate(calls):

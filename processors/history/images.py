@@ -15,12 +15,9 @@ def fit_images(messages: list[Message], profile: Profile) -> list[Message]:
         elif moved and message.role == "assistant":
             fitted.append(Message(role="user", content=moved))
             moved = None
-        text = message.text
-        if (
-            message.role not in ("user", *profile.image_roles)
-            and isinstance(text, MarkedText)
-            and message.image_parts()
-        ):
+        if message.image_parts() and message.role not in ("user", *profile.image_roles):
+            text = message.text
+            assert isinstance(text, MarkedText)
             moved = MarkedText(
                 (*(moved.spans if moved else ()), *(s for s in text.spans if s.image))
             )

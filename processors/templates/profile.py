@@ -46,7 +46,9 @@ class Profile:
         """The message as the template takes it."""
         own = message.role == "assistant"
         content: Any = message.content
-        if message.image_parts():
+        if isinstance(content, str):
+            content = protect(content, own)
+        elif message.image_parts():
             content = _with_images(message.text, lambda text: protect(text, own))
         elif isinstance(content, list):
             content = [{"type": "text", "text": protect(part.text, own)} for part in content]
@@ -64,17 +66,23 @@ class Profile:
             spelled["content"] = _as_parts(content)
         if message.reasoning and self.reasoning_key not in (None, THINKING_PART):
             spelled[str(self.reasoning_key)] = protect(message.reasoning, True)
-        extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        if message.name is not None:
+            spelled["name"] = protect(message.name, False)
+        if message.tool_call_id is not None:
+            spelled["tool_call_id"] = protect(message.tool_call_id, False)
         if message.tool_calls:
-            extras["tool_calls"] = [
+            spelled["tool_calls"] = [
                 {
-                    "id": c.id,
+                    "id": protect(call.id, False),
                     "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
+                    "function": {
+                        "name": protect(call.name, False),
+                        "arguments": protect(call.arguments, False),
+                    },
                 }
-                for c in message.tool_calls
+                for call in message.tool_calls
             ]
-        return spelled | {key: protect(x, False) for key, x in extras.items() if x is not None}
+        return spelled
 
 
 def unprotected(value: Any, assistant: bool) -> Any:

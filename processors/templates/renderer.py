@@ -16,6 +16,11 @@ from tokenlane.processors.templates.translator import Untranslatable, translate
 
 # Some real templates are quadratic in the number of messages. This lasts a few seconds.
 _FUEL = 100_000_000
+_HARMLESS_METHODS = frozenset(
+    {"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace", "lower", "upper"}
+)
+_LAZY = (Iterator, ItemsView, KeysView, ValuesView)
+_plain_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class TemplateError(Exception):
@@ -95,8 +100,16 @@ class _Python:
 
     def __call__(self, kind: str, name: str, /, *operands: Any, **options: Any) -> list[Any]:
         jinja, context = self._jinja, self._context
-        value, *rest = (x._value if type(x) is _Box else x for x in operands)
-        options = {key: x._value if type(x) is _Box else x for key, x in options.items()}
+        value, *rest = [x._value if type(x) is _Box else x for x in operands]
+        if options:
+            options = {key: x._value if type(x) is _Box else x for key, x in options.items()}
+        # The sandbox and the filter machinery cost far more than these common calls themselves.
+        if kind == "method" and type(value) is str and name in _HARMLESS_METHODS:
+            return [getattr(value, name)(*rest, **options)]
+        if kind == "filter" and name == "tojson":
+            return [_tojson(value, *rest, **options)]
+        if kind == "filter" and name == "trim" and type(value) is str:
+            return [value.strip(*rest, *options.values())]
         if kind == "filter":
             result = jinja.call_filter(name, value, rest, options, context)
         elif kind == "test":
@@ -109,8 +122,7 @@ class _Python:
             result = value % rest[0]
         if isinstance(result, jinja2.Undefined):
             return []
-        lazy = isinstance(result, Iterator | ItemsView | KeysView | ValuesView)
-        return [list(result) if lazy else result]
+        return [list(result) if type(result) is not str and isinstance(result, _LAZY) else result]
 
 
 def _raise(message: str) -> NoReturn:
@@ -125,6 +137,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """transformers' version: Python's own, with no HTML escapes."""
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return _plain_json(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
