@@ -8,14 +8,22 @@ import torch
 from tokenlane.engine import sampler
 from tokenlane.engine.batch import Chunk
 from tokenlane.engine.grammar.matching import Grammars, Matcher
-from tokenlane.engine.messages import Abort, Compiling, ForgetImage, NewImage, Outputs, Submit
+from tokenlane.engine.messages import (
+    Abort,
+    Compiling,
+    ForgetGrammar,
+    ForgetImage,
+    NewImage,
+    Outputs,
+    Submit,
+)
 from tokenlane.engine.runners.base import Runner
 from tokenlane.engine.scheduler import Scheduler
 from tokenlane.engine.sequence import Sequence
 from tokenlane.engine.turn import Turn
 from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
-from tokenlane.pipeline.executor import GenerationRequest
+from tokenlane.pipeline.executor import GenerationRequest, Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +53,9 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences)
 
+    def take_statistics(self) -> Statistics:
+        return self.scheduler.take_statistics()
+
     def handle(self, message: object) -> None:
         match message:
             case Submit(sequence_id, request, grammar, placements):
@@ -64,6 +75,8 @@ class Engine:
                 torch.set_num_threads(max(self._threads - count, 1))
             case NewImage(key) if self._vision:
                 self._images[key] = self._vision.receive(message)
+            case ForgetGrammar(key) if self._grammars:
+                self._grammars.forget(key)
             case ForgetImage(key):
                 del self._images[key]
 

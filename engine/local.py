@@ -1,14 +1,17 @@
 """A model that runs in a worker process on this machine."""
 
 import asyncio
+import logging
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from tokenlane.engine.connection import Results, Worker
+from tokenlane.engine.connection import Results, Worker, gone
 from tokenlane.engine.grammar.compiler import Compiler
+from tokenlane.engine.grammar.delivery import HeldGrammars
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
 from tokenlane.engine.messages import (
     Compiling,
@@ -19,6 +22,7 @@ from tokenlane.engine.messages import (
     Ready,
     Submit,
 )
+from tokenlane.engine.process import WorkerProcess
 from tokenlane.engine.vision.expansion import Expander
 from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.pipeline.errors import ConfigError, ServerError
@@ -27,11 +31,16 @@ from tokenlane.pipeline.executor import (
     EncodingRequest,
     Executor,
     GenerationRequest,
+    Statistics,
     Step,
     StepStream,
 )
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 
 
 class LocalExecutor(Executor):
@@ -44,7 +53,9 @@ class LocalExecutor(Executor):
         options.cache_bytes()  # A fault must show before any weights load.
         self._options = options
         self._ready = Ready(model.context_length, [])
-        self._worker = Worker()
+        self._worker: Worker | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self.spare_process: WorkerProcess | None = None  # started early, for `start` to take
         generates = model.task == "generate"
         self._expander = Expander(model) if model.takes_images and generates else None
         self._preprocess = (
@@ -63,28 +74,64 @@ class LocalExecutor(Executor):
 
     @property
     def healthy(self) -> bool:
-        return self._worker.healthy
+        return bool(self._worker and self._worker.healthy)
 
     def notes(self) -> list[str]:
         return self._ready.notes
 
     async def start(self) -> None:
-        model, worker = self.model, self._worker
-        self._ready = await worker.start(
-            Load(
-                source=model.source,
-                folder=str(model.folder),
-                context_length=model.context_length,
-                options=self._options,
-                vocabulary=grammar_vocabulary(model) if model.task == "generate" else None,
-                task=model.task,
-                images=model.takes_images,
-            )
-        )
-        self._compiler = Compiler(worker.forge, lambda count: worker.send(Compiling(count)))
+        await self._start_worker()
+        self._keeper = asyncio.create_task(self._keep_running())
 
     async def stop(self) -> None:
-        await self._worker.stop()
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        if self._worker:
+            await self._worker.stop()
+
+    async def _start_worker(self) -> None:
+        process, self.spare_process = self.spare_process or WorkerProcess(), None
+        worker = self._worker = Worker(process, lambda statistics: self.report(statistics))
+        self._compiler = Compiler(process.forge, lambda count: worker.send(Compiling(count)))
+        self._held_grammars, model = HeldGrammars(worker.send), self.model
+        if self._expander:
+            self._expander.forget_all()
+        generates = model.task == "generate"
+        load = Load(
+            source=model.source,
+            folder=str(model.folder),
+            context_length=model.context_length,
+            options=self._options,
+            vocabulary=await asyncio.to_thread(grammar_vocabulary, model) if generates else None,
+            task=model.task,
+            images=model.takes_images,
+        )
+        self._ready = await worker.start(load)
+
+    async def _keep_running(self) -> None:
+        """Restarts a dead engine. The pause doubles for as long as it keeps failing."""
+        pause, fault = _FIRST_PAUSE_SECONDS, ""
+        while self._worker:
+            if not fault:
+                began = time.monotonic()
+                fault = await self._worker.watch(self._options.step_timeout)
+                if time.monotonic() - began > _LONGEST_PAUSE_SECONDS:
+                    pause = _FIRST_PAUSE_SECONDS
+            logger.error("The engine of `%s` restarts in %g s: %s", self.model.source, pause, fault)
+            await self._worker.stop()
+            self.report(Statistics(restarts=1))
+            await asyncio.sleep(pause)
+            pause, fault = min(2 * pause, _LONGEST_PAUSE_SECONDS), ""
+            try:
+                await self._start_worker()
+            except (ConfigError, OSError) as error:
+                fault = str(error)
+
+    def _running_worker(self) -> Worker:
+        if not (self._worker and self._worker.healthy):
+            raise gone()
+        return self._worker
 
     def prompt_length(self, token_ids: Sequence[int], images: Sequence[Image]) -> int:
         return len(
@@ -92,9 +139,13 @@ class LocalExecutor(Executor):
         )
 
     async def submit(self, request: GenerationRequest) -> StepStream:
-        worker, expander = self._worker, self._expander if request.images else None
-        worker.check_health()
-        grammar = await self._compiler.compile(request.constraint) if request.constraint else None
+        worker, expander = self._running_worker(), self._expander if request.images else None
+        constraint = request.constraint
+        try:
+            grammar = await self._compiler.compile(constraint) if constraint else None
+        except OSError:  # Its forge has died, and only a new worker brings a new one.
+            worker.process.kill()
+            raise gone() from None
         ids, placements, keys = (
             request.token_ids,
             list[Placement](),
@@ -105,9 +156,11 @@ class LocalExecutor(Executor):
                 expander.expand, request.token_ids, request.images
             )
             ids = tuple(expanded)
+            worker.check_health()
             if expander.deliver(keys, prepared, worker.send):
                 break
         work_id, results = worker.open()
+        grammar = grammar and self._held_grammars.to_send(grammar)
         worker.send(
             Submit(
                 work_id,
@@ -121,25 +174,26 @@ class LocalExecutor(Executor):
 
         def close(started: bool) -> None:
             worker.abort(work_id)
-            if expander and not started:
+            if expander and not started and worker.healthy:
                 expander.forget(worker.send, abandoned=keys)
 
         return _Stream(results, close)
 
     async def encode(self, requests: Sequence[EncodingRequest]) -> list[bytes]:
+        worker = self._running_worker()
         opened: list[tuple[int, Results]] = []
         try:
             for request in requests:
                 pixels = {}
                 if request.image and self._preprocess:
                     pixels = pack_arrays(await asyncio.to_thread(self._preprocess, request.image))
-                opened.append(self._worker.open())
+                opened.append(worker.open())
                 ids, types = list(request.token_ids), list(request.type_ids)
-                self._worker.send(Encode(opened[-1][0], ids, types, pixels, request.dimensions))
+                worker.send(Encode(opened[-1][0], ids, types, pixels, request.dimensions))
             return [await _next(results) for _, results in opened]
         finally:
             for work_id, _ in opened:
-                self._worker.abort(work_id)
+                worker.abort(work_id)
 
 
 async def _next(results: Results) -> Any:

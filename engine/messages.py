@@ -26,6 +26,7 @@ class LocalOptions(Options, frozen=True, kw_only=True):
     max_sequences: Positive = 128
     prefix_caching: bool = True
     prompt_lookup: bool = True
+    step_timeout: Annotated[float, Meta(gt=0)] = 600
 
     def cache_bytes(self) -> int | None:
         """None: auto."""
@@ -52,7 +53,11 @@ class Compiled(Struct):
 
 class Grammar(Struct):
     key: bytes
-    serialized: bytes
+    serialized: bytes  # It runs to megabytes, so it is empty if the worker has it already.
+
+
+class ForgetGrammar(Struct, tag=True):
+    key: bytes
 
 
 class Load(Struct, tag=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Chooses the tokens of each step. Prefill and decode draw on one budget."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from tokenlane.engine.costs import StepCosts
 from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.sequence import Sequence
+from tokenlane.pipeline.executor import Statistics
 
 # While some sequences decode, a step takes in only as much of others' prompts as fits this time.
 _PAUSE_SECONDS = 0.15
@@ -44,6 +46,8 @@ class Scheduler:
         self.preemptions = 0
         self.costs = StepCosts()
         self._drafter = drafter
+        self._queue_seconds: list[float] = []
+        self._reported_preemptions = 0
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
         self._on_release = on_release
@@ -88,6 +92,13 @@ class Scheduler:
         sequence.computed = len(sequence.tokens) - 1
         self._publish(sequence)
 
+    def take_statistics(self) -> Statistics:
+        waits, self._queue_seconds = tuple(self._queue_seconds), []
+        preemptions = self.preemptions - self._reported_preemptions
+        self._reported_preemptions = self.preemptions
+        usage = 1 - self.pool.free / self.pool.capacity
+        return Statistics(len(self.running), len(self.waiting), usage, preemptions, waits)
+
     def start_over(self) -> None:
         """After a failed step nothing in the cache can be trusted."""
         while self.running:
@@ -110,6 +121,7 @@ class Scheduler:
         sequence.computed = len(hits) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            self._queue_seconds.append(time.monotonic() - sequence.arrived)
         self.running.append(self.waiting.popleft())
         return True
 

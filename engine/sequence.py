@@ -1,7 +1,9 @@
 """The engine's state for one request."""
 
 import random
+import time
 from collections import Counter
+from hashlib import blake2b
 
 from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
 from tokenlane.engine.grammar.matching import Matcher
@@ -21,6 +23,7 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
+        self.arrived = time.monotonic()
         self.matcher = matcher
         self.images = images or []
         self.tokens = list(request.token_ids)
@@ -59,5 +62,7 @@ class Sequence:
             tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
             # Images of one size have the same tokens.
             seen = b"".join(x.image.key for x in self.images if x.start // BLOCK_TOKENS == known)
-            self._keys.append(prefix_key((self._keys[-1] if known else b"") + seen, tokens))
+            salt = self.request.cache_salt.encode()
+            previous = self._keys[-1] if known else blake2b(salt, digest_size=20).digest()
+            self._keys.append(prefix_key(previous + seen, tokens))
         return self._keys[index]

@@ -2,9 +2,15 @@
 
 import gc
 import logging
+import os
+import select
+import signal
 import socket
 import sys
+import threading
+import time
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,6 +19,7 @@ from tokenlane.engine.messages import (
     Abort,
     Compiling,
     Encode,
+    ForgetGrammar,
     ForgetImage,
     Load,
     LoadFailed,
@@ -28,7 +35,9 @@ if TYPE_CHECKING:
     from tokenlane.engine.core import Engine
     from tokenlane.engine.pooling.engine import PoolingEngine
 
-ServerMessage = Load | Submit | Encode | Abort | Compiling | NewImage | ForgetImage
+ServerMessage = Load | Submit | Encode | Abort | Compiling | NewImage | ForgetImage | ForgetGrammar
+
+_REPORT_SECONDS = 0.5  # The server takes a long silence for a hang.
 
 
 class _Link:
@@ -47,8 +56,8 @@ class _Link:
             raise ConnectionError("the server has gone")
         return messages
 
-    def send(self, message: msgspec.Struct) -> None:
-        self.connection.sendall(frame(message))
+    def send(self, *messages: msgspec.Struct) -> None:
+        self.connection.sendall(b"".join(map(frame, messages)))
 
 
 def _load(load: Load, link: _Link, forge: socket.socket) -> "tuple[Engine | PoolingEngine, Ready]":
@@ -61,12 +70,15 @@ def _load(load: Load, link: _Link, forge: socket.socket) -> "tuple[Engine | Pool
     from tokenlane.engine.loader import load_engine
 
     grammars = Grammars(load.vocabulary)
-    gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
     start_forge(forge, grammars.tokenizer, link.connection)
     return load_engine(load, grammars)
 
 
 def _serve(link: _Link, forge: socket.socket) -> None:
+    with suppress(Exception):  # While the server reads the model's files. `_load` tells of faults.
+        import_module("tokenlane.engine.loader")
+    gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
+    gc.enable()
     (load,) = link.receive(wait=True)
     assert isinstance(load, Load)
     try:
@@ -76,17 +88,34 @@ def _serve(link: _Link, forge: socket.socket) -> None:
         link.send(LoadFailed(f"{kind}{error}"))
         return
     link.send(ready)
+    reported = 0.0
     while True:
         for message in link.receive(wait=not engine.busy):
             engine.handle(message)
         outputs = engine.step()
+        news: list[msgspec.Struct] = []
+        if not engine.busy or time.monotonic() - reported > _REPORT_SECONDS:
+            news.append(engine.take_statistics())
+            reported = time.monotonic()
         if outputs.steps or outputs.vectors or outputs.failures:
-            link.send(outputs)
+            news.append(outputs)
+        if news:
+            link.send(*news)
+
+
+def _end_with_the_server(connection: socket.socket) -> None:
+    """Even in the middle of a download or a long step, and with every fork."""
+    hang_up = select.poll()
+    hang_up.register(connection, select.POLLHUP)
+    hang_up.poll()
+    os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
+    gc.disable()  # Collecting takes a fifth of the time of the imports.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     connection, forge = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
+    threading.Thread(target=_end_with_the_server, args=(connection,), daemon=True).start()
     with suppress(ConnectionError):
         _serve(_Link(connection), forge)
 

@@ -1,7 +1,7 @@
 """The boundary to whatever runs the model: plain data in, steps of tokens out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -64,6 +64,17 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     embedding_size: int = 0
 
 
+class Statistics(Struct, frozen=True, tag=True):
+    """An engine's state now, and what happened since its last report."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # the share of the KV cache that sequences hold
+    preemptions: int = 0
+    queue_seconds: tuple[float, ...] = ()  # of each sequence that began to run
+    restarts: int = 0
+
+
 class StepStream(Protocol):
     async def next(self) -> Step:
         """The next step, until one has a finish reason. Raises `ServerError` on a failure."""
@@ -74,6 +85,9 @@ class StepStream(Protocol):
 
 class Executor(Component, ABC):
     """Building one loads nothing; `start` does."""
+
+    # The server sets this, to feed its metrics.
+    report: Callable[[Statistics], None] = staticmethod(lambda statistics: None)
 
     async def start(self) -> None:
         """Return once requests can be served or `healthy` says not, or raise `ConfigError`."""

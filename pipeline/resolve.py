@@ -57,6 +57,7 @@ def resolve(
         prompt_logprobs=sampling.prompt_logprobs,
         label_token_ids=tuple(sampling.label_token_ids),
         images=tuple(request.images),
+        cache_salt=request.cache_salt,
         constraint=constraint if able.grammars else None,
     )
 

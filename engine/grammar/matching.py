@@ -6,11 +6,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import torch
 import xgrammar
-from cachetools import LRUCache
 
 from tokenlane.engine.messages import Grammar, GrammarVocabulary
 
-_CACHE_BYTES = 128 << 20
 # Two tokens that the model does not have. Where a grammar allows the first but not the second, it
 # is inside a quoted string.
 _PROBES = (b"<|zq|>", b"\x01")
@@ -29,9 +27,10 @@ class Grammars:
         self.tokenizer = xgrammar.TokenizerInfo(
             [*vocabulary.tokens, *_PROBES], stop_token_ids=vocabulary.end_ids or None
         )
-        self._known: LRUCache[bytes, xgrammar.CompiledGrammar] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda compiled: min(compiled.memory_size_bytes, _CACHE_BYTES)
-        )
+        self._known: dict[bytes, xgrammar.CompiledGrammar] = {}  # The server bounds these.
+
+    def forget(self, key: bytes) -> None:
+        del self._known[key]
 
     def matcher(self, grammar: Grammar, stop_token_ids: Collection[int]) -> "Matcher":
         if (compiled := self._known.get(grammar.key)) is None:

@@ -13,6 +13,7 @@ from tokenlane.engine.checkpoint import download_weights
 from tokenlane.engine.loader import choose_device
 from tokenlane.engine.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
+from tokenlane.pipeline.executor import Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ class PoolingEngine:
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
+
+    def take_statistics(self) -> Statistics:
+        return Statistics(waiting=len(self._waiting))
 
     def handle(self, message: object) -> None:
         if isinstance(message, Encode):

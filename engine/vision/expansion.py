@@ -105,6 +105,11 @@ class Expander:
                     del self._resident[key]
                     send(ForgetImage(key))
 
+    def forget_all(self) -> None:
+        """For a new worker."""
+        with self._lock:
+            self._resident.clear()
+
     def _spell(self, token_id: int) -> str:
         return self._model.vocabulary.token_text(token_id)
 

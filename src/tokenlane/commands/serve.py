@@ -9,7 +9,7 @@ import socket
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,8 @@ from litestar import Litestar
 from tokenlane.apis.app import create_app
 from tokenlane.apis.inspect.routes import is_loopback
 from tokenlane.deployment import Deployment, load_deployment
+from tokenlane.engine.local import LocalExecutor
+from tokenlane.engine.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.supervisor import Say, Supervisor
@@ -51,16 +53,23 @@ def run(options: Namespace) -> int:
 def _run_server(
     deployment: Deployment, file: Path | None, listener: socket.socket, say: Say, greet: Say
 ) -> None:
-    with closing(open_store(deployment.store)) as store:
+    gc.disable()  # until all is imported and loaded: collecting takes a fifth of that time
+    with ExitStack() as resources:
+        store = resources.enter_context(closing(open_store(deployment.store)))
+        # The first engine does its imports while this process does its own.
+        local = any(entry.executor.get("kind", "local") == "local" for entry in deployment.models)
+        spare = resources.enter_context(closing(WorkerProcess())) if local else None
         say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
         models, settings = build_models(deployment, file), deployment.server
+        for executor in [x.executor for x in models if isinstance(x.executor, LocalExecutor)][:1]:
+            executor.spare_process = spare
         if settings.inspect == "auto" and not is_loopback(listener.getsockname()[0]):
             settings = msgspec.structs.replace(settings, inspect=False)
-        with closing(Workers(deployment)) as workers:
-            if deployment.preprocess.workers:
-                models = [replace(model, workers=workers.prepare) for model in models]
-            app = create_app(models, store, settings, deployment.store.encryption_key)
-            uvloop.run(_serve(models, app, listener, say, greet))
+        workers = resources.enter_context(closing(Workers(deployment)))
+        if deployment.preprocess.workers:
+            models = [replace(model, workers=workers.prepare) for model in models]
+        app = create_app(models, store, settings, deployment.store.encryption_key)
+        uvloop.run(_serve(models, app, listener, say, greet))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -105,6 +114,7 @@ async def _serve(
             )
             listener.listen(config.backlog)
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
+            gc.enable()
             greet(_greeting(models[0], listener))
             await uvicorn.Server(config).serve([listener])
     except asyncio.CancelledError:
