@@ -108,7 +108,7 @@ class Executor(Component, ABC):
         """Begin generating. A refusal is raised here, before the client has been sent anything."""
 
     async def confirm(self, steps: StepStream) -> None:
-        """Wait for a refusal that `submit` could not know of. All choices are submitted first."""
+        """Wait for a refusal that `submit` could not know of, in a reply's first stream."""
 
     def prompt_length(self, token_ids: Sequence[int], images: Sequence[Image]) -> int:
         """With each image's own tokens. It may be slow, and is called in a thread."""

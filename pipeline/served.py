@@ -79,8 +79,8 @@ class ServedModel:
                     steps = await self.executor.submit(_for_choice(generation, index))
                     reply.choices.append(Choice(request, prompt_tokens, chain, steps))
                     streams.append(steps)
-            for steps in streams if confirm else ():
-                await self.executor.confirm(steps)
+            if confirm and streams:  # Later ones may be queued until this one has been read.
+                await self.executor.confirm(streams[0])
         except BaseException:
             reply.close()
             raise

@@ -50,8 +50,14 @@ class EngineFault(Exception):
 
 
 class Unreachable(EngineFault):
-    def __init__(self) -> None:
-        super().__init__(503, "it cannot be reached")
+    def __init__(self, error: Exception) -> None:
+        """The error's own message has the engine's address, which is not for clients."""
+        cause = ""
+        if isinstance(error, aiohttp.ClientConnectorDNSError):
+            cause = " (its host name is unknown)"
+        elif isinstance(error, aiohttp.ClientSSLError):
+            cause = " (TLS failed)"
+        super().__init__(503, f"it cannot be reached{cause}")
 
 
 class Stalled(EngineFault):
@@ -84,9 +90,11 @@ class Link:
             if response.status == 200:
                 return response
             async with response:
-                answer = await response.content.read(_MOST_ERROR_BYTES)
+                answer = b""
+                while more := await response.content.read(_MOST_ERROR_BYTES - len(answer)):
+                    answer += more
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unreachable from error
+            raise Unreachable(error) from error
         except aiohttp.ClientError as error:
             raise EngineFault(502, "it sent no HTTP answer") from error
         try:

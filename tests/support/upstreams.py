@@ -22,6 +22,7 @@ class Upstream:
 
     def reset(self):
         self.script, self.earlier = ["Hello."], []  # `earlier`: scripts or responses, used once
+        self.seeded = {}  # scripts for the requests that have these seeds
         self.bodies, self.peers, self.aborts = [], set(), 0
         self.encode = lambda text: self.model.tokenizer.encode(text, add_special_tokens=False).ids
         self.health, self.tokens_per_frame, self.bytes_per_write = 200, 1, None
@@ -66,6 +67,7 @@ class Upstream:
         self.bodies.append(body := await request.json())
         self.peers.add(request.transport.get_extra_info("peername"))
         script = self.earlier.pop(0) if self.earlier else self.script
+        script = self.seeded.get(body["sampling_params"].get("seed"), script)
         if isinstance(script, web.Response):
             return script
         if not body.get("stream"):

@@ -123,6 +123,7 @@ def test_a_stop_string_and_a_hang_up_abort(upstream, server):
     wait_for(lambda: upstream.aborts == 1)
     with server.client.completions.create(model="m", prompt="a", stream=True, n=2) as stream:
         next(stream)
+        wait_for(lambda: len(upstream.bodies) == 3)
     wait_for(lambda: upstream.aborts == 3)
 
 
@@ -165,7 +166,15 @@ def test_attempts_before_the_first_token_are_repeated_twice(upstream, server):
     assert (chat(server).status_code, len(upstream.bodies)) == (502, 6)
 
 
-def test_choices_and_background_responses_do_not_wait_in_the_engines_queue(upstream, server):
+def test_a_queued_choice_holds_up_no_other(upstream, server):
+    upstream.script, upstream.seeded = [HANG], {7: ["one", HANG]}
+    with server.client.completions.create(model="m", prompt="a", stream=True, n=2, seed=7) as stream:
+        assert next(stream).choices[0].text == "one"
+        wait_for(lambda: len(upstream.bodies) == 2)
+    wait_for(lambda: upstream.aborts == 2)
+
+
+def test_background_responses_do_not_wait_in_the_engines_queue(upstream, server):
     upstream.earlier = [[HANG], [upstream.error(400, "no")]]
     queued = respond(server, input="a", background=True)
     wait_for(lambda: upstream.bodies)
