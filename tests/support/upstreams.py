@@ -33,6 +33,8 @@ class Upstream:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post(self.route, self._generate)
+        if self.kind == "sglang":
+            app.router.add_get("/server_info", self._server_info)
         self._loop = asyncio.new_event_loop()
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         self._loop.run_until_complete(self._runner.setup())
@@ -59,6 +61,9 @@ class Upstream:
 
     async def _models(self, request):
         return web.json_response({"data": [{"id": "m", "max_model_len": CONTEXT}]})
+
+    async def _server_info(self, request):
+        return web.json_response({"max_req_input_len": CONTEXT - 9})
 
     async def _tokenize(self, request):
         return web.json_response({"tokens": self.encode((await request.json())["prompt"])})

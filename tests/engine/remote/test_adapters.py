@@ -90,7 +90,23 @@ def test_every_sampling_value_is_sent(upstream, server):
     )
     assert 0 <= chosen[seed] < 2**63 and chosen[least] == 1 and narrow["top_p"] > 0
     prompt = upstream.bodies[0].get("token_ids") or upstream.bodies[0]["input_ids"]
-    assert len(prompt) + plain[upstream.limit] == CONTEXT - 6 * (upstream.kind == "sglang")
+    assert len(prompt) + plain[upstream.limit] == CONTEXT - 9 * (upstream.kind == "sglang")
+
+
+@pytest.mark.parametrize("pair", [Sglang], indirect=True)
+def test_what_is_peculiar_to_sglang(upstream, server):
+    def frame(count, finish=None):  # Its list of ids is shared, and may have grown since the count.
+        return {
+            "output_ids": ids,
+            "meta_info": {"completion_tokens": count, "finish_reason": finish},
+        }
+
+    ids = upstream.encode("one two three")
+    upstream.script = [frame(1), frame(2), frame(3, {"type": "length"}), END]
+    assert content(chat(server)) == "one two three"
+    assert chat(server, repetition_penalty=3).json()["error"]["param"] == "repetition_penalty"
+    body = server.executor.body(GenerationRequest(token_ids=(1,), max_tokens=1), "a tag")
+    assert body["sampling_params"]["structural_tag"] == "a tag"
 
 
 @every_engine
@@ -168,7 +184,9 @@ def test_attempts_before_the_first_token_are_repeated_twice(upstream, server):
 
 def test_a_queued_choice_holds_up_no_other(upstream, server):
     upstream.script, upstream.seeded = [HANG], {7: ["one", HANG]}
-    with server.client.completions.create(model="m", prompt="a", stream=True, n=2, seed=7) as stream:
+    with server.client.completions.create(
+        model="m", prompt="a", stream=True, n=2, seed=7
+    ) as stream:
         assert next(stream).choices[0].text == "one"
         wait_for(lambda: len(upstream.bodies) == 2)
     wait_for(lambda: upstream.aborts == 2)
