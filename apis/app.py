@@ -9,13 +9,15 @@ from contextlib import asynccontextmanager
 from litestar import Litestar
 from litestar.datastructures import State
 
-from tokenlane.apis.body import MAX_BODY_BYTES
 from tokenlane.apis.chat.route import create_chat_completion
 from tokenlane.apis.completions.route import create_completion
 from tokenlane.apis.embeddings import create_embeddings
 from tokenlane.apis.errors import error_response
+from tokenlane.apis.gate import Gate
 from tokenlane.apis.inspect.routes import inspect_router
+from tokenlane.apis.metrics import Metrics, metrics
 from tokenlane.apis.models import health, list_models, retrieve_model
+from tokenlane.apis.openapi import openapi
 from tokenlane.apis.responses.background import Background
 from tokenlane.apis.responses.routes import responses_router
 from tokenlane.apis.responses.sealing import Sealer
@@ -26,6 +28,7 @@ from tokenlane.apis.tokens import detokenize, tokenize
 from tokenlane.pipeline.served import ServedModel
 
 _THREADS = 256
+_UNLIMITED = 1 << 62  # `read_fields` applies the limit, and names it.
 
 
 def create_app(
@@ -33,8 +36,8 @@ def create_app(
     store: Store,
     settings: ApiSettings,
     encryption_key: str | None = None,
-) -> Litestar:
-    background = Background(store)
+) -> Gate:
+    background, measured = Background(store), Metrics(models)
     keys = [encryption_key.encode()] if encryption_key else []
 
     @asynccontextmanager
@@ -46,7 +49,7 @@ def create_app(
             yield
         finally:
             sweeping.cancel()
-            await background.stop()
+            await background.stop(gate.seconds_to_drain())
 
     shared = {
         "models": models,
@@ -54,9 +57,10 @@ def create_app(
         "settings": settings,
         "store": store,
         "background": background,
+        "metrics": measured,
         "sealer": Sealer(*keys, store.encryption_key),
     }
-    return Litestar(
+    app = Litestar(
         route_handlers=[
             create_chat_completion,
             create_completion,
@@ -68,13 +72,17 @@ def create_app(
             list_models,
             retrieve_model,
             health,
+            metrics,
+            openapi,
             tokenize,
             detokenize,
         ],
         state=State(shared),
         lifespan=[lifespan],
         exception_handlers={Exception: error_response},
-        request_max_body_size=MAX_BODY_BYTES,
+        request_max_body_size=_UNLIMITED,
         openapi_config=None,
         logging_config=None,
     )
+    gate = Gate(app, models, settings, measured, store.encryption_key, background)
+    return gate

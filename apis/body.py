@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import msgspec
 from litestar import Request
 from litestar.exceptions import InternalServerException
-from litestar.exceptions.http_exceptions import RequestEntityTooLarge
 
+from tokenlane.apis.call import call_of
+from tokenlane.apis.limits import Limits
 from tokenlane.pipeline.errors import RequestError
-
-MAX_BODY_BYTES = 32 << 20
+from tokenlane.pipeline.sizes import format_size
 
 T = TypeVar("T")
 HttpRequest = Request[Any, Any, Any]
@@ -20,14 +20,38 @@ _PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
-async def read_fields(request: HttpRequest) -> dict[str, Any]:
+async def read_fields(request: HttpRequest, *, conversation: bool = True) -> dict[str, Any]:
+    """Within the limits. `conversation` says what an `input` array holds."""
+    call = call_of(request)
+    limits = call.limits
     try:
-        return parse_fields(await request.body())
-    except RequestEntityTooLarge:
-        message = f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-        raise RequestError(message, status=413) from None
+        body = await _read_body(request, limits)
     except InternalServerException:  # Litestar's word for a client that hung up.
         raise RequestError("The request body is incomplete.") from None
+
+    def parse(body: bytes) -> dict[str, Any]:
+        limits.check_json(body)
+        return parse_fields(body)
+
+    call.body_bytes = len(body)
+    fields = await call.read(parse, body)
+    limits.check_fields(fields, conversation=conversation)
+    call.add_salt(convert(fields.get("cache_salt", ""), str, "cache_salt"))
+    return fields
+
+
+async def _read_body(request: HttpRequest, limits: Limits) -> bytes:
+    most, chunks, size = limits.body_bytes(), [], 0
+    if (request.content_length or 0) <= most:
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > most:
+                break
+            chunks.append(chunk)
+        else:
+            return b"".join(chunks)
+    shown = format_size(most).replace(".0 ", " ")
+    message = f"The request body is over the limit of {shown} (`limits.body_size`)."
+    raise RequestError(message, code="limit_exceeded", status=413)
 
 
 def parse_fields(body: bytes) -> dict[str, Any]:

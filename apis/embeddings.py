@@ -5,22 +5,19 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from litestar import post
-from litestar.datastructures import State
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import HttpRequest, convert, extra_fields, invalid, read_fields
+from tokenlane.apis.call import call_of
 from tokenlane.apis.content import read_image
 from tokenlane.apis.transport import respond_when_done
 from tokenlane.pipeline.request import Embedding, InputRequest
-from tokenlane.pipeline.served import select_model
-
-MAX_INPUTS = 2048
 
 Truncation = Annotated[int, Meta(ge=-1)]
 
 
-class _Body(Struct):
+class EmbeddingBody(Struct):
     input: str | dict[str, Any] | Annotated[list[Any], Meta(min_length=1)]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -38,15 +35,14 @@ def usage_of(requests: list[InputRequest]) -> dict[str, int]:
     return {"prompt_tokens": count, "total_tokens": count}
 
 
-@post("/v1/embeddings", status_code=200)
-async def create_embeddings(request: HttpRequest, state: State) -> ASGIApp:
-    body = convert(fields := await read_fields(request), _Body)
-    model = select_model(state.models, body.model, "embed")
+@post("/v1/embeddings", status_code=200, opt={"body": EmbeddingBody})
+async def create_embeddings(request: HttpRequest) -> ASGIApp:
+    body = convert(fields := await read_fields(request, conversation=False), EmbeddingBody)
+    model = call_of(request).model(body.model, "embed")
     given = body.input
     listed = isinstance(given, list) and not isinstance(given[0], int)
+    call_of(request).limits.check("batch_inputs", len(given) if listed else 1, "input")
     placed = [(x, f"input[{i}]") for i, x in enumerate(given)] if listed else [(given, "input")]
-    if len(placed) > MAX_INPUTS:
-        raise invalid("input", f"it has more than the limit of {MAX_INPUTS} items")
     truncate = body.truncate_prompt_tokens
     requests = [
         InputRequest(payload=_read(item, at, truncate), extra=extra_fields(fields, body))

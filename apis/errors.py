@@ -6,6 +6,7 @@ from typing import Any
 from litestar import Request, Response
 from litestar.exceptions import HTTPException
 
+from tokenlane.apis.call import call_of
 from tokenlane.pipeline.errors import RequestError, ServerError
 
 logger = logging.getLogger(__name__)
@@ -20,15 +21,16 @@ def as_request_error(error: Exception) -> RequestError:
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
 
 
 def error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+    headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        refusal = RequestError(message, status=error.status_code)
-        return Response(error_body(refusal), status_code=refusal.status, headers=error.headers)
-    refusal = as_request_error(error)
-    return Response(error_body(refusal), status_code=refusal.status)
+        error = RequestError(message, status=error.status_code)
+    refusal = call_of(request).failure = as_request_error(error)
+    return Response(error_body(refusal), status_code=refusal.status, headers=headers)

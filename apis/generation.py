@@ -9,16 +9,12 @@ from tokenlane.apis.body import invalid, unsupported
 from tokenlane.apis.output_format import read_output_format
 from tokenlane.pipeline.request import OutputOptions, Sampling
 
-MAX_CHOICES = 128
-MAX_STOP_LENGTH = 1024
-
 Count = Annotated[int, Meta(ge=0)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Alternatives = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 ThinkingBudget = Annotated[int, Meta(ge=0, lt=2**31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 
 _SAMPLERS = ("use_beam_search", "bad_words", "allowed_token_ids", "stop_regex")
 
@@ -51,7 +47,7 @@ class GenerationBody(Struct, kw_only=True):
     rid: str | list[str] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1)] = 1
     best_of: int | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -65,8 +61,9 @@ class GenerationBody(Struct, kw_only=True):
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
+    cache_salt: str = ""
     ignore_eos: bool = False
-    stop: Stop | Annotated[list[Stop], Meta(max_length=256)] = []
+    stop: str | list[str] = []
     stop_token_ids: list[int] = []
     no_stop_trim: bool = False
     include_stop_str_in_output: bool = False

@@ -6,23 +6,22 @@ from typing import Annotated, Any
 
 import numpy as np
 from litestar import post
-from litestar.datastructures import State
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
-from tokenlane.apis.embeddings import MAX_INPUTS, Truncation, usage_of
+from tokenlane.apis.call import call_of
+from tokenlane.apis.embeddings import Truncation, usage_of
 from tokenlane.apis.transport import respond_when_done, respond_with_result
 from tokenlane.pipeline.events import Text
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest, Sampling
-from tokenlane.pipeline.served import select_model
 
-_Many = Meta(min_length=1, max_length=MAX_INPUTS)
+_Many = Meta(min_length=1)
 _Filled = Annotated[str, Meta(min_length=1)]
 
 
-class _ScoreBody(Struct):
+class ScoreBody(Struct):
     items: str | Annotated[list[Any], _Many]
     label_token_ids: Annotated[list[int], _Many]
     query: str | list[int] = ""
@@ -35,7 +34,7 @@ class _Document(Struct):
     text: _Filled
 
 
-class _RerankBody(Struct):
+class RerankBody(Struct):
     query: _Filled
     documents: Annotated[list[_Filled | _Document], _Many]
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0: all
@@ -44,11 +43,11 @@ class _RerankBody(Struct):
     model: str | None = None
 
 
-@post("/v1/score", status_code=200)
-async def score(request: HttpRequest, state: State) -> ASGIApp:
+@post("/v1/score", status_code=200, opt={"body": ScoreBody})
+async def score(request: HttpRequest) -> ASGIApp:
     """How likely each label is as the next token after the query and an item."""
-    body = convert(await read_fields(request), _ScoreBody)
-    model = select_model(state.models, body.model, "generate")
+    body = convert(await read_fields(request), ScoreBody)
+    model = call_of(request).model(body.model, "generate")
     items: Any = [body.items] if isinstance(body.items, str) else body.items
     query: Any = body.query or type(items[0])()
     if not isinstance(query, str | list):
@@ -89,10 +88,10 @@ async def score(request: HttpRequest, state: State) -> ASGIApp:
     return respond_with_result(lambda: model.generate(requests), result)
 
 
-@post("/v1/rerank", status_code=200)
-async def rerank(request: HttpRequest, state: State) -> ASGIApp:
-    body = convert(await read_fields(request), _RerankBody)
-    model = select_model(state.models, body.model, "rerank")
+@post("/v1/rerank", status_code=200, opt={"body": RerankBody})
+async def rerank(request: HttpRequest) -> ASGIApp:
+    body = convert(await read_fields(request), RerankBody)
+    model = call_of(request).model(body.model, "rerank")
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     requests = [
         InputRequest(

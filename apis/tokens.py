@@ -4,39 +4,38 @@ import asyncio
 from typing import Any
 
 from litestar import post
-from litestar.datastructures import State
 from msgspec import Struct
 
 from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
+from tokenlane.apis.call import call_of
 from tokenlane.apis.chat.request import read_chat
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.resolve import check_token_ids
-from tokenlane.pipeline.served import select_model
 
 
-class _TokenizeBody(Struct):
+class TokenizeBody(Struct):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class _DetokenizeBody(Struct):
+class DetokenizeBody(Struct):
     tokens: list[int]
     model: str | None = None
     skip_special_tokens: bool = False
 
 
-@post("/tokenize", status_code=200)
-async def tokenize(request: HttpRequest, state: State) -> dict[str, Any]:
+@post("/tokenize", status_code=200, opt={"body": TokenizeBody})
+async def tokenize(request: HttpRequest) -> dict[str, Any]:
     """Runs the input chain, so the ids are those that generation would get."""
     fields = await read_fields(request)
-    body = convert(fields, _TokenizeBody)
+    body = convert(fields, TokenizeBody)
     if (body.prompt is None) != ("messages" in fields):
         raise invalid("prompt", "give either `prompt` or `messages`")
-    model = select_model(state.models, body.model, "generate" if body.prompt is None else None)
+    model = call_of(request).model(body.model, "generate" if body.prompt is None else None)
     if body.prompt is None:
-        _, prepared = read_chat(fields)
+        _, prepared = await call_of(request).read(read_chat, fields)
     elif model.info.task != "generate":
         prepared = InputRequest(payload=Embedding(prompt=body.prompt))
     else:
@@ -51,10 +50,10 @@ async def tokenize(request: HttpRequest, state: State) -> dict[str, Any]:
     return result
 
 
-@post("/detokenize", status_code=200)
-async def detokenize(request: HttpRequest, state: State) -> dict[str, str]:
-    body = convert(await read_fields(request), _DetokenizeBody)
-    info = select_model(state.models, body.model).info
+@post("/detokenize", status_code=200, opt={"body": DetokenizeBody})
+async def detokenize(request: HttpRequest) -> dict[str, str]:
+    body = convert(await read_fields(request), DetokenizeBody)
+    info = call_of(request).model(body.model).info
     check_token_ids(body.tokens, info, "tokens")
     text = await asyncio.to_thread(
         info.vocabulary.decode, body.tokens, skip_special_tokens=body.skip_special_tokens

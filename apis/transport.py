@@ -12,12 +12,14 @@ from typing import Any, Protocol
 import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from tokenlane.apis.call import Call
 from tokenlane.apis.errors import as_request_error, error_body
 from tokenlane.pipeline.reply import Reply
 
 Start = Callable[[], Awaitable[Reply]]
 
 DONE = b"data: [DONE]\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
 
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = (
@@ -57,58 +59,59 @@ def respond(start: Start, encoder: Callable[[Reply], Encoder], *, stream: bool) 
 
 
 def respond_with_events(start: Start, source: Callable[[Reply], Streaming]) -> ASGIApp:
-    return _with_reply(start, lambda reply, send: _send_stream(source(reply), send))
+    return _with_reply(start, lambda reply, send, call: _send_stream(source(reply), send, call))
 
 
 def respond_with_result(start: Start, result: Callable[[Reply], Awaitable[Any]]) -> ASGIApp:
-    async def deliver(reply: Reply, send: Send) -> None:
+    async def deliver(reply: Reply, send: Send, call: Call) -> None:
         await _send_json(await result(reply), send)
 
     return _with_reply(start, deliver)
 
 
 def respond_with_stream(source: Streaming) -> ASGIApp:
-    return _as_app(lambda send: _send_stream(source, send))
+    return _as_app(lambda send, call: _send_stream(source, send, call))
 
 
 def respond_when_done(result: Callable[[], Awaitable[Any]]) -> ASGIApp:
-    async def work(send: Send) -> None:
+    async def work(send: Send, call: Call) -> None:
         await _send_json(await result(), send)
 
     return _as_app(work)
 
 
 def respond_with_json(value: Any) -> ASGIApp:
-    return _as_app(lambda send: _send_json(value, send))
+    return _as_app(lambda send, call: _send_json(value, send))
 
 
-def _with_reply(start: Start, deliver: Callable[[Reply, Send], Awaitable[None]]) -> ASGIApp:
+def _with_reply(start: Start, deliver: Callable[[Reply, Send, Call], Awaitable[None]]) -> ASGIApp:
     """Nothing is sent until `start` has returned, so that a refusal gets its own status."""
 
-    async def work(send: Send) -> None:
+    async def work(send: Send, call: Call) -> None:
         reply = await start()
         try:
-            await deliver(reply, send)
+            await deliver(reply, send, call)
         finally:
             reply.close()
 
     return _as_app(work)
 
 
-def _as_app(work: Callable[[Send], Coroutine[Any, Any, None]]) -> ASGIApp:
+def _as_app(work: Callable[[Send, Call], Coroutine[Any, Any, None]]) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await _until_hang_up(work(send), receive)
+        call = scope["state"]["call"]
+        await _until_hang_up(work(send, call), receive, call)
 
     return app
 
 
-async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    working = asyncio.create_task(work)
+async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive, call: Call) -> None:
+    working = call.work = asyncio.create_task(work)
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        working.cancel()
+        call.hung_up = working.cancel()
 
     watching = asyncio.create_task(watch())
     try:
@@ -116,8 +119,11 @@ async def _until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> N
     finally:
         watching.cancel()
         working.cancel()
+        call.work = None
     if not working.cancelled():
         working.result()
+    elif call.failure and not call.status:
+        raise call.failure
 
 
 async def _send_json(value: Any, send: Send) -> None:
@@ -127,16 +133,33 @@ async def _send_json(value: Any, send: Send) -> None:
     await send({"type": "http.response.body", "body": body, "more_body": False})
 
 
-async def _send_stream(encoder: Streaming, send: Send) -> None:
+async def _send_stream(encoder: Streaming, send: Send, call: Call) -> None:
+    quiet = True
+
+    async def keep_alive() -> None:
+        nonlocal quiet
+        while True:
+            quiet = True
+            await asyncio.sleep(call.settings.keep_alive_seconds / 2)
+            if quiet:
+                await send({"type": "http.response.body", "body": _KEEP_ALIVE, "more_body": True})
+
     await _begin(send, _STREAM_HEADERS)
-    ending = DONE
+    keeping_alive = asyncio.create_task(keep_alive())
     try:
         async with aclosing(encoder.stream()) as chunks:
             async for chunk in chunks:
+                quiet = False
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except asyncio.CancelledError:
+        if not call.failure:  # With one, it is the server that ends the stream.
+            raise
     except Exception as error:
-        ending = encoder.failure(error_body(as_request_error(error))) + DONE
-    await send({"type": "http.response.body", "body": ending, "more_body": False})
+        call.failure = as_request_error(error)
+    finally:
+        keeping_alive.cancel()
+    ending = encoder.failure(error_body(call.failure)) if call.failure else b""
+    await send({"type": "http.response.body", "body": ending + DONE, "more_body": False})
 
 
 async def _begin(send: Send, headers: Iterable[tuple[bytes, bytes]]) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from enum import IntEnum
@@ -22,7 +23,7 @@ from tokenlane.pipeline.processor import (
     OutputStage,
     OutputStream,
 )
-from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.request import InputRequest, Timing
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class InputChain:
 
 
 def run_processor(name: str, processor: InputProcessor, request: InputRequest) -> None:
+    started = time.time()
     try:
         if inspect.isawaitable(pending := processor.process(request)):
             wait_for(pending)
@@ -67,6 +69,7 @@ def run_processor(name: str, processor: InputProcessor, request: InputRequest) -
         raise RequestError("The request is nested too deeply.") from None
     except (Exception, SystemExit) as error:
         raise _blame(name, error) from error
+    request.timings.append(Timing(name, started, max(time.time() - started, 0)))
 
 
 class OutputChain:
@@ -119,15 +122,27 @@ class OpenChain:
     def __init__(self, streams: Sequence[tuple[str, OutputStream]], *, inline: bool = True) -> None:
         self.inline = inline
         self._streams = streams
+        self._opened, self._seconds = time.time(), [0.0] * len(streams)
+
+    @property
+    def unparsed(self) -> int:
+        return sum(stream.unparsed for _, stream in self._streams)
+
+    def timings(self) -> list[Timing]:
+        """Each processor's time over the whole reply."""
+        pairs = zip(self._streams, self._seconds, strict=True)
+        return [Timing(name, self._opened, seconds) for (name, _), seconds in pairs]
 
     def feed(self, event: Event) -> list[Event]:
         """What comes out for this event. Nothing follows a `Finished`."""
-        events = [event]
-        for name, stream in self._streams:
+        events, seconds, before = [event], self._seconds, time.perf_counter()
+        for index, (name, stream) in enumerate(self._streams):
             try:
                 events = _pass_through(stream, events)
             except (Exception, SystemExit) as error:
                 raise _blame(name, error) from error
+            seconds[index] += (now := time.perf_counter()) - before
+            before = now
         return events
 
 

@@ -12,6 +12,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     param: str  # the request field to blame
     compact_json: bool = False
     essential: bool = True  # False: an executor that has no grammars may go without it
+    cache_salt: str = ""
 
 
 class Outcome(Struct, frozen=True):

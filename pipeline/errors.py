@@ -22,3 +22,14 @@ class ServerError(RequestError):
 
     def __init__(self, message: str, *, code: str | None = None, status: int = 500) -> None:
         super().__init__(message, code=code, status=status)
+
+
+class PromptTooLong(RequestError):
+    """Found before all of it was tokenized."""
+
+    def __init__(self, param: str, limit: int) -> None:
+        super().__init__(
+            f"The maximum context length is {limit} tokens, but `{param}` has far more.",
+            param=param,
+            code="context_length_exceeded",
+        )

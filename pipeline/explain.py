@@ -1,6 +1,5 @@
 """What each input processor did to a request."""
 
-import time
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import zip_longest
@@ -19,11 +18,11 @@ Json = dict[str, Any]
 
 def explain(model: ServedModel, request: InputRequest) -> Json:
     """Prepares the request, here rather than in a pool of workers."""
+    model.stamp(request)
     steps, before = [], _plain(request)
     for name, processor in [*model.chain_for(request).steps, ("constrain", model.constrain)]:
-        started = time.perf_counter()
         run_processor(name, processor, request)
-        milliseconds, after = (time.perf_counter() - started) * 1000, _plain(request)
+        milliseconds, after = request.timings[-1].seconds * 1000, _plain(request)
         steps.append(
             {
                 "name": name,
@@ -54,7 +53,7 @@ def _plain(value: Any) -> Any:
             fields = {
                 n: _plain(getattr(value, n))
                 for n in value.__struct_fields__
-                if n not in ("check", "constraint")
+                if n not in ("check", "constraint", "timings")
             }
             return (
                 fields.pop("payload")

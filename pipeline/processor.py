@@ -64,6 +64,8 @@ class OutputStage(IntEnum):
 class OutputStream(ABC):
     """One output processor's work on one reply."""
 
+    unparsed = 0  # how often it met the start of something that it then could not read
+
     @abstractmethod
     def feed(self, event: Event) -> Iterable[Event]:
         """The events that follow from this one. Pass on those that are not yours."""

@@ -1,14 +1,18 @@
 """A reply in progress: executor steps in, output events out, for one choice or several."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 
+from tokenlane.pipeline.caller import Caller
 from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.constraint import Outcome
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import (
     Event,
     Finished,
+    FinishReason,
     PromptLogprobs,
     Reasoning,
     Token,
@@ -23,8 +27,16 @@ class Choice:
     """One generated sequence and its output chain."""
 
     def __init__(
-        self, request: InputRequest, prompt_tokens: int, chain: OpenChain, steps: StepStream
+        self,
+        request: InputRequest,
+        prompt_tokens: int,
+        chain: OpenChain,
+        steps: StepStream,
+        caller: Caller,
     ) -> None:
+        self._caller = caller
+        self._stepped: float | None = None
+        self._reported = False
         self._prompt_tokens = prompt_tokens
         self.request = request
         self.finished = False
@@ -48,13 +60,22 @@ class Choice:
         )
 
     async def next(self) -> list[Event]:
-        step = await self._steps.next()
-        self.last_tokens = step.tokens
-        events = (
-            self._process(step)
-            if self._chain.inline
-            else await asyncio.to_thread(self._process, step)
-        )
+        try:
+            step = await self._steps.next()
+            self.last_tokens, before, self._stepped = (
+                step.tokens,
+                self._stepped,
+                time.perf_counter(),
+            )
+            self._caller.stepped(before and self._stepped - before)
+            events = (
+                self._process(step)
+                if self._chain.inline
+                else await asyncio.to_thread(self._process, step)
+            )
+        except Exception:
+            self._report("error")
+            raise
         for event in events:
             if isinstance(event, Reasoning):
                 self._reasoning_tokens += len(event.tokens)
@@ -63,16 +84,30 @@ class Choice:
         if self.request.check:
             self._to_check += events
         if events and isinstance(last := events[-1], Finished):
-            self.finished = True
-            self.close()  # A processor may have ended it before the executor did.
-            if self.request.check and last.reason == "stop":
-                await asyncio.to_thread(self.request.check, self._outcome())
-            reason = "tool_calls" if self._called and last.reason == "stop" else last.reason
-            events[-1] = Finished(reason, self.usage)
+            events[-1] = await self._finish(last.reason)
         return events
 
     def close(self) -> None:
         self._steps.close()
+        self._report("abort")
+
+    async def _finish(self, reason: FinishReason) -> Finished:
+        self.finished = True
+        self._steps.close()  # A processor may have ended it before the executor did.
+        if self.request.check and reason == "stop":
+            try:
+                await asyncio.to_thread(self.request.check, self._outcome())
+            except RequestError:
+                self._report("invalid")
+                raise
+        reason = "tool_calls" if self._called and reason == "stop" else reason
+        self._report(reason)
+        return Finished(reason, self.usage)
+
+    def _report(self, ending: str) -> None:
+        if not self._reported:
+            self._reported = True
+            self._caller.ended(ending, self.usage, self._chain.timings(), self._chain.unparsed)
 
     def _outcome(self) -> Outcome:
         answer = collect(self._to_check)

@@ -148,6 +148,12 @@ class OutputOptions(Struct, kw_only=True):
     thinking_budget: int | None = None  # in tokens
 
 
+class Timing(Struct, frozen=True):
+    processor: str
+    started: float  # as `time.time` gives it
+    seconds: float
+
+
 class InputRequest(Struct, kw_only=True):
     """Input processors change this in place, and fill in the fields from `prompt` on."""
 
@@ -157,6 +163,7 @@ class InputRequest(Struct, kw_only=True):
     extra: dict[str, Any] = {}  # the body's fields that the API does not know
     state: dict[str, Any] = {}  # from input processors to output processors; it must pickle
     cache_salt: str = ""  # Requests share what is cached only if this is equal.
+    token_limit: int | None = None  # A prompt far over this is refused, not tokenized.
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
     type_ids: list[int] = []  # which text of a pair each token is from
@@ -164,6 +171,7 @@ class InputRequest(Struct, kw_only=True):
     reasoning: ReasoningState = "closed"
     constraint: Constraint | None = None
     check: Check | None = None
+    timings: list[Timing] = []  # of the input processors that have run
 
     @property
     def chat(self) -> Chat:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
 
+from tokenlane.pipeline.caller import Caller
 from tokenlane.pipeline.chain import InputChain, OutputChain, run_processor
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
@@ -28,6 +29,7 @@ class ServedModel:
     constrain: InputProcessor
     executor: Executor
     workers: Callable[[str, InputRequest], None] | None = None  # run input chains in its place
+    caller: Caller = field(default_factory=Caller)  # Each request works on a copy with its own.
 
     def notes(self) -> list[str]:
         """What the processors found out about the model, for the operator."""
@@ -38,10 +40,16 @@ class ServedModel:
 
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
+        self.stamp(request)
         if self.workers:
             self.workers(self.name, request)
         else:
             self.chain_for(request).run(request)
+        self.caller.prepared(request.timings, request.prompt or request.token_ids)
+
+    def stamp(self, request: InputRequest) -> None:
+        request.cache_salt = self.caller.cache_salt
+        request.token_limit = request.token_limit or self.caller.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:
         return self.input[_CHAINS[type(request.payload)]]
@@ -55,9 +63,10 @@ class ServedModel:
         self, requests: Sequence[InputRequest], dimensions: int | None = None
     ) -> list[bytes]:
         def resolve_all() -> list[EncodingRequest]:
-            for request in requests:
-                self.prepare(request)
             able = self.executor.capabilities
+            for request in requests:
+                request.token_limit = able.context_length
+                self.prepare(request)
             return [resolve_encoding(each, self.info, able, dimensions) for each in requests]
 
         return await self.executor.encode(await asyncio.to_thread(resolve_all))
@@ -77,7 +86,7 @@ class ServedModel:
                     opening = partial(self.output.open, request)
                     chain = opening() if self.output.inline else await asyncio.to_thread(opening)
                     steps = await self.executor.submit(_for_choice(generation, index))
-                    reply.choices.append(Choice(request, prompt_tokens, chain, steps))
+                    reply.choices.append(Choice(request, prompt_tokens, chain, steps, self.caller))
                     streams.append(steps)
             if confirm and streams:  # Later ones may be queued until this one has been read.
                 await self.executor.confirm(streams[0])
@@ -87,8 +96,10 @@ class ServedModel:
         return reply
 
     def _resolve(self, request: InputRequest) -> tuple[GenerationRequest, int]:
+        request.token_limit = self.executor.capabilities.context_length
         length = self.count_tokens(request)
         run_processor("constrain", self.constrain, request)
+        self.caller.prepared(request.timings[-1:], None)
         return resolve(request, self.info, self.executor.capabilities, length), length
 
 

@@ -15,7 +15,7 @@ def fits(request: InputRequest, room: int, count: Callable[[InputRequest], int])
     try:
         return count(request) <= room
     except RequestError as error:
-        if error.code == "too_many_images":
+        if error.code in ("too_many_images", "context_length_exceeded"):
             return False
         raise
 
@@ -28,7 +28,7 @@ def drop_oldest_turns(
     `count` must leave the request that it is given as it is.
     """
     chat, wanted = request.chat, request.sampling.max_tokens
-    messages = chat.messages
+    messages, request = chat.messages, replace(request, token_limit=context)
     if fits(request, context - (wanted or 1), count):
         return
     asked = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)

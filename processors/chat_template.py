@@ -2,7 +2,9 @@
 
 import json
 import secrets
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
@@ -11,10 +13,11 @@ from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.processors.control_tokens import Guard
 from tokenlane.processors.formats.detection import reasoning_format_of
+from tokenlane.processors.oversize import refuse_oversize
 from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.probe import ProbedTemplate
 from tokenlane.processors.templates.profile import Protect, unprotected
-from tokenlane.processors.templates.renderer import TemplateError
+from tokenlane.processors.templates.renderer import Bounds, OverLimit, TemplateError
 
 _RESERVED = (
     "messages",
@@ -30,6 +33,8 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 
 class ChatTemplateOptions(Options, frozen=True):
     guard_control_tokens: bool = True
+    fuel: Annotated[int, Meta(ge=1, le=1 << 62)] = Bounds().fuel
+    max_output: Annotated[int, Meta(ge=1)] = Bounds().characters
 
 
 class ChatTemplate(InputProcessor):
@@ -42,8 +47,9 @@ class ChatTemplate(InputProcessor):
     def __init__(self, options: ChatTemplateOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
         self._templates = ModelTemplates(model)
+        self._bounds = Bounds(options.fuel, options.max_output)
         self._reasoning = reasoning_format_of(model)
-        self._guard = Guard(model) if options.guard_control_tokens else None
+        self._guard = Guard(model, options.max_output) if options.guard_control_tokens else None
         self._protect: Protect = self._guard.protect if self._guard else unprotected
 
     def notes(self) -> list[str]:
@@ -57,7 +63,17 @@ class ChatTemplate(InputProcessor):
         return notes
 
     def process(self, request: InputRequest) -> None:
-        chat = request.chat
+        # Templates may drop parts of the assistant's turns, but of no others.
+        kept = [str(each.text) for each in request.chat.messages if each.role != "assistant"]
+        refuse_oversize(self.model.tokenizer, kept, request)
+        try:
+            self._render(request)
+        except OverLimit as error:
+            message = f"The chat template went {error}."
+            raise RequestError(message, param="messages", code="limit_exceeded") from None
+
+    def _render(self, request: InputRequest) -> None:
+        chat, bounds = request.chat, self._bounds
         probed = self._choose(request)
         request.images = request.decoded_images(self.model.takes_images)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
@@ -67,11 +83,11 @@ class ChatTemplate(InputProcessor):
         tools = self._guard.protect_tools(chat.tools) if self._guard else chat.tools
         try:
             try:
-                text = probed.render(messages, tools=tools, **variables)
+                text = probed.render(messages, bounds, tools=tools, **variables)
             except TemplateError:
                 if not tools:
                     raise
-                text = probed.render(messages, tools=_plainer(tools), **variables)
+                text = probed.render(messages, bounds, tools=_plainer(tools), **variables)
         except TemplateError as error:
             cause = self._guard.reveal(str(error)) if self._guard else error
             raise RequestError(f"The chat template failed: {cause}", param="messages") from None

@@ -6,6 +6,7 @@ from threading import Lock
 
 import msgspec
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from tokenlane.pipeline.constraint import Constraint, Outcome
 from tokenlane.pipeline.errors import RequestError
@@ -77,12 +78,13 @@ class Constrain(InputProcessor):
         if not (output.format or tools or budget is not None):
             return
         calls = (tools, output.text_grammars, output.must_call, output.parallel_tool_calls)
-        asked = (output.format, calls, state, budget)
+        asked = (output.format, calls, state, budget, request.cache_salt)
         key = blake2b(encoded := msgspec.json.encode(asked)).digest()
         with self._lock:
             known = self._known.get(key)
         if known is None:
             constraint, check = self._build(output, state, budget)
+            constraint = replace(constraint, cache_salt=request.cache_salt)
             known = constraint, check, len(encoded) + sum(map(len, constraint.grammars))
             with self._lock:
                 self._known[key] = known

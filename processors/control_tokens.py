@@ -16,6 +16,7 @@ from tokenlane.processors.formats.detection import reasoning_format_of, tool_for
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.history.calls import RESULT_TAGS
 from tokenlane.processors.templates.model_templates import ModelTemplates
+from tokenlane.processors.templates.renderer import OverLimit
 
 _TAG = re.compile(r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]")
 _NEVER = "(?!)"
@@ -61,7 +62,8 @@ class Guard:
     digits, so it survives JSON, `repr` and changes of case.
     """
 
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, most_characters: int) -> None:
+        self._most_characters = most_characters
         tokens = control_tokens(model)
         self._mark = str(10**23 + secrets.randbelow(9 * 10**23))
         self._tokens = re.compile(f"({_unless_marked(tokens, self._mark)})")
@@ -83,6 +85,7 @@ class Guard:
         if isinstance(value, str):
             for first in self._firsts:  # Most text has none, and this is faster than a pattern.
                 if first in value:
+                    self._check_growth(value)
                     openers = self._assistant_openers if assistant else self._openers
                     return openers.sub(self._marked, value)
             return value
@@ -114,6 +117,11 @@ class Guard:
         spans[::2] = [Span(piece) if piece else None for piece in pieces[::2]]
         spans[1::2] = map(self._trusted.__getitem__, pieces[1::2])
         return MarkedText(tuple(filter(None, spans)))
+
+    def _check_growth(self, text: str) -> None:
+        most = self._most_characters // len(self._mark)
+        if len(text) > most and sum(map(text.count, self._firsts)) > most:
+            raise OverLimit.of_output(self._most_characters)
 
     def _marked(self, opener: re.Match[str]) -> str:
         return opener[1] or opener[0] + self._mark

@@ -71,7 +71,7 @@ class DecodeImages(InputProcessor):
                     raise _TooMany(
                         f"the request has over {options.max_images} images (`max_images`)"
                     )
-                image = self._decode(self._read(part.url.strip()))
+                image = self._decode(self._read(part.url.strip()), request.cache_salt)
                 pixels += image.width * image.height
                 if index and pixels > _LARGEST_PER_REQUEST * options.max_pixels:
                     raise _TooMany(
@@ -87,14 +87,16 @@ class DecodeImages(InputProcessor):
                 else image
             )
 
-    def _decode(self, data: bytes) -> Image:
+    def _decode(self, data: bytes, salt: str) -> Image:
         if len(data) > self._max_bytes:
             raise BadImage(f"it is larger than the limit of {self._max_bytes} bytes (`max_bytes`)")
-        key = blake2b(data).digest()
+        secret = blake2b(salt.encode()).digest()
+        key = blake2b(data, key=secret).digest()
         with self._lock:
             image = self._known.get(key)
         if image is None:
             image = decode_image(data, self._options.max_pixels)
+            image = replace(image, key=blake2b(image.key, key=secret, digest_size=20).digest())
             with self._lock:
                 self._known[key] = image
         return image

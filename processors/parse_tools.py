@@ -80,7 +80,9 @@ class Parsing(OutputStream):
     def flush(self, reason: FinishReason) -> Iterable[Event]:
         cut = reason == "length"
         events = self._reasoning.finish(cut=cut) if self._reasoning else []
-        return self._limit(events + self._answer.finish(cut=cut), reason)
+        events += self._answer.finish(cut=cut)
+        self.unparsed = self._answer.unparsed
+        return self._limit(events, reason)
 
     def _limit(self, events: list[Event], reason: FinishReason = "stop") -> list[Event]:
         if self._parallel or ToolCallEnd(0) not in events:

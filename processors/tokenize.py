@@ -11,6 +11,7 @@ from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.sizes import parse_size
 from tokenlane.processors.control_tokens import any_of, control_tokens
+from tokenlane.processors.oversize import overflowing_start, refuse_oversize
 from tokenlane.processors.token_cache import Cutter, Piece, TokenCache
 
 
@@ -41,6 +42,7 @@ class Tokenize(InputProcessor):
             self._encode_whole(request, request.payload)
             return
         tokenizer, payload = self.model.tokenizer, request.payload
+        refuse_oversize(tokenizer, [span.text for span in prompt.spans], request)
         add_special = isinstance(payload, Completion) and payload.add_special_tokens
         if add_special and tokenizer.num_special_tokens_to_add(False):
             (ids,) = self._encode_pieces([prompt.spans], add_special_tokens=True)
@@ -67,8 +69,12 @@ class Tokenize(InputProcessor):
         """Truncation keeps the start of each text and the special tokens, as in transformers."""
         tokenizer = self.model.tokenizer
         texts = [str(request.prompt), *([given.pair] if given.pair else [])]
-        parts = tokenizer.encode_batch(texts, add_special_tokens=False)
         if limit := given.limit(self.model.context_length):
+            texts = [overflowing_start(tokenizer, text, limit) or text for text in texts]
+        else:
+            refuse_oversize(tokenizer, texts, request)
+        parts = tokenizer.encode_batch(texts, add_special_tokens=False)
+        if limit:
             room = max(limit - tokenizer.num_special_tokens_to_add(bool(given.pair)), len(parts))
             # The shorter text may have half of the room, and the longer gets the rest.
             for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):

@@ -9,8 +9,6 @@ from tokenlane.apis.body import convert, extra_fields, invalid, refuse_unsupport
 from tokenlane.apis.generation import UNSUPPORTED, Alternatives, GenerationBody
 from tokenlane.pipeline.request import Completion, InputRequest
 
-MAX_SEQUENCES = 2048
-
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | Annotated[list[Any], Meta(min_length=1)]
@@ -33,8 +31,6 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
     if body.echo and body.suffix:
         raise invalid("echo", "it cannot go with `suffix`")
     prompts = _prompts(body.prompt)
-    if len(prompts) * body.n > MAX_SEQUENCES:
-        raise invalid("prompt", f"prompts times `n` is over the limit of {MAX_SEQUENCES}")
     output, requests = body.output(fields), []
     for prompt in prompts:
         sampling = body.sampling(logprobs=body.alternatives, allow_no_tokens=body.echo)

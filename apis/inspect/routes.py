@@ -13,18 +13,18 @@ from urllib.parse import urlsplit
 import msgspec
 from litestar import Response, Router, get, post
 from litestar.connection import ASGIConnection
-from litestar.datastructures import State
 from litestar.exceptions import NotFoundException
 from litestar.params import FromPath
 from litestar.types import ASGIApp
 
 from tokenlane.apis.body import HttpRequest, read_fields
-from tokenlane.apis.chat.request import read_chat
+from tokenlane.apis.call import call_of
+from tokenlane.apis.chat.request import ChatBody, read_chat
 from tokenlane.apis.transport import respond_with_events, sse
 from tokenlane.pipeline.explain import explain
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import InputRequest
-from tokenlane.pipeline.served import ServedModel, select_model
+from tokenlane.pipeline.served import ServedModel
 
 _ASSETS = {"page.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 _POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
@@ -64,12 +64,10 @@ async def asset(name: FromPath[str]) -> Response[bytes]:
     return _asset(name)
 
 
-@post("/explain", status_code=200)
-async def explain_request(request: HttpRequest, state: State) -> dict[str, Any]:
-    body, chat = read_chat(await read_fields(request))
-    return await asyncio.to_thread(
-        _explain, select_model(state.models, body.model, "generate"), chat
-    )
+@post("/explain", status_code=200, opt={"body": ChatBody})
+async def explain_request(request: HttpRequest) -> dict[str, Any]:
+    body, chat = await call_of(request).read(read_chat, await read_fields(request))
+    return await asyncio.to_thread(_explain, call_of(request).model(body.model, "generate"), chat)
 
 
 def _explain(model: ServedModel, request: InputRequest) -> dict[str, Any]:
@@ -82,11 +80,11 @@ def _explain(model: ServedModel, request: InputRequest) -> dict[str, Any]:
     return report | {"tokens": tokens}
 
 
-@post("/inspect/generate", status_code=200)
-async def generate(request: HttpRequest, state: State) -> ASGIApp:
+@post("/inspect/generate", status_code=200, opt={"body": ChatBody})
+async def generate(request: HttpRequest) -> ASGIApp:
     """For the page: each step's raw text, and the events that the output chain made of it."""
-    body, chat = read_chat(await read_fields(request))
-    model = select_model(state.models, body.model, "generate")
+    body, chat = await call_of(request).read(read_chat, await read_fields(request))
+    model = call_of(request).model(body.model, "generate")
     return respond_with_events(lambda: model.generate([chat]), lambda reply: _Trace(model, reply))
 
 

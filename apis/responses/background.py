@@ -32,7 +32,7 @@ class Background:
         """Refusals are raised here, like those of any other request."""
         reply = await turn.start()
         try:
-            await self._store.create(writer.response, turn.inputs)
+            await self._store.create(writer.response, turn.inputs, turn.owner)
         except BaseException:
             reply.close()
             raise
@@ -40,8 +40,13 @@ class Background:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def stop(self) -> None:
-        """What is unfinished reads as failed once its lease runs out."""
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    async def stop(self, seconds: float) -> None:
+        """What is unfinished after that time reads as failed once its lease runs out."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -56,7 +61,9 @@ class Background:
                 response = writer.response
                 unsaved += writer.take()
                 try:
-                    still_ours = await self._store.advance(response, turn.inputs, unsaved)
+                    still_ours = await self._store.advance(
+                        response, turn.inputs, unsaved, turn.owner
+                    )
                 except ServerError:  # The store may come back while the lease lasts.
                     await asyncio.sleep(_INTERVAL_SECONDS)
                     continue
@@ -83,24 +90,27 @@ async def _generate(reply: Reply, writer: ResponseWriter) -> None:
 class Follower:
     """Streams a background response's events from the store."""
 
-    def __init__(self, store: Store, response: Json, after: int) -> None:
+    def __init__(self, store: Store, response: Json, after: int, owner: str) -> None:
+        self._owner = owner
         self._store, self._response, self._after = store, response, after
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         response_id = self._response["id"]
         while True:
-            events, last, running = await self._store.events_after(response_id, self._after)
+            events, last, running = await self._store.events_after(
+                response_id, self._after, self._owner
+            )
             if events:
                 self._after = events[-1]["sequence_number"]
                 yield named_events(events)
                 if events[-1]["type"] in _FINAL_EVENTS:
                     return
             if not running:
-                stored = await self._store.get(response_id)
+                stored = await self._store.get(response_id, self._owner)
                 if stored is None:
                     raise ServerError("The response was deleted.")
                 if stored.response["status"] not in UNFINISHED:
-                    final, _, _ = await self._store.events_after(response_id, last - 1)
+                    final, _, _ = await self._store.events_after(response_id, last - 1, self._owner)
                     if not any(event["type"] in _FINAL_EVENTS for event in final):
                         yield named_events(
                             e

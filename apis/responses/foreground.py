@@ -48,6 +48,8 @@ class Foreground:
                     writer.feed(event)
                 if events and isinstance(events[-1], Finished):
                     if self._turn.body.store:
-                        await self._store.create(writer.response, self._turn.inputs)
+                        await self._store.create(
+                            writer.response, self._turn.inputs, self._turn.owner
+                        )
                     writer.announce()
                 yield writer.take()

@@ -10,10 +10,11 @@ from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from tokenlane.apis.body import HttpRequest, convert, invalid, read_fields
+from tokenlane.apis.call import Call, call_of
 from tokenlane.apis.responses.background import Follower
 from tokenlane.apis.responses.compaction import finish_compaction, start_compaction
 from tokenlane.apis.responses.foreground import Foreground
-from tokenlane.apis.responses.request import read_body
+from tokenlane.apis.responses.request import ResponseBody, read_body
 from tokenlane.apis.responses.turn import Turn, load_inputs
 from tokenlane.apis.responses.writer import ResponseWriter
 from tokenlane.apis.store.store import Store, Stored
@@ -24,9 +25,10 @@ from tokenlane.apis.transport import (
     respond_with_stream,
 )
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.served import select_model
 
 Json = dict[str, Any]
+
+_TAKES_A_TURN = {"body": ResponseBody}
 
 
 class _RetrieveQuery(Struct):
@@ -41,15 +43,17 @@ class _PageQuery(Struct):
     before: str | None = None
 
 
-async def _read_turn(fields: Json, state: State) -> Turn:
-    body = read_body(fields)
-    model = select_model(state.models, body.model, "generate")
-    inputs = await load_inputs(body, state.store)
-    return await asyncio.to_thread(Turn, model, body, fields, inputs, state.sealer)
+async def _read_turn(fields: Json, call: Call, state: State) -> Turn:
+    body = await call.read(read_body, fields)
+    model = call.model(body.model, "generate")
+    inputs = await load_inputs(body, state.store, call.owner)
+    turn = await asyncio.to_thread(Turn, model, body, fields, inputs, state.sealer, call.owner)
+    call.limits.check("tools", len(turn.tools.functions), "tools")
+    return turn
 
 
-async def _find(store: Store, response_id: str) -> Stored:
-    if (stored := await store.get(response_id)) is None:
+async def _find(store: Store, response_id: str, request: HttpRequest) -> Stored:
+    if (stored := await store.get(response_id, call_of(request).owner)) is None:
         raise _not_found(response_id)
     return stored
 
@@ -59,9 +63,9 @@ def _not_found(response_id: str) -> RequestError:
     return RequestError(message, param="response_id", code="response_not_found", status=404)
 
 
-@post("/", status_code=200)
+@post("/", status_code=200, opt=_TAKES_A_TURN)
 async def create(request: HttpRequest, state: State) -> ASGIApp:
-    turn = await _read_turn(await read_fields(request), state)
+    turn = await _read_turn(await read_fields(request), call_of(request), state)
     writer = ResponseWriter(turn, state.sealer, state.settings.reasoning_events)
     if not turn.body.background:
         return respond(
@@ -72,44 +76,46 @@ async def create(request: HttpRequest, state: State) -> ASGIApp:
     queued = writer.response
     await state.background.start(turn, writer)
     if turn.body.stream:
-        return respond_with_stream(Follower(state.store, queued, -1))
+        return respond_with_stream(Follower(state.store, queued, -1, turn.owner))
     return respond_with_json(queued)
 
 
-@get("/{response_id:str}")
+@get("/{response_id:str}", opt={"query": _RetrieveQuery})
 async def retrieve(response_id: FromPath[str], request: HttpRequest, state: State) -> ASGIApp:
     query = convert(dict(request.query_params), _RetrieveQuery, strict=False)
-    response = (await _find(state.store, response_id)).response
+    response = (await _find(state.store, response_id, request)).response
     if not query.stream:
         return respond_with_json(response)
     if not response["background"]:
         raise invalid(
             "stream", "only a response made with `background: true` can be streamed again"
         )
-    return respond_with_stream(Follower(state.store, response, query.starting_after))
+    return respond_with_stream(
+        Follower(state.store, response, query.starting_after, call_of(request).owner)
+    )
 
 
 @delete("/{response_id:str}", status_code=200)
-async def remove(response_id: FromPath[str], state: State) -> Json:
-    if not await state.store.delete(response_id):
+async def remove(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+    if not await state.store.delete(response_id, call_of(request).owner):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 
 
 @post("/{response_id:str}/cancel", status_code=200)
-async def cancel(response_id: FromPath[str], state: State) -> Json:
-    if not (await _find(state.store, response_id)).response["background"]:
+async def cancel(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+    if not (await _find(state.store, response_id, request)).response["background"]:
         raise invalid(
             "response_id", "only a response made with `background: true` can be cancelled"
         )
     await state.store.cancel(response_id)
-    return (await _find(state.store, response_id)).response
+    return (await _find(state.store, response_id, request)).response
 
 
-@get("/{response_id:str}/input_items")
+@get("/{response_id:str}/input_items", opt={"query": _PageQuery})
 async def list_input_items(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
     query = convert(dict(request.query_params), _PageQuery, strict=False)
-    items = [link.item for link in (await _find(state.store, response_id)).inputs]
+    items = [link.item for link in (await _find(state.store, response_id, request)).inputs]
     items = items if query.order == "asc" else items[::-1]
     places = {item["id"]: index for index, item in enumerate(items)}
     for name, cursor in (("after", query.after), ("before", query.before)):
@@ -127,9 +133,9 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
     }
 
 
-@post("/input_tokens", status_code=200)
+@post("/input_tokens", status_code=200, opt=_TAKES_A_TURN)
 async def count_input_tokens(request: HttpRequest, state: State) -> Json:
-    turn = await _read_turn(await read_fields(request), state)
+    turn = await _read_turn(await read_fields(request), call_of(request), state)
     if turn.body.truncation == "auto":
         await asyncio.to_thread(turn.truncate)
     return {
@@ -138,12 +144,12 @@ async def count_input_tokens(request: HttpRequest, state: State) -> Json:
     }
 
 
-@post("/compact", status_code=200)
+@post("/compact", status_code=200, opt=_TAKES_A_TURN)
 async def compact(request: HttpRequest, state: State) -> ASGIApp:
     fields = await read_fields(request)
     if "model" not in fields:  # The specification requires it on this route.
         raise RequestError("`model` is required.", param="model")
-    turn = await _read_turn(fields, state)
+    turn = await _read_turn(fields, call_of(request), state)
     return respond_with_result(
         lambda: start_compaction(turn), lambda reply: finish_compaction(turn, reply, state.sealer)
     )

@@ -23,10 +23,10 @@ from tokenlane.pipeline.truncation import drop_oldest_turns
 Json = dict[str, Any]
 
 
-async def load_inputs(body: ResponseBody, store: Store) -> list[Link]:
+async def load_inputs(body: ResponseBody, store: Store, owner: str) -> list[Link]:
     earlier: list[Link] = []
     if previous := body.previous_response_id:
-        stored = await store.get(previous)
+        stored = await store.get(previous, owner)
         if stored is None:
             raise RequestError(
                 f"The previous response `{previous:.80}` was not found.",
@@ -37,8 +37,10 @@ async def load_inputs(body: ResponseBody, store: Store) -> list[Link]:
             raise invalid("previous_response_id", "that response has not finished yet")
         earlier = stored.chain
     given = await asyncio.to_thread(items.read_items, body.input)
-    resolved = items.resolve_references(given, await store.find_items(items.ids_to_look_up(given)))
-    return await asyncio.to_thread(chains.extend, earlier, resolved)
+    resolved = items.resolve_references(
+        given, await store.find_items(items.ids_to_look_up(given), owner)
+    )
+    return await asyncio.to_thread(chains.extend, earlier, resolved, owner)
 
 
 class Turn:
@@ -49,8 +51,9 @@ class Turn:
         fields: Json,
         inputs: list[Link],
         sealer: Sealer,
+        owner: str = "",
     ) -> None:
-        self.model, self.body, self.inputs = model, body, inputs
+        self.model, self.body, self.inputs, self.owner = model, body, inputs, owner
         self.items: list[Item] = list(items.unpack([link.item for link in inputs], sealer))
         added = [
             tool

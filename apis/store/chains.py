@@ -19,25 +19,28 @@ class Link(NamedTuple):
     parent: bytes | None
     item: Item
     generated: bool
+    owner: str
 
 
-def extend(chain: Sequence[Link], added: Iterable[Item], *, generated: bool = False) -> list[Link]:
+def extend(
+    chain: Sequence[Link], added: Iterable[Item], owner: str = "", *, generated: bool = False
+) -> list[Link]:
     """An item with no id, or a taken one, gets one from its place, the same each time."""
     links, taken = list(chain), {link.item["id"] for link in chain}
     for item in added:
         parent = links[-1].key if links else None
         content = msgspec.json.encode(item, order="sorted")
-        key = blake2b((parent or b"") + content, digest_size=20).digest()
+        key = blake2b((parent or b"") + content, digest_size=20, key=owner.encode()).digest()
         if not item.get("id") or item["id"] in taken:
             prefix = "msg" if item.get("type") == "message" else "item"
             item = item | {"id": f"{prefix}_{key.hex()}"}
         taken.add(item["id"])
-        links.append(Link(key, parent, item, generated))
+        links.append(Link(key, parent, item, generated, owner))
     return links
 
 
 def _ancestors() -> Any:
-    columns = (items.c.key, items.c.parent, items.c.body, items.c.generated)
+    columns = (items.c.key, items.c.parent, items.c.body, items.c.generated, items.c.owner)
     found = (
         select(*columns, literal(0).label("depth"))
         .where(items.c.key == bindparam("last"))
@@ -54,7 +57,10 @@ _ANCESTORS = _ancestors()
 
 def load(connection: Connection, last: bytes | None) -> list[Link]:
     rows = connection.execute(_ANCESTORS, {"last": last}) if last else ()
-    return [Link(row.key, row.parent, msgspec.json.decode(row.body), row.generated) for row in rows]
+    return [
+        Link(row.key, row.parent, msgspec.json.decode(row.body), row.generated, row.owner)
+        for row in rows
+    ]
 
 
 def save(connection: Connection, chain: Sequence[Link]) -> int:
@@ -74,15 +80,20 @@ def save(connection: Connection, chain: Sequence[Link]) -> int:
 def as_row(link: Link) -> dict[str, Any]:
     body = msgspec.json.encode(link.item)
     identity = {"key": link.key, "parent": link.parent, "id": link.item["id"].encode()}
-    return identity | {"generated": link.generated, "size": len(body), "body": body}
+    return identity | {
+        "generated": link.generated,
+        "owner": link.owner,
+        "size": len(body),
+        "body": body,
+    }
 
 
-def find(connection: Connection, ids: Sequence[str]) -> dict[str, Item]:
+def find(connection: Connection, ids: Sequence[str], owner: str) -> dict[str, Item]:
     """Only by ids that a server made. Those that clients choose recur in strangers' requests."""
     found = {}
     for start in range(0, len(ids), _BATCH):
         wanted = items.c.id.in_([each.encode() for each in ids[start : start + _BATCH]])
-        for row in connection.execute(select(items).where(wanted)):
+        for row in connection.execute(select(items).where(wanted, items.c.owner.in_([owner, ""]))):
             if row.generated or row.id.decode().endswith(row.key.hex()):
                 found[row.id.decode()] = msgspec.json.decode(row.body)
     return found

@@ -45,6 +45,7 @@ items = Table(
     Column("generated", Boolean, nullable=False),  # by the model, rather than sent by a client
     Column("size", BigInteger, nullable=False),
     Column("body", LargeBinary, nullable=False),  # JSON
+    Column("owner", String(64), nullable=False, server_default=""),
 )
 
 responses = Table(
@@ -58,6 +59,8 @@ responses = Table(
     Column("last_output", LargeBinary, ForeignKey(items.c.key), index=True),
     Column("size", BigInteger, nullable=False),  # with its events
     Column("body", LargeBinary, nullable=False),  # JSON, without `output`
+    # Stands for an API key. Empty if it was stored without one, and then it is open to all.
+    Column("owner", String(64), nullable=False, server_default=""),
 )
 
 events = Table(
@@ -70,9 +73,17 @@ events = Table(
     Column("body", LargeBinary, nullable=False),  # a JSON array
 )
 
+
+def _add_owners(connection: Connection) -> None:
+    for table in ("tokenlane_items", "tokenlane_responses"):
+        connection.exec_driver_sql(
+            f"ALTER TABLE {table} ADD COLUMN owner VARCHAR(64) NOT NULL DEFAULT ''"
+        )
+
+
 # MIGRATIONS[n] takes a store from version n + 1 to n + 2. A new store is made from the tables
 # above, so change them and append a step here, together.
-MIGRATIONS: list[Callable[[Connection], None]] = []
+MIGRATIONS: list[Callable[[Connection], None]] = [_add_owners]
 
 
 def migrate(connection: Connection) -> bytes:

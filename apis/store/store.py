@@ -47,11 +47,11 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    async def create(self, response: Json, inputs: list[Link]) -> None:
+    async def create(self, response: Json, inputs: list[Link], owner: str = "") -> None:
         """One that is unfinished is leased to this server, which must keep calling `advance`."""
 
         def work(connection: Connection) -> int:
-            values, size = _save(connection, response, inputs)
+            values, size = _save(connection, response, inputs, owner)
             connection.execute(
                 insert(responses).values(id=response["id"], created_at=time.time(), **values)
             )
@@ -59,7 +59,9 @@ class Store:
 
         self._count(await self._database.write(work))
 
-    async def advance(self, response: Json, inputs: list[Link], new_events: Sequence[Json]) -> bool:
+    async def advance(
+        self, response: Json, inputs: list[Link], new_events: Sequence[Json], owner: str = ""
+    ) -> bool:
         """Records background work and renews its lease. False: it is no longer ours."""
 
         def work(connection: Connection) -> int | None:
@@ -81,7 +83,7 @@ class Store:
                 )
             if status in UNFINISHED:
                 return len(body)
-            values, size = _save(connection, response, inputs)
+            values, size = _save(connection, response, inputs, owner)
             del values["size"]
             connection.execute(
                 update(responses).where(responses.c.id == response["id"]).values(values)
@@ -92,9 +94,9 @@ class Store:
         self._count(written or 0)
         return written is not None
 
-    async def get(self, response_id: str) -> Stored | None:
+    async def get(self, response_id: str, owner: str = "") -> Stored | None:
         def work(connection: Connection) -> tuple[Stored | None, bool]:
-            if (row := self._row(connection, response_id)) is None:
+            if (row := self._row(connection, response_id, owner)) is None:
                 return None, False
             chain = chains.load(connection, row.last_output)
             if row.last_output and not chain:  # deleted between the two reads
@@ -112,11 +114,15 @@ class Store:
         await self._end(response_id, "failed", responses.c.lease_until < time.time())
         return (await self._database.read(work))[0]
 
-    async def events_after(self, response_id: str, number: int) -> tuple[list[Json], int, bool]:
+    async def events_after(
+        self, response_id: str, number: int, owner: str = ""
+    ) -> tuple[list[Json], int, bool]:
         """Its later events, the number of its last one, and whether more may come."""
 
         def work(connection: Connection) -> tuple[list[Json], int, bool]:
-            row = self._row(connection, response_id)  # first, so that no final event is missed
+            row = self._row(
+                connection, response_id, owner
+            )  # first, so that no final event is missed
             own = events.c.response_id == response_id
             later = select(events.c.body).where(own & (events.c.last_number > number))
             batches = connection.scalars(later.order_by(events.c.last_number))
@@ -137,9 +143,9 @@ class Store:
 
         return await self._database.read(work)
 
-    async def find_items(self, ids: Sequence[str]) -> dict[str, Item]:
+    async def find_items(self, ids: Sequence[str], owner: str = "") -> dict[str, Item]:
         return (
-            await self._database.read(lambda connection: chains.find(connection, ids))
+            await self._database.read(lambda connection: chains.find(connection, ids, owner))
             if ids
             else {}
         )
@@ -147,9 +153,9 @@ class Store:
     async def cancel(self, response_id: str) -> None:
         await self._end(response_id, "cancelled")
 
-    async def delete(self, response_id: str) -> bool:
+    async def delete(self, response_id: str, owner: str = "") -> bool:
         def work(connection: Connection) -> bool:
-            return self._row(connection, response_id) is not None and bool(
+            return self._row(connection, response_id, owner) is not None and bool(
                 _remove(connection, response_id)
             )
 
@@ -196,12 +202,13 @@ class Store:
         if self._written > self._max_size / 20:
             self._sweep_due.set()
 
-    def _row(self, connection: Connection, response_id: str) -> Any:
+    def _row(self, connection: Connection, response_id: str, owner: str) -> Any:
         if not _ID.fullmatch(response_id):
             return None
+        visible = responses.c.owner.in_([owner, ""])
         fresh = responses.c.created_at >= time.time() - self._max_age
         return connection.execute(
-            select(responses).where((responses.c.id == response_id) & fresh)
+            select(responses).where((responses.c.id == response_id) & fresh & visible)
         ).first()
 
     async def _end(self, response_id: str, status: str, *conditions: Any) -> None:
@@ -217,9 +224,11 @@ def _lapsed(row: Any) -> bool:
     return row.status in UNFINISHED and row.lease_until < time.time()
 
 
-def _save(connection: Connection, response: Json, inputs: list[Link]) -> tuple[Json, int]:
+def _save(
+    connection: Connection, response: Json, inputs: list[Link], owner: str
+) -> tuple[Json, int]:
     """Saves its items. Returns its row's values, and the bytes written in all."""
-    chain = chains.extend(inputs, response["output"], generated=True)
+    chain = chains.extend(inputs, response["output"], owner, generated=True)
     body = msgspec.json.encode(response | {"output": []})
     values = {
         "status": response["status"],
@@ -228,6 +237,7 @@ def _save(connection: Connection, response: Json, inputs: list[Link]) -> tuple[J
         "last_output": chain[-1].key if chain else None,
         "size": len(body),
         "body": body,
+        "owner": owner,
     }
     return values, len(body) + chains.save(connection, chain)
 

@@ -37,7 +37,8 @@ class Compiler:
     async def compile(self, constraint: Constraint) -> Grammar:
         for grammar, seconds in zip(constraint.grammars, _SECONDS, strict=False):
             job = CompileJob(grammar, constraint.compact_json, seconds)
-            key = blake2b(grammar, salt=bytes([job.compact_json])).digest()
+            named = (grammar, job.compact_json, constraint.cache_salt)
+            key = blake2b(msgspec.msgpack.encode(named)).digest()
             if (result := self._known.get(key) or self._too_complex.get(key)) is None:
                 if key not in self._running:
                     self._running[key] = asyncio.create_task(self._compile(key, job))

@@ -36,6 +36,9 @@ class _Cards(Struct):
     data: list[_Card]
 
 
+_CONFIRM_SECONDS = 10  # Then a stream begins regardless, so that keep-alives can flow.
+
+
 class RemoteExecutor(Executor):
     options_type = RemoteOptions
 
@@ -112,7 +115,9 @@ class RemoteExecutor(Executor):
 
     async def confirm(self, steps: StepStream) -> None:
         assert isinstance(steps, RemoteStream)
-        await steps.first_step
+        await asyncio.wait([steps.first_step], timeout=_CONFIRM_SECONDS)
+        if steps.first_step.done():
+            steps.first_step.result()
 
     def _encode(self, request: GenerationRequest, grammar: str | None) -> bytes:
         return msgspec.json.encode(self.body(request, grammar))

@@ -26,7 +26,7 @@ class _Parser(ABC):
     def __init__(self, tool_format: ToolFormat, tools: Sequence[dict[str, Any]]) -> None:
         functions = sorted((tool["function"] for tool in tools), key=lambda f: -len(f["name"]))
         self.tools: Mapping[str, Any] = {f["name"]: f.get("parameters") for f in functions}
-        self.calls = 0
+        self.calls = self.unparsed = 0
         self._format = tool_format
         self._source = Source()
         self._events: list[Event] = []
@@ -86,6 +86,7 @@ class _Parser(ABC):
             yield from accept(source, layout.separator)
         if (yield from read_framing(source, (layout.open if first else "") + layout.call_open)):
             yield from layout.body.read(source, self, (layout.call_close, layout.close))
+            self.unparsed += first and not (self._started or layout.bare or source.cut)
         if not self._started:
             source.rewind(start)
             return False

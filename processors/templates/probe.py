@@ -9,7 +9,7 @@ from typing import Any
 from tokenlane.pipeline.image import ImagePart
 from tokenlane.pipeline.request import Message, Role, TextPart, ToolCall
 from tokenlane.processors.templates.profile import THINKING_PART, Profile, unprotected
-from tokenlane.processors.templates.renderer import Template, TemplateError
+from tokenlane.processors.templates.renderer import Bounds, OverLimit, Template, TemplateError
 
 SAMPLE_CALL = ToolCall(id="a1B2c3D4e", name="probe_tool", arguments={"place": "Probe-value"})
 _PLACE = {"place": {"type": "string", "description": "Where."}}
@@ -23,6 +23,9 @@ SAMPLE_TOOL = {"type": "function", "function": _FUNCTION}
 
 def _turns(*roles: Role) -> list[Message]:
     return [Message(role=role, content=f"Probe-{role}-{i}") for i, role in enumerate(roles)]
+
+
+_PROBING = Bounds()
 
 
 class ProbedTemplate:
@@ -45,8 +48,10 @@ class ProbedTemplate:
         self._probe_reasoning()
         self._probe_images()
 
-    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-        return self.template.render({**self._constants, **variables, "messages": messages})
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], bounds: Bounds = _PROBING, /, **variables: Any
+    ) -> str:
+        return self.template.render({**self._constants, **variables, "messages": messages}, bounds)
 
     def _try(self, messages: Sequence[Message], variables: Any = None, **traits: Any) -> str:
         """Empty if the template fails."""
@@ -54,6 +59,8 @@ class ProbedTemplate:
         defaults = {"tools": self._tools, "add_generation_prompt": True}
         try:
             self.samples.append(self.render(spelled, **defaults | (variables or {})))
+        except OverLimit as error:  # Trying dozens more conversations would take minutes.
+            raise TemplateError(f"on a short conversation it goes {error}") from None
         except TemplateError as error:
             self._last_error = error
             return ""

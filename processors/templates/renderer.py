@@ -1,12 +1,13 @@
 """Renders a chat template with minijinja, to the text that transformers would give."""
 
 import json
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import minijinja
+import msgspec
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -14,8 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenlane.processors.templates.translator import Untranslatable, translate
 
-# Some real templates are quadratic in the number of messages. This lasts a few seconds.
-_FUEL = 100_000_000
+# Within these, a rendering cannot hold the GIL for long or grow large, so it goes unwatched.
+_SMALL_FUEL, _SMALL_BYTES = 500_000, 256 << 10
 _HARMLESS_METHODS = frozenset(
     {"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace", "lower", "upper"}
 )
@@ -27,6 +28,20 @@ class TemplateError(Exception):
     """A template cannot be compiled, or fails on a conversation."""
 
 
+class OverLimit(Exception):
+    @classmethod
+    def of_output(cls, characters: int) -> "OverLimit":
+        return cls(f"over the limit of {characters} characters (`max_output` of `chat_template`)")
+
+
+class Bounds(NamedTuple):
+    fuel: int = 30_000_000  # Some real templates are quadratic in the number of messages.
+    characters: int = 32 << 20
+
+
+_USUAL = Bounds()
+
+
 class Template:
     """Compiled once; `render` may be called from several threads."""
 
@@ -36,20 +51,17 @@ class Template:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         jinja.filters["tojson"] = _tojson
-        self._environment = minijinja.Environment(
-            debug=False,  # It would put the conversation into error messages.
-            fuel=_FUEL,
-            globals={
-                "raise_exception": _raise,
-                "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-                "_python": _Python(jinja),
-                "_undefined": _Box(jinja2.Undefined()),
-                "_float": lambda text: _Box(float(text)),
-            },
-        )
+        self._globals = {
+            "raise_exception": _raise,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "_python": _Python(jinja),
+            "_undefined": _Box(jinja2.Undefined()),
+            "_float": lambda text: _Box(float(text)),
+        }
         try:
             tree = jinja.parse(source)
-            self._environment.add_template("template", translate(tree))
+            self._translated = translate(tree)
+            self._unwatched = self._environment(fuel=_SMALL_FUEL)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from None
         except (Untranslatable, minijinja.TemplateError) as error:
@@ -63,14 +75,58 @@ class Template:
             if use.name not in known
         ]
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any], bounds: Bounds = _USUAL) -> str:
         wanted = {name: value for name, value in variables.items() if name in self.variables}
-        try:
-            return self._environment.render_template("template", **wanted)
-        except (TemplateError, RecursionError):
-            raise
-        except Exception as error:
-            raise TemplateError(str(error)) from None
+        text = None
+        if bounds.fuel >= _SMALL_FUEL and _is_small(wanted):
+            text = _run(self._unwatched, wanted)
+        if text is None:
+            watcher = _watcher(bounds.characters)
+            text = _run(self._environment(fuel=bounds.fuel, finalizer=watcher), wanted)
+        if text is None:
+            raise OverLimit(f"over the limit of {bounds.fuel} steps (`fuel` of `chat_template`)")
+        if len(text) > bounds.characters:
+            raise OverLimit.of_output(bounds.characters)
+        return text
+
+    def _environment(self, **options: Any) -> minijinja.Environment:
+        # `debug` would put the conversation into error messages.
+        environment = minijinja.Environment(debug=False, globals=self._globals, **options)
+        environment.add_template("template", self._translated)
+        return environment
+
+
+def _run(environment: minijinja.Environment, variables: Mapping[str, Any]) -> str | None:
+    """None if the fuel ran out."""
+    try:
+        return environment.render_template("template", **variables)
+    except (TemplateError, OverLimit, RecursionError):
+        raise
+    except Exception as error:
+        if isinstance(error, minijinja.TemplateError) and error.kind == "OutOfFuel":
+            return None
+        raise TemplateError(str(error)) from None
+
+
+def _is_small(variables: Mapping[str, Any]) -> bool:
+    try:
+        return len(msgspec.json.encode(variables)) <= _SMALL_BYTES
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _watcher(most: int) -> Callable[[Any], Any]:
+    """Counts what is written. Being Python, it also lets other threads have the GIL."""
+    written = 0
+
+    def watch(value: Any) -> Any:
+        nonlocal written
+        # Twice the limit, since text that a macro or a block writes is written again.
+        if isinstance(value, str) and (written := written + len(value)) > 2 * most:
+            raise OverLimit.of_output(most)
+        return NotImplemented
+
+    return watch
 
 
 class _Generation(Extension):

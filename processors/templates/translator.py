@@ -67,7 +67,10 @@ class _Writer:
                 only = f" if {_value(node.test)}" if node.test else ""
                 recursive = " recursive" if node.recursive else ""
                 head = f"for {_target(node.target)} in {_value(node.iter)}{only}{recursive}"
-                self._tag(head, node.body)
+                self._tag(head)
+                if node.find(nodes.For):  # The renderer's watcher then lets other threads run.
+                    self.pieces.append('{{ "" }}')
+                self.block(node.body)
                 if node.else_:
                     self._tag("else", node.else_)
                 self._tag("endfor")

@@ -1,5 +1,6 @@
 """The deployment YAML."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,8 @@ from tokenlane.pipeline.processor import Options
 from tokenlane.pipeline.registry import blaming
 from tokenlane.pipeline.sizes import parse_size
 from tokenlane.yaml_file import read_yaml
+
+KEYS_VARIABLE = "TOKENLANE_API_KEY"
 
 Name = Annotated[str, Meta(min_length=1)]
 # A step is a name, or a mapping from one name to its options.
@@ -84,7 +87,11 @@ def load_deployment(file: Path | None, model: str | None, chat_template: Path | 
             )
     if chat_template is not None:
         models = [replace(entry, chat_template=str(chat_template)) for entry in models]
-    return replace(deployment, models=models)
+    keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
+    if KEYS_VARIABLE in os.environ and not (keys or deployment.server.api_keys):
+        raise ConfigError(f"{KEYS_VARIABLE} is set but empty; unset it to serve without a key")
+    server = replace(deployment.server, api_keys=[*deployment.server.api_keys, *keys])
+    return replace(deployment, server=server, models=models)
 
 
 def _read(file: Path) -> Deployment:
@@ -95,6 +102,7 @@ def _read(file: Path) -> Deployment:
         raise ConfigError(f"{file}: two models are called `{repeated}`; give each its own `name`")
     with blaming(str(file)):
         deployment.store.max_bytes()  # A fault must show in `check` too.
+        deployment.server.limits.body_bytes()
         url = resolve_url(deployment.store.url, file.parent).render_as_string(hide_password=False)
     return replace(deployment, models=models, store=replace(deployment.store, url=url))
 

@@ -20,18 +20,20 @@ Say = Callable[[str], None]
 Serve = Callable[[Say, Say], None]
 
 _PAUSE_SECONDS = 1
-_STOP_SECONDS = 15
+_STOP_SECONDS = 10  # beyond the time to drain
 
 
 class Supervisor:
-    def __init__(self, serve: Serve, say: Say) -> None:
+    def __init__(self, serve: Serve, say: Say, drain_seconds: float) -> None:
         """`serve` must pickle. Workers are spawned, since plugins may not survive a fork."""
         self._serve, self._say = serve, say
+        self._drain_seconds = drain_seconds
+        self._stop_signal = signal.SIGINT
         self._workers: dict[Connection, BaseProcess] = {}
 
     def run(self, count: int) -> None:
         """Until SIGINT or SIGTERM. A fault before all are ready is raised as `ConfigError`."""
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, self._terminated)
         try:
             for _ in range(count):
                 self._spawn()
@@ -42,6 +44,10 @@ class Supervisor:
             pass
         finally:
             self._stop()
+
+    def _terminated(self, *_: object) -> None:
+        self._stop_signal = signal.SIGTERM
+        raise KeyboardInterrupt
 
     def _spawn(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -80,8 +86,9 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         for process in self._workers.values():
-            process.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
+            if process.pid and process.is_alive():
+                os.kill(process.pid, self._stop_signal)
+        deadline = time.monotonic() + self._drain_seconds + _STOP_SECONDS
         for process in self._workers.values():
             _join(process, deadline)
 
@@ -110,7 +117,7 @@ def _work(serve: Serve, pipe: Connection) -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGINT)
 
     def teller(kind: str) -> Say:
         def tell(text: str) -> None:
@@ -122,9 +129,10 @@ def _work(serve: Serve, pipe: Connection) -> None:
     os.setpgid(0, 0)  # Ctrl-C then reaches the supervisor alone, which stops each worker once.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It still writes its log to the terminal.
     os.set_inheritable(pipe.fileno(), False)  # Its closing is the sign of this process's end.
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     threading.Thread(target=end_with_the_supervisor, daemon=True).start()
     try:
         serve(teller("progress"), teller("ready"))
+    except KeyboardInterrupt:
+        pass
     except ConfigError as error:
         teller("fault")(str(error))

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from queue import SimpleQueue
 
+from tokenlane.apis.logs import configure_logging, request_id
 from tokenlane.deployment import Deployment
 from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.request import InputRequest
@@ -32,9 +33,9 @@ class Workers:
         worker = self._idle.get()
         try:
             try:
-                job = worker.submit(_prepare, name, request)
+                job = worker.submit(_prepare, name, request, request_id.get())
             except BrokenProcessPool:  # It died while idle.
-                job = (worker := self._spawn()).submit(_prepare, name, request)
+                job = (worker := self._spawn()).submit(_prepare, name, request, request_id.get())
             prepared = job.result()
         except BrokenProcessPool:
             worker = self._spawn()
@@ -63,14 +64,16 @@ def _start(deployment: Deployment) -> None:
         parent.join()
         os._exit(0)
 
+    configure_logging(deployment.server)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_server, daemon=True).start()
     _models.update((model.name, model) for model in build_models(deployment))
 
 
-def _prepare(name: str, request: InputRequest) -> InputRequest:
+def _prepare(name: str, request: InputRequest, its_id: str | None) -> InputRequest:
+    request_id.set(its_id)
     try:
-        _models[name].prepare(request)
+        _models[name].chain_for(request).run(request)
     except RequestError as error:  # A plugin's own subclass may not unpickle.
         if isinstance(error, ServerError):
             raise ServerError(str(error), code=error.code, status=error.status) from None

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import msgspec
 import openai
 import pytest
-import uvicorn
 import uvloop
 
 from tokenlane.apis.app import create_app
+from tokenlane.apis.http_server import HttpServer
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.deployment import StoreConfig
 from tokenlane.wiring import open_store
@@ -58,7 +59,7 @@ def wait_for(condition, seconds=30):
 
 
 @contextmanager
-def launched(folder, *arguments, command=COMMAND, path=None, port=0):
+def launched(folder, *arguments, command=COMMAND, path=None, port=0, **environment):
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -66,7 +67,8 @@ def launched(folder, *arguments, command=COMMAND, path=None, port=0):
             stderr=output,
             cwd=folder,
             env=os.environ
-            | {"XDG_DATA_HOME": str(folder), "PYTHONPATH": str(path or Path(__file__).parents[1])},
+            | {"XDG_DATA_HOME": str(folder), "PYTHONPATH": str(path or Path(__file__).parents[1])}
+            | environment,
         )
 
     def address():
@@ -103,9 +105,9 @@ def in_thread(*models, store=None, start=False, port=0, **settings):
 
     folder = tempfile.TemporaryDirectory()
     opened = open_store(StoreConfig(**{"url": f"sqlite:///{folder.name}/store.db"} | (store or {})))
-    app = create_app(models, opened, ApiSettings(**settings))
-    config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)
-    running = uvicorn.Server(config)
+    running = HttpServer(
+        create_app(models, opened, msgspec.convert({"drain_seconds": 0.5} | settings, ApiSettings))
+    )
     with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=lambda: uvloop.run(serve()))
         server = Server(

@@ -3,25 +3,30 @@
 import asyncio
 import gc
 import json
+import os
+import resource
 import shlex
 import signal
 import socket
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
-import uvicorn
 import uvloop
-from litestar import Litestar
 
 from tokenlane.apis.app import create_app
+from tokenlane.apis.gate import Gate
+from tokenlane.apis.http_server import HttpServer
 from tokenlane.apis.inspect.routes import is_loopback
-from tokenlane.deployment import Deployment, load_deployment
+from tokenlane.apis.logs import configure_logging
+from tokenlane.apis.metrics import SHARED_FOLDER_VARIABLE
+from tokenlane.deployment import KEYS_VARIABLE, Deployment, load_deployment
 from tokenlane.engine.local import LocalExecutor
 from tokenlane.engine.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
@@ -30,7 +35,7 @@ from tokenlane.supervisor import Say, Supervisor
 from tokenlane.wiring import build_models, open_store
 from tokenlane.workers import Workers
 
-_DRAIN_SECONDS = 5
+_BACKLOG = 4096
 
 
 def run(options: Namespace) -> int:
@@ -39,13 +44,23 @@ def run(options: Namespace) -> int:
     port = deployment.server.port if options.port is None else options.port
     # Bound first, so that a taken port shows before minutes of loading.
     with _bind(host, port) as listener:
+        if not (deployment.server.api_keys or is_loopback(listener.getsockname()[0])):
+            _say(
+                f"Warning: listening on {host} with no API key, so anyone who reaches it can use "
+                f"it. Set {KEYS_VARIABLE} or `server.api_keys`."
+            )
+        _allow_many_connections()
         serve = partial(_run_server, deployment, options.config, listener)
         if deployment.server.workers == 1:
             serve(_say, _say)
         else:
             open_store(deployment.store).close()  # Workers then find it made and migrated.
             _say(f"Starting {deployment.server.workers} workers")
-            Supervisor(serve, _say).run(deployment.server.workers)
+            with TemporaryDirectory(prefix="tokenlane-metrics-") as folder:
+                os.environ[SHARED_FOLDER_VARIABLE] = folder
+                Supervisor(serve, _say, deployment.server.drain_seconds).run(
+                    deployment.server.workers
+                )
             _say("Stopped.")
     return 0
 
@@ -53,6 +68,7 @@ def run(options: Namespace) -> int:
 def _run_server(
     deployment: Deployment, file: Path | None, listener: socket.socket, say: Say, greet: Say
 ) -> None:
+    configure_logging(deployment.server)
     gc.disable()  # until all is imported and loaded: collecting takes a fifth of that time
     with ExitStack() as resources:
         store = resources.enter_context(closing(open_store(deployment.store)))
@@ -72,6 +88,14 @@ def _run_server(
         uvloop.run(_serve(models, app, listener, say, greet))
 
 
+def _allow_many_connections() -> None:
+    """The usual 1,024 open files would run out before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = max(soft, 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def _bind(host: str, port: int) -> socket.socket:
     try:
         listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -84,7 +108,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _serve(
-    models: Sequence[ServedModel], app: Litestar, listener: socket.socket, say: Say, greet: Say
+    models: Sequence[ServedModel], app: Gate, listener: socket.socket, say: Say, greet: Say
 ) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
@@ -106,22 +130,16 @@ async def _serve(
                 await model.executor.start()
                 for note in model.executor.notes():
                     say(f"  {note}")
-            config = uvicorn.Config(
-                app,
-                log_config=None,
-                access_log=False,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
-            )
-            listener.listen(config.backlog)
+            listener.listen(_BACKLOG)
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
             gc.enable()
-            greet(_greeting(models[0], listener))
-            await uvicorn.Server(config).serve([listener])
+            greet(_greeting(models[0], listener, keyed=bool(app.settings.api_keys)))
+            await HttpServer(app).serve([listener])
     except asyncio.CancelledError:
         say("Stopped.")
 
 
-def _greeting(model: ServedModel, listener: socket.socket) -> str:
+def _greeting(model: ServedModel, listener: socket.socket, *, keyed: bool) -> str:
     host, port = listener.getsockname()[:2]
     base = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
@@ -132,9 +150,10 @@ def _greeting(model: ServedModel, listener: socket.socket) -> str:
     elif model.info.chat_templates:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     data = shlex.quote(json.dumps({"model": model.name, **body}))
+    key = " -H 'Authorization: Bearer KEY'" if keyed else ""
     return (
         f"Tokenlane is ready at {base}. Try:\n"
-        f"  curl {base}/{route} -H 'Content-Type: application/json' \\\n    -d {data}"
+        f"  curl {base}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}"
     )
 
 
