@@ -4,8 +4,12 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+# The GPU targets install nothing, since a GPU machine often has its own torch and no network.
+GPU_PYTHON := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
+GPU_TESTS := -q --confcutdir=tests/gpu
+COMPILATION := tests/gpu/test_compilation.py
 
-.PHONY: run test test-full lint install
+.PHONY: run test test-full test-kernels test-gpu bench-gpu lint install
 
 run: $(INSTALLED)
 	$(BIN)/tokenlane serve $(MODEL) $(ARGS)
@@ -15,6 +19,17 @@ test: $(INSTALLED)
 
 test-full: $(INSTALLED)
 	$(BIN)/pytest -q -m ""
+	$(MAKE) test-kernels ARGS='-m ""'
+
+test-kernels: $(INSTALLED)
+	TRITON_INTERPRET=1 $(BIN)/pytest $(GPU_TESTS) tests/gpu --ignore=$(COMPILATION) $(ARGS)
+	$(BIN)/pytest $(GPU_TESTS) $(COMPILATION) $(ARGS)
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest $(GPU_TESTS) tests/gpu --ignore=$(COMPILATION) -m "" $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -53,7 +53,8 @@ def _shards(index: Path) -> list[str]:
 class Checkpoint:
     """The safetensors files of a folder. Shows progress as they are read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self._device = device
         self._files: dict[str, Path] = {}
         for name in [_SINGLE] if (folder / _SINGLE).is_file() else _shards(folder / _INDEX):
             with safe_open(folder / name, "pt") as file:
@@ -74,7 +75,7 @@ class Checkpoint:
                 raise ConfigError(f"the weights lack `{name}`")
             # Opened anew each time, or every page read so far would stay resident.
             with safe_open(self._files[name], "pt") as file:
-                tensors.append(file.get_tensor(name))
+                tensors.append(file.get_tensor(name).to(self._device))
         self._progress.update(len(self._unread.intersection(names)))
         self._unread.difference_update(names)
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

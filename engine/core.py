@@ -2,12 +2,12 @@
 
 import logging
 import time
+from typing import TYPE_CHECKING
 
 import torch
 
 from tokenlane.engine import sampler
 from tokenlane.engine.batch import Chunk
-from tokenlane.engine.grammar.matching import Grammars, Matcher
 from tokenlane.engine.messages import (
     Abort,
     Compiling,
@@ -25,6 +25,9 @@ from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
 from tokenlane.pipeline.executor import GenerationRequest, Statistics
 
+if TYPE_CHECKING:
+    from tokenlane.engine.grammar.matching import Grammars, Matcher
+
 logger = logging.getLogger(__name__)
 
 
@@ -33,7 +36,7 @@ class Engine:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        grammars: Grammars | None = None,
+        grammars: "Grammars | None" = None,
         vision: VisionEncoder | None = None,
         choose: sampler.Chooser = sampler.choose_with_torch,
     ) -> None:
@@ -84,7 +87,7 @@ class Engine:
         self,
         sequence_id: int,
         request: GenerationRequest,
-        matcher: Matcher | None = None,
+        matcher: "Matcher | None" = None,
         images: list[PlacedImage] | None = None,
     ) -> None:
         sequence = self._sequences[sequence_id] = Sequence(sequence_id, request, matcher, images)
@@ -105,8 +108,13 @@ class Engine:
         outputs = Outputs()
         if self._awaiting_images and time.monotonic() >= self._encode_after:
             self._encode_some(outputs)
+        if not self._advance(outputs):
+            self._encode_after = 0
+        return outputs
+
+    def _advance(self, outputs: Outputs) -> bool:
+        """False if there was nothing to run."""
         chunks = self.scheduler.schedule()
-        self._encode_after = self._encode_after if chunks else 0
         if any(chunk.sequence_id in self._suspects for chunk in chunks):
             groups = [[chunk] for chunk in chunks]
         else:
@@ -117,7 +125,7 @@ class Engine:
             except Exception as error:
                 self._recover(group, error, outputs)
                 break
-        return outputs
+        return bool(chunks)
 
     def _encode_some(self, outputs: Outputs) -> None:
         assert self._vision is not None
@@ -136,23 +144,34 @@ class Engine:
     def _run(self, chunks: list[Chunk], outputs: Outputs) -> None:
         started = time.perf_counter()
         logits = self.runner.forward(chunks)
+        unfinished = turns = self._turns(chunks, logits)
+        while unfinished:
+            sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
+            tokens = sampler.sample(logits, sequences, rows, self._choose)
+            unfinished = [t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)]
+        for turn in turns:
+            if turn.tokens:
+                self.scheduler.confirm(turn.sequence)
+            self._conclude(turn, outputs)
+        self._observe(chunks, started)
+
+    def _turns(self, chunks: list[Chunk], logits: torch.Tensor) -> list[Turn]:
+        """Of the sequences that have tokens to sample. Scores the prompts that asked for it."""
         turns, end = [], 0
         for chunk in chunks:
-            sequence = self._sequences[chunk.sequence_id]
             start, end = end, end + chunk.logit_rows
+            # On a GPU, a sequence may have ended after this step began.
+            if (sequence := self._sequences.get(chunk.sequence_id)) is None:
+                continue
             sampled_rows = max(chunk.end + 1 - len(sequence.tokens), 0)
             if start < end - sampled_rows:
                 self._score_prompt(sequence, logits[start : end - sampled_rows])
             if sampled_rows:
                 draft = chunk.history[len(sequence.tokens) : chunk.end]
                 turns.append(Turn(sequence, end - sampled_rows, draft))
-        unfinished = turns
-        while unfinished:
-            sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
-            tokens = sampler.sample(logits, sequences, rows, self._choose)
-            unfinished = [t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)]
-        for turn in turns:
-            self._conclude(turn, outputs)
+        return turns
+
+    def _observe(self, chunks: list[Chunk], started: float) -> None:
         computed = sum(chunk.end - chunk.start for chunk in chunks)
         self.scheduler.costs.observe(computed, time.perf_counter() - started)
 
@@ -160,7 +179,6 @@ class Engine:
         sequence = turn.sequence
         self._suspects.discard(sequence.id)
         if turn.tokens:
-            self.scheduler.confirm(sequence)
             outputs.steps.append((sequence.id, turn.step()))
         if turn.stuck:
             constrained = sequence.matcher and sequence.matcher.fault
@@ -178,10 +196,13 @@ class Engine:
 
     def _recover(self, chunks: list[Chunk], error: Exception, outputs: Outputs) -> None:
         logger.error("A step of %d sequences failed", len(chunks), exc_info=error)
-        if len(chunks) == 1:
-            self._fail(chunks[0].sequence_id, f"the model raised {type(error).__name__}", outputs)
-        else:
-            self._suspects.update(self._sequences.keys() & {c.sequence_id for c in chunks})
+        present = self._sequences.keys() & {chunk.sequence_id for chunk in chunks}
+        if len(chunks) > 1:
+            self._suspects.update(present)
+        elif present and isinstance(error, torch.OutOfMemoryError):
+            self._fail(present.pop(), "the device ran out of memory", outputs)
+        elif present:
+            self._fail(present.pop(), f"the model raised {type(error).__name__}", outputs)
         self.scheduler.start_over()
 
     def _fail(self, sequence_id: int, reason: str, outputs: Outputs) -> None:

@@ -19,10 +19,11 @@ _HEADER_BYTES = 8
 class LocalOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
     kernels: Literal["auto", "portable", "torch"] = "auto"
-    weights: Literal["exact", "int8"] = "exact"
+    weights: Literal["exact", "int8", "random"] = "exact"
     threads: Positive | None = None
     kv_cache_memory: int | str = "auto"
-    max_batch_tokens: Positive = 512
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    max_batch_tokens: Positive | None = None
     max_sequences: Positive = 128
     prefix_caching: bool = True
     prompt_lookup: bool = True

@@ -1,4 +1,4 @@
-"""Chooses the next token of every sequence in a step."""
+"""Chooses the next token of every sequence in a step. The GPU's sampler shares the arithmetic."""
 
 from collections.abc import Callable
 from collections.abc import Sequence as Rows
@@ -14,6 +14,7 @@ _GREEDY_BELOW = 1e-5
 _LAST_RESORT = 1e32
 # Sorting a whole vocabulary takes milliseconds, and filters seldom keep more than this many.
 _CANDIDATES = 128
+SCORE_COLUMNS = ("logprobs", "ranks", "top_ids", "top_logprobs")
 
 
 # Picks a token id from each of these rows of logits, or -1 if none is possible.
@@ -54,17 +55,20 @@ def sample(
 
 def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
     """Each id with its logprobs under its row of logits."""
-    logprobs = logits.log_softmax(dim=-1)
-    chosen = logprobs.gather(1, ids[:, None])
-    ranks = (logprobs > chosen).sum(dim=-1) + 1
-    top = logprobs.topk(min(max(alternatives), logits.shape[1]))
-    columns = (ids, chosen[:, 0], ranks, top.indices, top.values)
+    columns = score_columns(logits.log_softmax(dim=-1), ids, max(alternatives)).values()
     return [
         Token(token_id, Logprobs(logprob, rank, tuple(zip(best, values, strict=True))[:count]))
         for token_id, logprob, rank, best, values, count in zip(
-            *(column.tolist() for column in columns), alternatives, strict=True
+            *(column.tolist() for column in (ids, *columns)), alternatives, strict=True
         )
     ]
+
+
+def score_columns(logprobs: Tensor, ids: Tensor, alternatives: int) -> dict[str, Tensor]:
+    chosen = logprobs.gather(1, ids[:, None])
+    ranks = (logprobs > chosen).sum(dim=-1) + 1
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    return dict(zip(SCORE_COLUMNS, (chosen[:, 0], ranks, top.indices, top.values), strict=True))
 
 
 def _with_labels(token: Token, logits: Tensor, labels: Rows[int]) -> Token:
@@ -81,9 +85,7 @@ def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
     request, counts = sequence.request, sequence.output_counts
     if request.repetition_penalty != 1:
         logits, seen = all_logits[row], list(set(sequence.tokens))
-        values, penalty = logits[seen].double(), request.repetition_penalty
-        penalized = torch.where(values > 0, values / penalty, values * penalty)
-        logits[seen] = penalized.clamp(-1e30, 1e30).float()
+        logits[seen] = repeated(logits[seen], request.repetition_penalty)
     if counts and (request.presence_penalty or request.frequency_penalty):
         times = all_logits.new_tensor(list(counts.values()))
         penalties = times * request.frequency_penalty + request.presence_penalty
@@ -91,16 +93,25 @@ def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
     if request.logit_bias:
         ids, biases = zip(*request.logit_bias, strict=True)
         all_logits[row, list(ids)] += all_logits.new_tensor(biases)
-    too_early = sequence.generated < request.min_tokens
-    unwanted = request.stop_token_ids if too_early else frozenset()
-    if matcher := sequence.matcher:
-        matcher.mask(all_logits[row])
-        if unwanted := unwanted | (matcher.stop_token_ids - request.stop_token_ids):
-            all_logits[row, list(unwanted)] -= (
-                _LAST_RESORT  # A complete grammar may allow no other.
-            )
-    elif unwanted:
-        all_logits[row, list(unwanted)] = -torch.inf
+    if sequence.matcher:
+        sequence.matcher.mask(all_logits[row])
+    unwanted, penalty = unwanted_tokens(sequence, sequence.generated)
+    if unwanted:
+        all_logits[row, list(unwanted)] -= penalty
+
+
+def repeated(logits: Tensor, penalty: Tensor | float) -> Tensor:
+    values = logits.double()
+    return torch.where(values > 0, values / penalty, values * penalty).clamp(-1e30, 1e30).float()
+
+
+def unwanted_tokens(sequence: Sequence, generated: int) -> tuple[frozenset[int], float]:
+    """The tokens that must not end it after so many, and what to take off their logits."""
+    request = sequence.request
+    unwanted = request.stop_token_ids if generated < request.min_tokens else frozenset()
+    if matcher := sequence.matcher:  # A complete grammar may allow no other.
+        return unwanted | (matcher.stop_token_ids - request.stop_token_ids), _LAST_RESORT
+    return unwanted, torch.inf
 
 
 def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:
@@ -115,30 +126,35 @@ def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:
         candidates = max(_CANDIDATES, *(requests[row].top_k for row in filtered))
         floors[filtered] = _floors(weights[filtered], [requests[r] for r in filtered], candidates)
         weights.masked_fill_(weights < floors, 0)
+    shares = [[1 - sequence.random.random()] for sequence in sequences]
+    return invert(weights, weights.new_tensor(shares, dtype=torch.float64))
+
+
+def invert(weights: Tensor, shares: Tensor) -> Tensor:
+    """`shares` [rows, 1] are in (0, 1], so that a token without weight never reaches one first."""
     cumulative = weights.cumsum(dim=-1, dtype=torch.float64)
-    # In (0, 1], so that a token without weight is never the first to reach it.
-    shares = cumulative.new_tensor([[1 - sequence.random.random()] for sequence in sequences])
     return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0]
 
 
 def _floors(weights: Tensor, requests: Rows[GenerationRequest], candidates: int) -> Tensor:
     """[rows, 1]: the least weight that survives top_k, then top_p, then min_p."""
     candidates = min(candidates, vocabulary := weights.shape[1])
-    best = weights.topk(candidates).values
-    cumulative = best.cumsum(dim=-1)
-    top_k, top_p, min_p = weights.new_tensor([(r.top_k, r.top_p, r.min_p) for r in requests]).T[
-        :, :, None
-    ]
-    kth = (top_k.long() - 1).clamp(min=0)
+    filters = weights.new_tensor([(r.top_k, r.top_p, r.min_p) for r in requests])
+    floors, unsettled = floors_among(weights.topk(candidates).values, weights, filters)
+    if candidates < vocabulary and (rows := unsettled.nonzero()[:, 0].tolist()):
+        floors[rows] = _floors(weights[rows], [requests[row] for row in rows], candidates * 16)
+    return floors
+
+
+def floors_among(best: Tensor, weights: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+    """From each row's `best` weights in order. Also the rows whose nucleus is larger than those."""
+    candidates, cumulative = best.shape[1], best.cumsum(dim=-1)
+    top_k, top_p, min_p = filters.T[:, :, None]
+    kth = (top_k.long() - 1).clamp(0, candidates - 1)
     mass = torch.where(top_k > 0, cumulative.gather(1, kth), weights.sum(dim=-1, keepdim=True))
     nucleus_end = torch.searchsorted(cumulative, top_p * mass)
     floors = torch.maximum(
         best.gather(1, kth) * (top_k > 0),
         best.gather(1, nucleus_end.clamp(max=candidates - 1)) * (top_p < 1),
     )
-    if candidates < vocabulary:
-        unsettled = ((nucleus_end == candidates) & (top_p < 1))[:, 0].nonzero()[:, 0].tolist()
-        if unsettled:
-            wider = [requests[row] for row in unsettled]
-            floors[unsettled] = _floors(weights[unsettled], wider, candidates * 16)
-    return torch.maximum(floors, min_p)
+    return torch.maximum(floors, min_p), ((nucleus_end == candidates) & (top_p < 1))[:, 0]

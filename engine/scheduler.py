@@ -62,7 +62,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, *, drafts: bool = True) -> list[Chunk]:
         """Only the newest running sequence can be mid-prompt, so decoding is served first."""
         chunks: list[Chunk] = []
         tokens, logit_rows = self.budget.tokens, self.budget.logit_rows
@@ -81,11 +81,18 @@ class Scheduler:
             chunks.append(chunk := self._cut(sequence, tokens, logit_rows))
             tokens -= chunk.end - chunk.start
             logit_rows -= chunk.logit_rows
-        if self._drafter and 0 < len(chunks) <= decoding:
+        if drafts and self._drafter and 0 < len(chunks) <= decoding:
             sequences = self.running[: len(chunks)]
-            drafts = self._drafter.draft(sequences, min(tokens, logit_rows), self.costs)
-            return list(map(self._with_draft, chunks, sequences, drafts))
+            guesses = self._drafter.draft(sequences, min(tokens, logit_rows), self.costs)
+            return list(map(self._with_draft, chunks, sequences, guesses))
         return chunks
+
+    def count_guesses(self, sequences: list[Sequence]) -> int:
+        """How many a step of just these would try."""
+        if not (self._drafter and sequences):
+            return 0
+        room = min(self.budget.tokens, self.budget.logit_rows) - len(sequences)
+        return sum(map(len, self._drafter.draft(sequences, room, self.costs)))
 
     def confirm(self, sequence: Sequence) -> None:
         """After sampling. The cache holds all but its newest token, and then wrong guesses."""
@@ -162,7 +169,9 @@ class Scheduler:
         return replace(chunk, history=history, end=len(history), logit_rows=1 + len(draft))
 
     def _publish(self, sequence: Sequence) -> None:
-        while self._prefix_caching and sequence.published < sequence.computed // BLOCK_TOKENS:
+        # A negative id stands in for a token that only the GPU knows yet.
+        known = sequence.computed - (sequence.tokens[-1] < 0)
+        while self._prefix_caching and sequence.published < known // BLOCK_TOKENS:
             index = sequence.published
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
             sequence.published += 1

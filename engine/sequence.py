@@ -4,13 +4,16 @@ import random
 import time
 from collections import Counter
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 from tokenlane.engine.blocks import BLOCK_TOKENS, prefix_key
-from tokenlane.engine.grammar.matching import Matcher
 from tokenlane.engine.lookup import Lookup
 from tokenlane.engine.vision.placed import PlacedImage
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
+
+if TYPE_CHECKING:
+    from tokenlane.engine.grammar.matching import Matcher
 
 
 class Sequence:
@@ -18,7 +21,7 @@ class Sequence:
         self,
         sequence_id: int,
         request: GenerationRequest,
-        matcher: Matcher | None = None,
+        matcher: "Matcher | None" = None,
         images: list[PlacedImage] | None = None,
     ) -> None:
         self.id = sequence_id

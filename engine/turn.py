@@ -17,6 +17,7 @@ class Turn:
         self.tokens: list[Token] = []
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stuck = False
+        self.draft = draft
         self._guesses = iter(draft)
 
     def take(self, token: Token | None) -> bool:

@@ -1,13 +1,13 @@
 """What a backend offers a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tokenlane.engine.batch import Batch
+from tokenlane.engine.batch import Batch, Chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +75,9 @@ class Backend(Protocol):
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int: ...
 
     def allocate_cache(self, spec: AttentionSpec, blocks: int) -> LayerCache: ...
+
+    def stage(self, chunks: Sequence[Chunk]) -> Batch:
+        """The batch as this backend's programs take it. It may serve only until the next."""
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         """`describe` must make the same calls on the same tensors every time."""

@@ -1,7 +1,7 @@
 """The operations on our C kernels. A program is recorded once and then runs in a single call."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tokenlane.engine.backends.arena import Arena
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
-from tokenlane.engine.batch import Batch
+from tokenlane.engine.batch import Batch, Chunk
 from tokenlane.engine.blocks import BLOCK_TOKENS
 from tokenlane.engine.kernels import binding
 from tokenlane.engine.kernels.binding import GROUP, PANEL
@@ -80,6 +80,9 @@ class NativeBackend:
             PANEL,
         )
         return LayerCache(spec, *(self._arena.zeros(s, torch.float16) for s in (keys, values)))
+
+    def stage(self, chunks: Sequence[Chunk]) -> Batch:
+        return Batch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         recorder = _Recorder()

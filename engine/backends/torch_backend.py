@@ -1,6 +1,6 @@
-"""The operations in plain torch: for CUDA, for CPUs without our kernels, and as their reference."""
+"""The operations in plain torch: the reference for our kernels, and what runs without them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -43,6 +43,9 @@ class TorchBackend:
             for size in (spec.key_size, spec.value_size)
         )
         return LayerCache(spec, keys, values)
+
+    def stage(self, chunks: Sequence[Chunk]) -> Batch:
+        return Batch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         def run(rows: int, batch: Batch | None = None) -> None:

@@ -1,7 +1,8 @@
 """Following a sequence through its grammar."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -67,12 +68,30 @@ class Matcher:
         self._fill()
         # Several times faster on the CPU than xgrammar's own kernel.
         ceilings = _CEILINGS.take(self._words.view(np.uint8), axis=0).ravel()[: self._size]
-        if logits.is_cpu:
-            np.minimum(values := logits.numpy(), ceilings, out=values)
-        else:
-            logits.clamp_(max=torch.from_numpy(ceilings).to(logits))
-        if self._control_ids and self._allows(self._size) and not self._allows(self._size + 1):
+        np.minimum(values := logits.numpy(), ceilings, out=values)
+        if self._bars_control_tokens():
             logits[self._control_ids] = -torch.inf
+
+    def bitmasks(self, draft: Sequence[int]) -> np.ndarray:
+        """[1 + len(draft), bytes]: a bit for each token that may come next, and after each guess.
+
+        The rows after a guess that the grammar refuses, or that ends it, allow nothing.
+        """
+        masks, accepted = np.zeros((1 + len(draft), self._words.nbytes), np.uint8), 0
+        for mask, guess in zip_longest(masks, draft):
+            self._fill()
+            mask[:] = self._words.view(np.uint8)
+            if self._bars_control_tokens():
+                places, bits = np.divmod(self._control_ids, 8)
+                np.bitwise_and.at(mask, places, ~(1 << bits).astype(np.uint8))
+            if guess is None or guess in self.stop_token_ids or not self._allows(guess):
+                break
+            self.accept(guess)
+            accepted += 1
+        if accepted:
+            self._matcher.rollback(accepted)
+            self._filled = False
+        return masks
 
     def accept(self, token_id: int) -> bool:
         """Whether that ended it."""
@@ -123,6 +142,10 @@ class Matcher:
         if self._slow_masks >= _MOST_SLOW_MASKS:
             self.fault = "its grammar is too ambiguous to follow at speed"
             self._words[:] = 0
+
+    def _bars_control_tokens(self) -> bool:
+        quoted = self._allows(self._size) and not self._allows(self._size + 1)
+        return quoted and bool(self._control_ids)
 
     def _allows(self, token_id: int) -> bool:
         return bool(int(self._words[token_id // 32]) >> token_id % 32 & 1)

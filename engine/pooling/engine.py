@@ -13,6 +13,7 @@ from tokenlane.engine.checkpoint import download_weights
 from tokenlane.engine.loader import choose_device
 from tokenlane.engine.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
+from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ def _length(item: Encode) -> int:
 
 @torch.inference_mode()
 def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
+    if load.options.weights == "random":
+        raise ConfigError("`weights: random` is only for models that generate")
     folder, device = Path(load.folder), choose_device(load.options)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     download_weights(load.source, folder)

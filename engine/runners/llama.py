@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenlane.engine.backends.base import AttentionSpec, Backend, Operations, Weights
 from tokenlane.engine.batch import Batch, Chunk
 from tokenlane.engine.checkpoint import Checkpoint
+from tokenlane.engine.random_weights import RandomCheckpoint
 from tokenlane.engine.runners.base import Runner, Unsuited
 from tokenlane.engine.runners.rope import frequencies, grid_axes
 from tokenlane.engine.scheduler import Budget
@@ -40,7 +41,11 @@ class LlamaRunner(Runner):
     description = "the Llama fast path"
 
     def __init__(
-        self, whole_config: Any, checkpoint: Checkpoint, backend: Backend, budget: Budget
+        self,
+        whole_config: Any,
+        checkpoint: Checkpoint | RandomCheckpoint,
+        backend: Backend,
+        budget: Budget,
     ) -> None:
         config = whole_config.get_text_config()
         self._prefix, head = _find_names(whole_config, checkpoint)
@@ -89,7 +94,11 @@ class LlamaRunner(Runner):
         ]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        batch = Batch.pack(chunks, self._backend.device)
+        return self.run(self._backend.stage(chunks)).float()
+
+    def run(self, batch: Batch) -> Tensor:
+        """The logits, in a buffer that never moves. Without images, it never waits for a GPU."""
+        chunks = batch.chunks
         tokens, rows = len(batch.token_ids), len(batch.logit_rows)
         self._hidden[:tokens] = self._backend.lookup(self._embeddings, batch.token_ids)
         positions = batch.positions[:, None]
@@ -111,7 +120,7 @@ class LlamaRunner(Runner):
             self._hidden[:rows] = self._hidden[batch.logit_rows]
             self._attended[:rows] = self._attended[batch.logit_rows]
         self._run_head(rows)
-        return self._logits[:rows].float()
+        return self._logits[:rows]
 
     def _describe_layers(self, stretch: slice, ops: Operations) -> None:
         hidden, normed, epsilon = self._hidden, self._normed, self._config.rms_norm_eps
@@ -177,7 +186,9 @@ class LlamaRunner(Runner):
         return weight.to(self._backend.device, self._backend.dtype, copy=True)
 
 
-def _find_names(whole_config: Any, checkpoint: Checkpoint) -> tuple[str, str | None]:
+def _find_names(
+    whole_config: Any, checkpoint: Checkpoint | RandomCheckpoint
+) -> tuple[str, str | None]:
     """The prefix of the language model's weights, and the name of its head unless that is tied."""
     config = whole_config.get_text_config()
     if config.model_type not in FAMILY:

@@ -60,7 +60,7 @@ class PagedRunner(Runner):
         self._caches = [self._backend.allocate_cache(spec, blocks) for spec in self._specs]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        batch = Batch.pack(chunks, self._backend.device)
+        batch = self._backend.stage(chunks)
         # By the order of the calls, since a layer may attend twice or reuse another's keys.
         caches = iter(self._caches)
         return self._call(batch, lambda _, q, k, v, **__: self._attend(batch, caches, q, k, v))

@@ -1,0 +1,53 @@
+"""Random weights, and what a machine without a GPU does about one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from support.engines import TINY, generate, load, request
+from tokenlane.engine.loader import choose_device
+from tokenlane.engine.messages import Load, LocalOptions
+from tokenlane.engine.pooling.engine import load_pooling_engine
+from tokenlane.pipeline.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("route", "model_type", "settings"),
+    [
+        ("fast path", "qwen2", {"dtype": "bfloat16"}),
+        ("fast path", "qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+        ("paged attention", "gpt2", {}),
+    ],
+)
+def test_random_weights_need_only_a_config_and_are_always_the_same(
+    tmp_path, route, model_type, settings
+):
+    AutoConfig.for_model(model_type, **TINY | settings).save_pretrained(tmp_path)
+    replies = []
+    for _ in range(2):
+        engine, ready = load(tmp_path, weights="random")
+        assert route in ready.notes[0]
+        assert "weights are random" in ready.notes[1]
+        replies.append([result.tokens for result in generate(engine, [request([5]), request([6])])])
+    assert replies[0] == replies[1]
+    assert replies[0][0] != replies[0][1]
+
+
+def test_a_model_that_embeds_refuses_random_weights():
+    options = LocalOptions(weights="random")
+    with pytest.raises(ConfigError, match="only for models that generate"):
+        load_pooling_engine(Load(source="", folder="", context_length=8, options=options))
+
+
+def test_a_cuda_device_that_is_not_there_is_a_clear_error():
+    count = torch.cuda.device_count()
+    with pytest.raises(ConfigError, match=f"`device: cuda:{count}`, but torch finds {count} CUDA"):
+        choose_device(LocalOptions(device=f"cuda:{count}"))
+
+
+def test_the_loader_imports_neither_triton_nor_xgrammar():
+    code = "import sys, tokenlane.engine.loader; print({'triton', 'xgrammar'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

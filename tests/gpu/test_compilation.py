@@ -1,0 +1,98 @@
+"""The kernels compile for Ampere and Hopper, from the very arguments that a model launches with."""
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from support.gpus import SimulatedGpu
+from tokenlane.engine.backends.base import AttentionSpec, Weights
+from tokenlane.engine.backends.torch_backend import TorchBackend
+from tokenlane.engine.batch import Chunk
+from tokenlane.engine.blocks import blocks_for
+from tokenlane.engine.gpu import fusion
+from tokenlane.engine.gpu.staging import Stager, lay_out
+from tokenlane.engine.gpu.transfer import Upload
+
+KERNELS = {"_rms_norm", "_gated_silu", "_rotate_and_store", "_prefill", "_decode", "_join_splits"}
+SHARED_MEMORY = 99 << 10  # for one program, on the cards since Ampere that have the least
+ROWS = 300
+EXTRAS = {"window": 4096, "soft_cap": 50.0, "sinks": torch.zeros(32)}
+
+
+class AbsentDriver:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: f"sm_{architecture}"
+        self.get_current_stream = lambda device: 0
+
+
+@pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
+def compiled(request, monkeypatch):
+    """While it lasts, a launch only compiles its kernel, and adds it to this list."""
+    kernels, run = [], JITFunction.run
+    monkeypatch.setattr(driver, "_active", AbsentDriver(request.param))
+    monkeypatch.setattr(
+        JITFunction,
+        "run",
+        lambda *args, **options: kernels.append(run(*args, **options | {"warmup": True})),
+    )
+    yield kernels
+    assert {kernel.metadata.target.arch for kernel in kernels} == {request.param}
+
+
+def layer(dtype, size, extras):
+    """Returns what runs one layer of 32 heads on chunks of the given (start, end)."""
+    spec = AttentionSpec(kv_heads=8, key_size=size, value_size=size, scale=0.1, **extras)
+    cache = TorchBackend(torch.device("cpu"), dtype).allocate_cache(spec, 1)
+    widths = (4096, 48 * size, 32 * size, 2 * 14336, size // 2, 16)
+    hidden, qkv, out, gate_up, angles, narrow = (torch.zeros(ROWS, n, dtype=dtype) for n in widths)
+    q, k, v = qkv.split([32 * size, 8 * size, 8 * size], dim=1)
+
+    def describe(ops):
+        ops.rms_norm(q, hidden[0, :size], 1e-5, q)
+        if not extras:
+            ops.rotate(qkv[:, : 40 * size], angles, angles)
+        ops.attend(q, k, v, cache, out)
+        ops.linear(narrow, Weights(torch.zeros(4096, 16, dtype=dtype), None), hidden, add=True)
+        ops.rms_norm(hidden, hidden[0], 1e-5, hidden)
+        ops.gated_silu(*gate_up.chunk(2, dim=1), gate_up[:, :14336])
+
+    def run(*spans):
+        chunks = [Chunk(0, [0] * end, start, end, [0] * blocks_for(end), 0) for start, end in spans]
+        batch = Stager().send(chunks, lay_out(chunks), Upload(SimulatedGpu(), 16))
+        fusion.run(fusion.fuse(describe), len(batch.token_ids), batch)
+
+    return run
+
+
+QUICK = {("bfloat16", 128, "plain"), ("float16", 64, "extras"), ("bfloat16", 256, "extras")}
+SHAPES = [
+    pytest.param(*shape, marks=() if shape in QUICK else pytest.mark.slow)
+    for dtype in ("bfloat16", "float16", "float32")
+    for size in (64, 80, 128, 256)
+    for shape in ((dtype, size, "plain"), (dtype, size, "extras"))
+]
+
+
+@pytest.mark.parametrize(("dtype", "size", "kind"), SHAPES)
+def test_every_kernel_compiles_and_fits(compiled, dtype, size, kind):
+    layer(getattr(torch, dtype), size, EXTRAS if kind == "extras" else {})((0, 200), (70, 71))
+    assert {kernel.name for kernel in compiled} == KERNELS
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY, kernel.name
+        if kernel.name in ("_prefill", "_decode") and dtype != "float32":
+            assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
+
+
+def test_no_later_step_compiles_again(compiled):
+    run = layer(torch.bfloat16, 128, {})
+    run((0, 200), (70, 71))
+    first = {kernel.hash for kernel in compiled}
+    run((0, 1))
+    run((0, 17))
+    run((0, 256), (5000, 5003))
+    for sequences in (3, 8, 16, 33, 128):
+        run(*[(15, 16)] * sequences)
+    assert {kernel.hash for kernel in compiled} == first

@@ -1,0 +1,219 @@
+"""The loop that runs a step ahead, and its sampler, against the plain ones over a fake model."""
+
+import json
+import random
+import zlib
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from support.engines import generate, request
+from support.gpus import NoWaiting, SimulatedGpu
+from tokenlane.engine.backends.torch_backend import TorchBackend
+from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
+from tokenlane.engine.core import Engine
+from tokenlane.engine.drafts import Drafter
+from tokenlane.engine.gpu.backend import GpuBackend
+from tokenlane.engine.gpu.engine import GpuEngine
+from tokenlane.engine.messages import Grammar, GrammarVocabulary
+from tokenlane.engine.runners.base import Runner
+from tokenlane.engine.scheduler import Budget, Scheduler
+
+SPELLINGS = ["", "<mark>", *'{}[]":, 0123456789abcdefglmnrstu', '{"', '":', "name", "age", "ab"]
+VOCABULARY = len(SPELLINGS) + 2
+HUNGRY, NOT_A_NUMBER = VOCABULARY - 2, VOCABULARY - 1
+TABLE = torch.randn(2, 997, VOCABULARY, generator=torch.Generator().manual_seed(0))
+TABLE[0, :, HUNGRY:] = -100
+slow = pytest.mark.slow
+
+
+class FakeModel(Runner):
+    """The last token decides the most, so it repeats itself. All that its cache holds counts."""
+
+    cache_bytes_per_token = allocate_cache = None
+
+    def __init__(self, backend):
+        self.backend, self.cache = backend, {}
+        self.steps_ahead = self.guesses = 0
+        self.most_sequences = 99
+
+    def forward(self, chunks):
+        if len(chunks) > self.most_sequences or any(HUNGRY in c.history[: c.end] for c in chunks):
+            raise torch.OutOfMemoryError
+        self.steps_ahead += any(chunk.history[chunk.end - 1] < 0 for chunk in chunks)
+        self.guesses += sum(c.logit_rows - 1 for c in chunks if c.start and c.logit_rows)
+        batch = self.backend.stage(chunks)
+        self.cache |= zip(batch.slots.tolist(), batch.token_ids.tolist(), strict=True)
+        rows = [torch.zeros(0, VOCABULARY)]
+        for chunk in chunks:
+            places = (divmod(position, BLOCK_TOKENS) for position in range(chunk.end))
+            seen = [self.cache[chunk.blocks[index] * BLOCK_TOKENS + at] for index, at in places]
+            for end in range(chunk.end - chunk.logit_rows + 1, chunk.end + 1):
+                row = (
+                    3 * TABLE[0, seen[end - 1]] + TABLE[1, zlib.crc32(bytes(seen[:end])) % 997] / 4
+                )
+                rows.append(row[None] * (torch.nan if NOT_A_NUMBER in seen else 1))
+        return torch.cat(rows).to(self.backend.device)
+
+
+def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True):
+    budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=24)
+    scheduler = Scheduler(BlockPool(blocks), budget, drafter=Drafter() if drafts else None)
+    scheduler.costs.observe = lambda rows, seconds: None  # The clock must not steer a test.
+    if gpu is None:
+        return Engine(FakeModel(TorchBackend(torch.device("cpu"), torch.float32)), scheduler)
+    backend = GpuBackend(gpu, torch.float32, [], triton=False)
+    engine = GpuEngine(FakeModel(backend), scheduler, None, None, backend)
+    sample = engine._sampler._sample
+
+    def without_waiting(*arguments):
+        with NoWaiting() if isinstance(gpu, SimulatedGpu) else nullcontext():
+            return sample(*arguments)
+
+    engine._sampler._sample = without_waiting
+    return engine
+
+
+def any_request(rng, stem):
+    choices = {
+        "temperature": [0, 0, 0.7, 1.5],
+        "top_k": [0, 0, 5],
+        "top_p": [1, 1, 0.8],
+        "min_p": [0, 0, 0.1],
+        "repetition_penalty": [1, 1, 1.3],
+        "presence_penalty": [0, 0, 0.5],
+        "frequency_penalty": [0, 0, 0.2],
+        "logit_bias": [(), ((3, 2.0), (7, -4.0))],
+        "stop_token_ids": [frozenset(), frozenset({4, 9})],
+        "min_tokens": [0, 5],
+        "logprobs": [None, 0, 3],
+        "prompt_logprobs": [None, None, None, 1],
+        "label_token_ids": [(), (), (5, 2)],
+    }
+    prompt = stem[: rng.randint(1, 60)] + rng.choices(range(HUNGRY), k=rng.randint(0, 9))
+    settings = {name: rng.choice(values) for name, values in choices.items()}
+    return request(prompt, rng.choice([0, 1, 9, 25, 40]), seed=rng.randrange(99), **settings)
+
+
+def assert_same(ours, expected):
+    assert (ours.failure, ours.ids) == (expected.failure, expected.ids)
+    assert ours.steps[-1].finish_reason == expected.steps[-1].finish_reason
+    scored = [
+        [*result.tokens, *(result.steps[0].prompt_logprobs or ())] for result in (ours, expected)
+    ]
+    for a, b in zip(*([token.logprobs for token in each] for each in scored), strict=True):
+        assert (a is None) == (b is None)
+        if a is not None:
+            assert (a.rank, a.logprob) == (b.rank, pytest.approx(b.logprob, abs=1e-4))
+            assert dict(a.top) == pytest.approx(dict(b.top), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=slow) for n in range(8, 60))])
+def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
+    rng = random.Random(seed)
+    blocks, tokens = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
+    engine = make_engine(gpu, blocks, tokens, sequences=rng.randint(1, 8))
+    stems = [rng.choices(range(HUNGRY), k=60) for _ in range(2)]
+    requests = [any_request(rng, rng.choice(stems)) for _ in range(10)]
+    expected = generate(make_engine(drafts=False), requests)
+    for pair in zip(generate(engine, requests, stagger=rng.randint(0, 3)), expected, strict=True):
+        assert_same(*pair)
+    assert engine.runner.steps_ahead
+    assert engine.scheduler.pool.free == blocks
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.3, "frequency_penalty": 0.02}])
+def test_it_waits_for_drafts_that_pay(gpu, settings):
+    engine, requests = make_engine(gpu), [request([5], 120, seed=1, **settings)]
+    (ours,), (expected,) = generate(engine, requests), generate(make_engine(drafts=False), requests)
+    assert_same(ours, expected)
+    assert engine.runner.steps_ahead
+    assert max(len(step.tokens) for step in ours.steps) > 2
+
+
+def test_what_was_generated_a_step_ahead_serves_as_a_prefix(gpu):
+    engine = make_engine(gpu, drafts=False)
+    (first,) = generate(engine, [request([5], 40)])
+    follow_up = [request([5, *first.ids, 6])]
+    (second,) = generate(engine, follow_up)
+    assert second.steps[0].cached_tokens == 32
+    assert_same(second, generate(make_engine(), follow_up)[0])
+
+
+def test_an_abort_drops_the_token_in_flight(gpu):
+    engine = make_engine(gpu)
+    for index in range(2):
+        engine.add(index, request([index] * 5, 3))
+    assert not engine.step().steps
+    engine.remove(0)
+    assert [index for _ in range(3) for index, _ in engine.step().steps] == [1, 1, 1]
+    assert (engine.busy, engine.scheduler.pool.free) == (False, 100)
+
+
+@pytest.mark.parametrize(("poison", "reason"), [(HUNGRY, "memory"), (NOT_A_NUMBER, "no token")])
+def test_one_bad_sequence_fails_alone(gpu, poison, reason):
+    engine = make_engine(gpu)
+    prompts = [[1] * 20, [2] * 40 + [poison], [2] * 40, [3]]
+    requests = [request(prompt, 20, temperature=1, top_p=0.9, seed=0) for prompt in prompts]
+    results = generate(engine, requests, stagger=2)
+    assert reason in results.pop(1).failure
+    for result in results:
+        assert_same(result, generate(make_engine(), [result.request])[0])
+    assert engine.scheduler.pool.free == 100
+
+
+def test_a_batch_that_runs_out_of_memory_is_preempted_and_finishes(gpu):
+    engine, requests = make_engine(gpu), [request([index] * 9, 6) for index in range(4)]
+    engine.runner.most_sequences = 2
+    for pair in zip(generate(engine, requests, 1), generate(make_engine(), requests), strict=True):
+        assert_same(*pair)
+    assert engine.scheduler.preemptions
+
+
+def test_sequences_that_join_after_a_failed_step_lose_no_token(gpu):
+    engine = make_engine(gpu)
+    engine.runner.most_sequences = 1
+    for index in (8, 9):
+        engine.add(index, request([index], 1))
+    assert not engine.step().steps
+    for index in (1, 2):
+        engine.add(index, request([index], 1))
+    assert [index for index, _ in engine.step().steps] == [8, 9, 1, 2]
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_grammars_give_the_tokens_of_the_plain_loop(gpu, drafts):
+    pytest.importorskip("xgrammar")
+    from tokenlane.engine.grammar.lowering import compile_grammar
+    from tokenlane.engine.grammar.matching import Grammars
+
+    spellings = [text.encode() for text in (*SPELLINGS, "", "")]
+    grammars = Grammars(GrammarVocabulary(tokens=spellings, end_ids=[0], control_ids=[1]))
+    fields = {"name": {"type": "string"}, "flags": {"enum": ["transfer", 12]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    source = {"type": "json_schema", "json_schema": schema, "style": "json"}
+    compiled = compile_grammar(json.dumps(source).encode(), grammars.tokenizer, compact_json=True)
+    grammar = Grammar(b"key", compiled.serialize_json().encode())
+    bias = ((1, 50.0), (SPELLINGS.index('"'), 3.0), (SPELLINGS.index("n"), 1.0))
+    requests = [
+        request([seed + 2], 80, temperature=2, seed=seed, logit_bias=bias, stop_token_ids=stops)
+        for seed, stops in enumerate([frozenset({0})] * 3 + [frozenset()])
+    ]
+
+    def run(engine):
+        add = engine.add
+        engine.add = lambda index, each: add(
+            index, each, grammars.matcher(grammar, each.stop_token_ids) if index else None
+        )
+        return generate(engine, requests, stagger=7)
+
+    engine = make_engine(gpu, drafts=drafts)
+    results = run(engine)
+    for pair in zip(results, run(make_engine(drafts=False)), strict=True):
+        assert_same(*pair)
+    for result in results[1:]:
+        assert json.loads("".join(SPELLINGS[i] for i in result.ids)).keys() == fields.keys()
+        assert 1 not in result.ids
+    assert engine.runner.steps_ahead
+    assert bool(engine.runner.guesses) == drafts

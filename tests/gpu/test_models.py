@@ -1,0 +1,235 @@
+"""Tiny models from start-up to tokens: kernels, graphs, their self-checks, and memory."""
+
+import random
+import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import tokenlane.engine.gpu
+from support.engines import TINY, assert_matches, generate, request, save_tiny
+from support.gpus import SimulatedGpu
+from tokenlane.engine.blocks import BLOCK_TOKENS
+from tokenlane.engine.gpu import graphs
+from tokenlane.engine.gpu.kernels import attention, elementwise
+from tokenlane.engine.loader import load_engine
+from tokenlane.engine.messages import Load, LocalOptions
+from tokenlane.pipeline.errors import ConfigError
+
+SMALL = TINY | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def less_to_interpret(gpu, monkeypatch):
+    if isinstance(gpu, SimulatedGpu):
+        monkeypatch.setattr(graphs, "_MOST_ROWS", 4)
+        monkeypatch.setattr(attention, "_PROGRAMS", 1)
+
+
+def load(gpu, folder, context_length=64, **options):
+    options = LocalOptions(**{"max_batch_tokens": 24} | options)
+    source = str(folder)
+    return load_engine(
+        Load(source=source, folder=source, context_length=context_length, options=options), gpu=gpu
+    )
+
+
+def check_generation(engine, reference, tolerance=1e-3):
+    """The second prompt is cut, and shares a step with the first's decoding. Three make padding."""
+    rng = random.Random(1)
+    prompts = [rng.choices(range(3, 200), k=length) for length in (2, 26, 1)]
+    for result in generate(engine, [request(prompt, 5) for prompt in prompts], stagger=1):
+        assert_matches(reference, result, tolerance)
+
+
+def test_the_fast_path_matches_transformers_through_padded_graphs(gpu, tmp_path, monkeypatch):
+    reference = save_tiny(tmp_path, "llama", base=SMALL)
+    replays, capture = [], gpu.capture
+
+    def counted(work):
+        replay = capture(work)
+        return lambda: replays.append(replay())
+
+    monkeypatch.setattr(gpu, "capture", counted)
+    engine, ready = load(gpu, tmp_path)
+    assert "Triton kernels" in ready.notes[0]
+    assert any(note.startswith("CUDA graphs") for note in ready.notes), ready.notes
+    caches = [x for cache in engine.runner._model._caches for x in (cache.keys, cache.values)]
+    with torch.inference_mode():
+        for cache in caches:
+            cache.fill_(torch.nan)
+    replays.clear()
+    check_generation(engine, reference)
+    assert len(replays) >= 4
+    # A slot for each token but the last of each reply, which may have been computed a step ahead.
+    for cache in caches:
+        written = ~cache.flatten(0, 1).flatten(1).isnan().all(1)
+        assert 2 + 26 + 1 + 3 * 4 <= written.sum() <= 2 + 26 + 1 + 3 * 5
+
+
+CAPPED = {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}
+EXPERTS = {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4}
+
+
+@pytest.mark.parametrize(
+    ("route", "model_type", "settings", "tolerance"),
+    [
+        ("paged", "gemma2", CAPPED | {"num_hidden_layers": 1}, 1e-3),
+        ("own cache", "lfm2", {"layer_types": ["conv", "full_attention"]}, 1e-3),
+        pytest.param("fast", "qwen3", {"head_dim": 64, "dtype": torch.bfloat16}, 0.3, marks=slow),
+        pytest.param(
+            "fast", "mistral", {"sliding_window": 9, "dtype": torch.half}, 0.05, marks=slow
+        ),
+        pytest.param("fast", "smollm3", {"no_rope_layer_interval": 2}, 1e-3, marks=slow),
+        pytest.param("fast", "qwen2", {}, 1e-3, marks=slow),
+        pytest.param("paged", "gpt_oss", EXPERTS, 1e-3, marks=slow),
+        pytest.param("paged", "gpt2", {}, 1e-3, marks=slow),
+    ],
+)
+def test_other_models_match_transformers(gpu, tmp_path, route, model_type, settings, tolerance):
+    reference = save_tiny(tmp_path, model_type, base=SMALL, **settings)
+    engine, ready = load(gpu, tmp_path)
+    assert route in ready.notes[0]
+    assert not [note for note in ready.notes if "slower" in note]
+    check_generation(engine, reference, tolerance)
+
+
+@slow
+def test_many_streams_on_random_weights_agree_with_torch_kernels(gpu, tmp_path):
+    """On a real device, with Llama 3's heads, long prompts, drafts and most of the buckets."""
+    real = not isinstance(gpu, SimulatedGpu)
+    heads, streams, longest = (32, 70, 3000) if real else (4, 2, 20)
+    shape = {"hidden_size": heads * 128, "num_attention_heads": heads, "dtype": "bfloat16"}
+    shape |= {"num_key_value_heads": heads // 4, "max_position_embeddings": 4096}
+    transformers.LlamaConfig(**SMALL | shape).save_pretrained(tmp_path)
+    options = {"weights": "random", "max_batch_tokens": 1024 if real else 24}
+    options |= {"context_length": longest + 100}
+    engine, ready = load(gpu, tmp_path, **options)
+    assert not [note for note in ready.notes if "slower" in note]
+    rng = random.Random(0)
+    prompts = [rng.choices(range(200), k=rng.randint(1, longest)) for _ in range(streams)]
+    results = generate(engine, [request(prompt, 3 + n) for n, prompt in enumerate(prompts)])
+
+    engine, _ = load(gpu, tmp_path, kernels="torch", **options)
+    whole = [
+        request([*each.request.token_ids, *each.ids], 0, prompt_logprobs=0) for each in results
+    ]
+    for result, scored in zip(results, generate(engine, whole), strict=True):
+        expected = scored.steps[0].prompt_logprobs[len(result.request.token_ids) :]
+        assert [token.logprobs.logprob for token in result.tokens] == pytest.approx(
+            [token.logprobs.logprob for token in expected], abs=0.3
+        )
+
+
+def refuse(*arguments, **options):
+    raise RuntimeError("out of resources")
+
+
+def spoil_norm(monkeypatch):
+    norm = elementwise.rms_norm
+    monkeypatch.setattr(elementwise, "rms_norm", lambda *args: norm(*args[:5]))  # no residual
+
+
+def spoil_window(monkeypatch):
+    attend = attention.attend
+
+    def without_window(q, cache, *rest):
+        attend(q, replace(cache, spec=replace(cache.spec, window=None)), *rest)
+
+    monkeypatch.setattr(attention, "attend", without_window)
+
+
+def spoil_large_steps(monkeypatch):
+    silu = elementwise.gated_silu
+    monkeypatch.setattr(elementwise, "gated_silu", lambda n, *x: (refuse if n > 9 else silu)(n, *x))
+
+
+def remove_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for name in [name for name in sys.modules if ".gpu.kernels" in name or ".gpu.fusion" in name]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr(tokenlane.engine.gpu, "fusion", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (spoil_norm, "the Norm kernel differs"),
+        (spoil_window, "the Attention kernel differs"),
+        (lambda monkeypatch: monkeypatch.setattr(attention, "attend", refuse), "out of resources"),
+        (spoil_large_steps, "out of resources"),
+        (remove_triton, "ModuleNotFoundError"),
+    ],
+)
+def test_without_sound_kernels_torch_runs_and_says_why(gpu, tmp_path, monkeypatch, spoil, reason):
+    reference = save_tiny(tmp_path, "mistral", base=SMALL, sliding_window=4096)
+    spoil(monkeypatch)
+    engine, ready = load(gpu, tmp_path)
+    assert "torch kernels" in ready.notes[0]
+    assert any("falling back to torch" in note and reason in note for note in ready.notes)
+    check_generation(engine, reference)
+
+
+@pytest.mark.parametrize(
+    ("capture", "reason"), [(refuse, "out of resources"), (lambda work: lambda: None, "differs")]
+)
+def test_without_sound_graphs_steps_run_eagerly(gpu, tmp_path, monkeypatch, capture, reason):
+    reference = save_tiny(tmp_path, "llama", base=SMALL, num_hidden_layers=1)
+    monkeypatch.setattr(gpu, "capture", capture)
+    engine, ready = load(gpu, tmp_path, max_batch_tokens=2)
+    assert "Triton kernels" in ready.notes[0]
+    assert any("without CUDA graphs" in note and reason in note for note in ready.notes)
+    assert_matches(reference, generate(engine, [request([5, 6], 2)])[0])
+
+
+def test_the_cache_takes_its_share_of_what_the_warm_up_leaves(gpu, tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama", base=SMALL)
+    block_bytes, measure = 2 * 2 * 24 * 4 * BLOCK_TOKENS, gpu.memory_to_spare
+
+    def blocks(spare, **options):
+        monkeypatch.setattr(gpu, "memory_to_spare", lambda work: min(measure(work), spare))
+        return load(gpu, tmp_path, kernels="torch", **options)[0].scheduler.pool.capacity
+
+    assert blocks(100 * block_bytes) == 90
+    assert blocks(100 * block_bytes, memory_fraction=0.25) == 25
+    assert blocks(100 * block_bytes, kv_cache_memory=7 * block_bytes) == 7
+    with pytest.raises(ConfigError, match="memory_fraction"):
+        blocks(block_bytes)
+    with pytest.raises(ConfigError, match=r"`kv_cache_memory` is .* but only"):
+        blocks(block_bytes, kv_cache_memory="1GiB")
+
+
+def test_a_model_that_does_not_fit_is_a_clear_error(gpu, tmp_path, monkeypatch):
+    def run_out(work):
+        raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    save_tiny(tmp_path, "llama", base=SMALL)
+    monkeypatch.setattr(gpu, "memory_to_spare", run_out)
+    with pytest.raises(ConfigError, match=r"too little memory.*max_batch_tokens"):
+        load(gpu, tmp_path, kernels="torch")
+
+
+@pytest.mark.parametrize("options", [{"weights": "int8"}, {"kernels": "portable"}])
+def test_options_of_the_cpu_are_refused(gpu, tmp_path, options):
+    transformers.LlamaConfig(**SMALL).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="needs `device: cpu`"):
+        load(gpu, tmp_path, **options)
+
+
+@slow
+def test_the_benchmark_measures_every_workload(gpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = import_module("gpu")
+    transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}).save_pretrained(tmp_path)
+    monkeypatch.setattr("tokenlane.engine.loader._GPU_BATCH_TOKENS", 24)
+    sizes = benchmark.Sizes(2, 3, 4, long_prompt=20, rounds=1, copied_bytes=1024, matrix=32)
+    benchmark.run(str(tmp_path), gpu, sizes)
+    printed = capsys.readouterr().out
+    for workload in ("Decode", "Prefill", "Streams", "With a schema"):
+        assert f"\n{workload}: " in printed
+    assert "of transformers'" in printed
