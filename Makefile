@@ -9,7 +9,8 @@ GPU_PYTHON := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)
 GPU_TESTS := -q --confcutdir=tests/gpu
 COMPILATION := tests/gpu/test_compilation.py
 
-.PHONY: run test test-full test-kernels test-gpu bench-gpu lint install
+.PHONY: run test test-full lint install
+.PHONY: test-kernels interpret-kernels compile-kernels test-gpu bench-gpu
 
 run: $(INSTALLED)
 	$(BIN)/tokenlane serve $(MODEL) $(ARGS)
@@ -21,8 +22,14 @@ test-full: $(INSTALLED)
 	$(BIN)/pytest -q -m ""
 	$(MAKE) test-kernels ARGS='-m ""'
 
+# Two processes, since Triton decides on import whether it interprets or compiles.
 test-kernels: $(INSTALLED)
+	$(MAKE) -j2 --output-sync --no-print-directory interpret-kernels compile-kernels
+
+interpret-kernels:
 	TRITON_INTERPRET=1 $(BIN)/pytest $(GPU_TESTS) tests/gpu --ignore=$(COMPILATION) $(ARGS)
+
+compile-kernels:
 	$(BIN)/pytest $(GPU_TESTS) $(COMPILATION) $(ARGS)
 
 test-gpu:

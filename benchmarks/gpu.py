@@ -90,9 +90,11 @@ def peer_rate(config: Any, device: torch.device, sizes: Sizes) -> float:
     """Tokens per second in transformers' continuous batching, with its start-up left out."""
     model = random_model(config, config.dtype, device)
     greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-    # The cache that the workload needs twice over. All else is its own choice.
+    # Twice the cache that it needs, and steps as large as ours. All else is its own choice.
     blocks = 2 * sizes.streams * -(-(sizes.prompt + sizes.reply) // 256) + 8
-    batching = transformers.ContinuousBatchingConfig(num_blocks=blocks)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=blocks, max_batch_tokens=sizes.long_prompt
+    )
     with model.continuous_batching_context_manager(
         generation_config=greedy, continuous_batching_config=batching
     ) as manager:

@@ -77,6 +77,7 @@ def _load(load: Load, link: _Link, forge: socket.socket) -> "tuple[Engine | Pool
 def _serve(link: _Link, forge: socket.socket) -> None:
     with suppress(Exception):  # While the server reads the model's files. `_load` tells of faults.
         import_module("tokenlane.engine.loader")
+        import_module("tokenlane.engine.grammar.matching")
     gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
     gc.enable()
     (load,) = link.receive(wait=True)
