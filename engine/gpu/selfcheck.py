@@ -20,7 +20,7 @@ _FP32_TOLERANCE = 1e-3
 _ROWS = 3
 # Two chunks that attend in tiles, a draft and a single token, as (start, end).
 _SPANS = ((70, 105), (0, 17), (30, 32), (150, 151))
-_WINDOW = 77  # A model's own would seldom cut so short a context.
+_WINDOW, _SOFT_CAP = 77, 2.0  # A model's own would change nothing in so small a trial.
 
 # Does its operations on fresh inputs, the same each time, and returns what they write.
 _Trial = Callable[[Operations, "_Inputs"], list[Tensor]]
@@ -128,7 +128,12 @@ def _trial_of(launch: fusion.Launch) -> _Trial | None:
         case fusion.Attention():
             spec = launch.cache.spec
             return _Attention(
-                replace(spec, sinks=None, window=_WINDOW if spec.window else None),
+                replace(
+                    spec,
+                    sinks=None,
+                    window=_WINDOW if spec.window else None,
+                    soft_cap=_SOFT_CAP if spec.soft_cap else None,
+                ),
                 heads=launch.q.shape[1] // spec.key_size,
                 sinks=spec.sinks is not None,
                 rotary=launch.angles is not None,

@@ -24,9 +24,10 @@ def attend(q: Tensor, cache: LayerCache, out: Tensor, batch: StagedBatch) -> Non
     # Wider heads get smaller tiles, to stay in the 99 KiB of shared memory that all cards have.
     head_bytes = max(key_tile, value_tile) * q.element_size()
     keys_at_once = max(min(16384 // head_bytes, 64), _LEAST_TILE)
+    scale, soft_cap = float(spec.scale), float(spec.soft_cap) if spec.soft_cap else None
     shared = (
         q, cache.keys, cache.values, batch.positions, batch.reaches, batch.block_tables,
-        batch.table_offsets, q.stride(0), spec.scale, spec.window or None, spec.soft_cap or None,
+        batch.table_offsets, q.stride(0), scale, spec.window or None, soft_cap,
         spec.kv_heads, group, spec.key_size, spec.value_size, key_tile, value_tile, keys_at_once,
     )  # fmt: skip
     if tiles := len(batch.tiles):
