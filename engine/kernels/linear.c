@@ -58,21 +58,26 @@ INLINE void store_sums(const Strip *sums, int rows, const Linear *linear, int64_
     if (columns < PANEL) copy_rows(output, linear->output.stride, spare, PANEL, rows, columns);
 }
 
-/* A group of a panel's rows, being read. Formats without scales have one group. */
-typedef struct {
-    const char *rows;
-    Strip scales;
-} Group;
+/* Of the group that holds row k, in a format that has groups. */
+INLINE Strip scales_at(const char *panel, int64_t k) { return widen(panel + panel_bytes(k / GROUP * GROUP, INT8), FP16); }
 
-INLINE Group group_at(const char *panel, int64_t from, Format format) {
-    if (format != INT8) return (Group){.rows = panel};
-    const char *start = panel + panel_bytes(from, INT8);
-    return (Group){start + strip_bytes(FP16) - from * strip_bytes(INT8), widen(start, FP16)};
+/* Where row 0 would be, if all rows lay like those from `from` on. */
+INLINE const char *rows_at(const char *panel, int64_t from, Format format) {
+    return format == INT8 ? panel + (from / GROUP + 1) * strip_bytes(FP16) : panel;
 }
 
-INLINE Strip weights_at(const Group *group, int64_t k, Format format) {
-    Strip weights = widen(group->rows + k * strip_bytes(format), format);
-    return format == INT8 ? scaled(weights, group->scales) : weights;
+/* An INT8 group is summed by itself, so that its scale takes one product instead of 32. */
+INLINE void open_group(Strip *group, const Strip *sums, int rows, Format format) {
+    UNROLLED for (int i = 0; i < rows; i++) group[i] = format == INT8 ? (Strip){0} : sums[i];
+}
+
+INLINE void close_group(const Strip *group, Strip *sums, int rows, const char *panel, int64_t from,
+                        Format format) {
+    Strip scales = format == INT8 ? scales_at(panel, from) : (Strip){0};
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int part = 0; part < PARTS; part++) {
+        Vector sum = group[i].part[part];
+        sums[i].part[part] = format == INT8 ? multiply_add(sum, scales.part[part], sums[i].part[part]) : sum;
+    }
 }
 
 INLINE int streams_for(int rows) { return rows == 1 ? STREAMS : TILE_ROWS / rows; }
@@ -89,14 +94,20 @@ INLINE void stream_panels(int rows, const Linear *linear, const int64_t *panels,
         starts[s] = panel_at(linear, panels[s], 0, format);
     }
     for (int64_t from = 0; from < width; from += stride) {
-        Group groups[STREAMS];
-        UNROLLED for (int s = 0; s < streams; s++) groups[s] = group_at(starts[s], from, format);
-        for (int64_t k = from, end = smaller(from + stride, width); k < end; k++) {
-            UNROLLED for (int s = 0; s < streams; s++) {
-                __builtin_prefetch(groups[s].rows + k * strip_bytes(format) + STREAM_AHEAD / streams);
-                accumulate(sums[s], rows, &input, k, weights_at(groups + s, k, format));
+        int64_t k = from, end = smaller(from + stride, width), bytes = strip_bytes(format);
+        int run = larger(LINE_BYTES / bytes, 1);
+        Strip groups[STREAMS][STREAM_ROWS];
+        UNROLLED for (int s = 0; s < streams; s++) open_group(groups[s], sums[s], rows, format);
+        for (; k + run <= end; k += run) {
+            UNROLLED for (int i = 0; i < run; i++) UNROLLED for (int s = 0; s < streams; s++) {
+                const char *weights = rows_at(starts[s], from, format) + (k + i) * bytes;
+                if (!i) __builtin_prefetch(weights + STREAM_AHEAD / streams);
+                accumulate(groups[s], rows, &input, k + i, widen(weights, format));
             }
         }
+        for (; k < end; k++) UNROLLED for (int s = 0; s < streams; s++)
+            accumulate(groups[s], rows, &input, k, widen(rows_at(starts[s], from, format) + k * bytes, format));
+        UNROLLED for (int s = 0; s < streams; s++) close_group(groups[s], sums[s], rows, starts[s], from, format);
     }
     UNROLLED for (int s = 0; s < streams; s++) store_sums(sums[s], rows, linear, 0, panels[s]);
 }
@@ -129,14 +140,17 @@ INLINE void multiply_tile(int rows, const Linear *linear, int64_t row, Stretch *
     int64_t depth = stretch->depth, pace = stretch->pace, stride = format == INT8 ? GROUP : depth;
     for (int64_t from = 0; from < depth; from += stride) {
         int64_t k = from, end = smaller(from + stride, depth);
-        Group group = group_at(stretch->weights, from, format);
+        const char *weights = rows_at(stretch->weights, from, format);
+        Strip group[TILE_ROWS];
+        open_group(group, sums, rows, format);
         for (; k + RUN <= end; k += RUN, upcoming += pace) {
             __builtin_prefetch(upcoming, 0, 2);
             __builtin_prefetch(upcoming + half, 0, 2);
             UNROLLED for (int i = 0; i < RUN; i++)
-                accumulate(sums, rows, &input, k + i, weights_at(&group, k + i, format));
+                accumulate(group, rows, &input, k + i, widen(weights + (k + i) * strip_bytes(format), format));
         }
-        for (; k < end; k++) accumulate(sums, rows, &input, k, weights_at(&group, k, format));
+        for (; k < end; k++) accumulate(group, rows, &input, k, widen(weights + k * strip_bytes(format), format));
+        close_group(group, sums, rows, stretch->weights, from, format);
     }
     stretch->upcoming = upcoming;
     store_sums(sums, rows, linear, row, stretch->panel);
@@ -150,22 +164,6 @@ INLINE void multiply_tiles(const Linear *linear, int64_t first_row, int64_t rows
         WITH_CONSTANT_ROWS(count, multiply_tile, linear, row, stretch, format)
         row += count, rows -= count;
     }
-}
-
-static void multiply_floats(const Linear *linear, int64_t first_row, int64_t rows, Stretch *stretch) {
-    multiply_tiles(linear, first_row, rows, stretch, FP32);
-}
-
-/* INT8 costs so much to widen that several tiles had better share the result. */
-static void multiply_widened(const Linear *linear, int64_t first_row, int64_t rows, Stretch *stretch) {
-    _Alignas(LINE_BYTES) float widened[BLOCK_DEPTH * PANEL];
-    for (int64_t from = 0; from < stretch->depth; from += GROUP) {
-        Group group = group_at(stretch->weights, from, INT8);
-        UNROLLED for (int64_t k = from; k < from + GROUP; k++)
-            store_strip(widened + k * PANEL, weights_at(&group, k, INT8));
-    }
-    stretch->weights = (const char *)widened;
-    multiply_floats(linear, first_row, rows, stretch);
 }
 
 INLINE void multiply_block(const Linear *linear, int64_t first_row, int64_t rows,
@@ -183,9 +181,7 @@ INLINE void multiply_block(const Linear *linear, int64_t first_row, int64_t rows
                                                 : panel_at(linear, end_panel, 0, format);
             const char *weights = panel_at(linear, panel, from, format);
             Stretch stretch = {panel, from, depth, weights, upcoming, panel_bytes(depth, format) / 2, pace};
-            if (format == FP32) multiply_floats(linear, first_row, rows, &stretch);
-            else if (format == INT8 && tiles > 2) multiply_widened(linear, first_row, rows, &stretch);
-            else multiply_tiles(linear, first_row, rows, &stretch, format);
+            multiply_tiles(linear, first_row, rows, &stretch, format);
         }
     }
 }
@@ -221,10 +217,11 @@ void tokenlane_lookup(const Linear *linear, const int64_t *ids, int64_t count) {
     for (int64_t row = 0; row < count; row++) {
         const char *panel = panel_at(linear, ids[row] / PANEL, 0, format);
         for (int64_t k = 0; k < linear->input.width; k++) {
-            float strip[PANEL];
-            Group group = group_at(panel, k / GROUP * GROUP, format);
-            store_strip(strip, weights_at(&group, k, format));
-            row_of(linear->output, row)[k] = strip[ids[row] % PANEL];
+            float strip[PANEL], scales[PANEL];
+            int64_t column = ids[row] % PANEL;
+            store_strip(strip, widen(rows_at(panel, k, format) + k * strip_bytes(format), format));
+            if (format == INT8) store_strip(scales, scales_at(panel, k));
+            row_of(linear->output, row)[k] = strip[column] * (format == INT8 ? scales[column] : 1);
         }
     }
 }

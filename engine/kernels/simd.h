@@ -112,11 +112,6 @@ INLINE Strip widen(const void *from, Format format) {
     return strip;
 }
 
-INLINE Strip scaled(Strip strip, Strip scales) {
-    UNROLLED for (int part = 0; part < PARTS; part++) strip.part[part] *= scales.part[part];
-    return strip;
-}
-
 /* The compiler must not see that the rows are evenly spaced, or it recomputes their addresses at
  * every step to save registers that are not short. */
 INLINE Tile tile_at(const float *first, int64_t stride, int rows) {

@@ -202,6 +202,16 @@ def test_kill_9_loses_nothing_that_was_promised(serve, url, smol, tmp_path):
         assert status(other, running) == "failed"
 
 
+def test_version_1_gains_owners(serve, url):
+    with serve() as server:
+        old = respond(server, input="Hi")
+    for table in ("items", "responses"):
+        sql(url, f"ALTER TABLE tokenlane_{table} DROP COLUMN owner")
+    sql(url, "UPDATE tokenlane_settings SET version = 1")
+    with serve() as server:
+        assert status(server, converse(server, ["More"], old["id"])[0]) == "completed"
+
+
 def test_migrations_run_in_order_and_a_newer_store_is_refused(url, monkeypatch):
     config, ran = StoreConfig(url=url), []
     open_store(config).close()

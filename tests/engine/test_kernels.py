@@ -63,8 +63,11 @@ def test_int8_is_within_half_a_step_and_every_path_multiplies_by_the_same(native
     for exact, kept in zip(weight.split(32, 1), rounded.split(32, 1), strict=True):
         assert ((exact - kept).abs().amax(1) <= exact.abs().amax(1) / 127 * 0.501).all()
     expected = torch.empty(100, outputs)
-    native.record(lambda ops: ops.linear(x, native.pack(rounded), expected))(100)
-    for rows in (1, 2, 3, 7, 100):
+    backend.record(lambda ops: ops.linear(x, packed, expected))(100)
+    torch.testing.assert_close(
+        expected.double(), x.double() @ rounded.double().T, atol=1e-3, rtol=0
+    )
+    for rows in (1, 2, 3, 7, 50):
         out, untouched = framed(rows, outputs)
         backend.record(lambda ops, out=out: ops.linear(x, packed, out))(rows)
         assert torch.equal(out, expected[:rows])

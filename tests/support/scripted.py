@@ -12,6 +12,7 @@ HANG = object()
 
 class ScriptedOptions(Options, frozen=True):
     hang: bool = False
+    pause: float = 0  # seconds before each step
 
 
 class ScriptedExecutor(Executor):
@@ -22,6 +23,7 @@ class ScriptedExecutor(Executor):
     def __init__(self, options, model):
         super().__init__(options, model)
         self.script = [HANG] if options and options.hang else ["Hello."]
+        self.pause = options.pause if options else 0
         self.earlier_scripts = []  # each used once, before `script`
         self.requests, self.aborts, self.tokens_per_step = [], 0, 1
 
@@ -48,7 +50,7 @@ class _Stream:
         self.sent, self.over = 0, False
 
     async def next(self):
-        await asyncio.sleep(0)
+        await asyncio.sleep(self.executor.pause)
         tokens, reason = [], None
         while len(tokens) < self.executor.tokens_per_step and not reason:
             item = next(self.items)

@@ -18,6 +18,7 @@ import msgspec
 import openai
 import pytest
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.http_server import HttpServer
@@ -124,3 +125,10 @@ def in_thread(*models, store=None, start=False, port=0, **settings):
             thread.join()
             opened.close()
             folder.cleanup()
+
+
+def metric(server, name, **labels):
+    """The sum of the samples that have these labels."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [s for family in families for s in family.samples if s.name == f"tokenlane:{name}"]
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
