@@ -2,62 +2,43 @@
 
     python benchmarks/start_up.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-Also peak memory against what is held after a first request, and idle CPU use. For Linux.
+Also peak memory against what is held after a first request, and idle CPU use.
 """
 
-import re
 import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import httpx
-import psutil
+from servers import cpu_seconds, mebibytes, running, serving
 
 SCRIPT = """import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
 AutoTokenizer.from_pretrained(sys.argv[1]), AutoModelForCausalLM.from_pretrained(sys.argv[1])
-print("ready at -", file=sys.stderr, flush=True)"""
-
-
-def start(*arguments: str) -> tuple[subprocess.Popen, str, float]:
-    began = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True)
-    for line in process.stderr:
-        if ready := re.search(r"ready at (\S+?)\.? ?(Try:)?$", line):
-            return process, ready[1], time.perf_counter() - began
-    sys.exit(f"{arguments} did not start")
-
-
-def mebibytes(processes: list[psutil.Process], key: str) -> int:
-    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in processes)
-    return sum(int(re.search(rf"{key}:\s+(\d+)", status)[1]) for status in statuses) >> 10
+print("ready at http://0", file=sys.stderr, flush=True)
+__import__("signal").pause()"""
 
 
 def main(model: str, rounds: int = 3) -> None:
     ratios = []
     for _ in range(rounds):
-        script, _, theirs = start("-c", SCRIPT, model)
-        script.wait()
-        server, url, ours = start("-m", "tokenlane", "serve", model, "--port", "0")
-        try:
-            family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(True)]
-            peak = mebibytes(family, "VmHWM")
-            body = {"prompt": "Hello", "max_tokens": 4}
-            httpx.post(f"{url}/completions", json=body, timeout=120).raise_for_status()
-            steady = mebibytes(family, "VmRSS")
+        began = time.perf_counter()
+        with running("-c", SCRIPT, model):
+            theirs = time.perf_counter() - began
+        began = time.perf_counter()
+        with serving({"source": model}) as (url, server):
+            ours, family = time.perf_counter() - began, [server, *server.children(recursive=True)]
+            peak, body = mebibytes("VmHWM", *family), {"prompt": "Hello", "max_tokens": 4}
+            httpx.post(f"{url}/v1/completions", json=body, timeout=120).raise_for_status()
+            steady = mebibytes("VmRSS", *family)
             time.sleep(1)
-            used = -sum(sum(each.cpu_times()[:2]) for each in family)
+            used = cpu_seconds(*family)
             time.sleep(3)
-            used += sum(sum(each.cpu_times()[:2]) for each in family)
-        finally:
-            server.terminate()
-            server.wait()
+            idle = (cpu_seconds(*family) - used) / 3
         ratios.append(ours / theirs)
         print(
-            f"ready in {ours:.1f} s against {theirs:.1f} s; peak {peak} MiB, steady {steady} MiB "
-            f"({peak / steady:.2f}×); idle {used / 3:.1%} of a core"
+            f"ready in {ours:.1f} s against {theirs:.1f} s; peak {peak:.0f} MiB, steady "
+            f"{steady:.0f} MiB ({peak / steady:.2f}×); idle {idle:.1%} of a core"
         )
     print(f"start-up takes {statistics.median(ratios):.2f} times as long")
 

@@ -16,7 +16,7 @@ from referencing.jsonschema import DRAFT202012
 
 from tokenlane.processors.constraints import patterns, scalars
 from tokenlane.processors.constraints.scalars import counts, values_of
-from tokenlane.processors.constraints.validation import SchemaFault, Validator, search
+from tokenlane.processors.constraints.validation import MALFORMED, SchemaFault, Validator, search
 from tokenlane.processors.formats.parameters import Schema
 
 _MOST_PLACES = 20_000
@@ -45,8 +45,12 @@ def simplify(
     validator: Validator, also: Schema | None = None, *, lenient: bool = False, plain: bool = False
 ) -> Simplified:
     """`lenient` passes over faults. `plain` keeps only the structure and the types."""
-    builder = _Builder(validator, lenient=lenient, plain=plain)
-    schema = builder.build([validator.schema, also or True], 0)
+    try:
+        builder = _Builder(validator, lenient=lenient, plain=plain)
+        schema = builder.build([validator.schema, also or True], 0)
+    except MALFORMED:
+        message = "a keyword that its draft does not know, or the target of a `$ref`, is malformed"
+        raise SchemaFault(message) from None
     if schema is None:
         raise SchemaFault("no value satisfies it")
     definitions = {name: builder.definitions[name] for name in sorted(builder.referenced)}
@@ -99,13 +103,16 @@ class _Builder:
 
     def _follow(self, reference: Any) -> Any:
         try:
-            return self._resolver.lookup(str(reference)).contents
+            target = self._resolver.lookup(str(reference)).contents
         except (Unresolvable, ValueError, TypeError, AttributeError):
             if self._lenient:
                 return True
             raise SchemaFault(
                 f"`$ref` {reference!r:.200} is not in it, and none is fetched"
             ) from None
+        if not (isinstance(target, dict | bool) or self._lenient):
+            raise SchemaFault(f"`$ref` {reference!r:.200} points at something that is no schema")
+        return target
 
     def _choose(self, schemas: list[Schema], chosen: frozenset[Any], depth: int) -> Schema | None:
         """Moves all else into the branches of each `anyOf` and `oneOf`."""
@@ -195,7 +202,7 @@ class _Builder:
         keyed = keyed or [
             (pattern, next(iter(extras), True)) for pattern in values_of("pattern", naming)
         ]
-        if keyed and not properties and not self._plain and self._compiles(keyed[0][0]):
+        if keyed and not (properties or self._plain) and all(self._compiles(p) for p, _ in keyed):
             keys = [(patterns.anchor(p)[0], self.build([s], depth)) for p, s in keyed]
             return result | {
                 "patternProperties": {

@@ -9,12 +9,14 @@ from typing import Any
 
 import regex
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
-from jsonschema.exceptions import ValidationError, best_match
+from jsonschema.exceptions import UnknownType, ValidationError, best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 _SECONDS = 2.0
 _MOST_REPAIRS = 50
+# A metaschema checks only the keywords of its own draft, and not where a `$ref` leads.
+MALFORMED = (AttributeError, TypeError, LookupError, ValueError, UnknownType, regex.error)
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -41,13 +43,7 @@ class Validator:
         _deadline.set(time.monotonic() + _SECONDS)
         try:
             error = best_match(validator.iter_errors(value))
-        except (
-            TimeoutError,
-            RecursionError,
-            ArithmeticError,
-            Unresolvable,
-            regex.error,
-        ) as failure:
+        except (TimeoutError, RecursionError, ArithmeticError, Unresolvable, *MALFORMED) as failure:
             return f"it could not be checked ({type(failure).__name__})"
         return error and f"at {error.json_path}, `{error.validator}` fails: {error.message[:200]}"
 

@@ -166,6 +166,23 @@ def test_a_broken_schema_is_refused(model, schema, message):
     assert (refusal.value.status, refusal.value.param) == (400, "guided_json")
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$id": 1}, "malformed"),
+        ({"type": "integer", "$ref": "#/type"}, "no schema"),
+        ({"patternProperties": {"a": {}, "\\x0": {}}}, "broken"),
+        (DRAFT4 | {"$ref": "#/$defs/a", "$defs": {"a": {"properties": 5}}}, "malformed"),
+    ],
+)
+def test_what_a_metaschema_lets_through_is_refused_too(model, schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        constrained(model, guided_json=schema)
+    assert constrained(
+        model, tools=[{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    ).constraint
+
+
 def test_whitespace_is_bounded_or_off(model):
     tag = {
         "type": "structural_tag",
