@@ -9,6 +9,7 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 
 from litestar.connection import ASGIConnection
+from litestar.types import Send
 
 from tokenlane.apis.logs import log_fields
 from tokenlane.apis.metrics import Metrics
@@ -26,6 +27,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _INLINE_BYTES = 64 << 10  # A body this small is read sooner than a thread wakes.
+_GAPS_AT_ONCE = 32
 
 
 class Call(Caller):
@@ -35,7 +37,9 @@ class Call(Caller):
         models: Sequence[ServedModel],
         settings: ApiSettings,
         metrics: Metrics,
+        send: Send,
     ) -> None:
+        self.send = send  # straight to the connection, for the chunks of a stream
         self.id, self.settings, self.limits = request_id, settings, settings.limits
         self.started = time.time()
         self.token_limit = settings.limits.counted_tokens
@@ -48,6 +52,7 @@ class Call(Caller):
         self.work: asyncio.Task[None] | None = None
         self.timings: list[Timing] = []
         self.prompt_tokens = self.completion_tokens = 0
+        self._gaps: list[float] = []
         self._models, self._metrics = models, metrics
 
     @property
@@ -86,13 +91,20 @@ class Call(Caller):
         if gap is None:
             self._measured.time_to_first_token.observe(time.time() - self.started)
         else:
-            self._measured.inter_token_latency.observe(gap)
+            self._gaps.append(gap)
+            if len(self._gaps) >= _GAPS_AT_ONCE:
+                self._observe_gaps()
 
     def ended(self, reason: str, usage: Usage, timings: Sequence[Timing], unparsed: int) -> None:
         self._record(timings)
+        self._observe_gaps()
         self.prompt_tokens += usage.prompt_tokens
         self.completion_tokens += usage.completion_tokens
         self._measured.count_choice(reason, usage, unparsed, time.time() - self.started)
+
+    def _observe_gaps(self) -> None:
+        self._measured.inter_token_latency.observe_all(self._gaps)
+        self._gaps.clear()
 
     def _record(self, timings: Sequence[Timing]) -> None:
         self.timings += timings

@@ -25,12 +25,13 @@ class ChoicesEncoder(ABC):
         self.reply = reply
         self.vocabulary = model.info.vocabulary
         self._stream_options = body.stream_options or StreamOptions()
-        self._head = {
+        self._head: Json = {
             "id": body.reply_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
         }
+        self._chunk = self._head | ({"usage": None} if self._stream_options.include_usage else {})
 
     @abstractmethod
     def whole_choice(self, index: int, events: Sequence[Event]) -> Json: ...
@@ -85,10 +86,13 @@ class ChoicesEncoder(ABC):
         return places
 
     def _chunks(self, choices: Iterable[Json]) -> bytes:
-        options, head = self._stream_options, self._head
-        if options.continuous_usage_stats or options.include_usage:
-            head = {**head, "usage": self._usage() if options.continuous_usage_stats else None}
-        return b"".join([sse({**head, "choices": [choice]}) for choice in choices])
+        if self._stream_options.continuous_usage_stats:
+            self._chunk["usage"] = self._usage()
+        chunks, chunk = b"", self._chunk
+        for choice in choices:
+            chunk["choices"] = (choice,)
+            chunks += sse(chunk)
+        return chunks
 
     def _usage(self) -> Json:
         usage = self.reply.usage

@@ -60,7 +60,7 @@ class Gate:
         headers: Headers = dict(scope["headers"])
         given = _CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
         request_id = given[0].decode() if given else f"req_{secrets.token_hex(12)}"
-        call = Call(request_id, self._models, self.settings, self._metrics)
+        call = Call(request_id, self._models, self.settings, self._metrics, send)
         scope.setdefault("state", {})["call"] = call
         logs.request_id.set(request_id)
         preflight = scope["method"] == "OPTIONS" and b"access-control-request-method" in headers

@@ -1,6 +1,8 @@
 """GET /metrics, with vLLM's names under our prefix."""
 
 import os
+from bisect import bisect_left
+from collections import Counter as Tally
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -44,6 +46,14 @@ _HISTOGRAMS = {
 }
 
 
+class _Histogram(Histogram):
+    def observe_all(self, amounts: list[float]) -> None:
+        """One at a time, this would be a tenth of the server's work on a token."""
+        self._sum.inc(sum(amounts))
+        for place, count in Tally(map(partial(bisect_left, self._upper_bounds), amounts)).items():
+            self._buckets[place].inc(count)
+
+
 class Metrics:
     def __init__(self, models: Sequence[ServedModel]) -> None:
         self._registry = registry = CollectorRegistry()
@@ -60,7 +70,9 @@ class Metrics:
             for name, text in _GAUGES.items()
         }
         self.histograms = {
-            name: Histogram(f"tokenlane:{name}", text, by_model, registry=registry, buckets=buckets)
+            name: _Histogram(
+                f"tokenlane:{name}", text, by_model, registry=registry, buckets=buckets
+            )
             for name, (text, buckets) in _HISTOGRAMS.items()
         }
         self.requests = Counter(

@@ -150,7 +150,7 @@ async def _send_stream(encoder: Streaming, send: Send, call: Call) -> None:
         async with aclosing(encoder.stream()) as chunks:
             async for chunk in chunks:
                 quiet = False
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await call.send({"type": "http.response.body", "body": chunk, "more_body": True})
     except asyncio.CancelledError:
         if not call.failure:  # With one, it is the server that ends the stream.
             raise

@@ -136,13 +136,13 @@ async def soak(url: str, server: object, words: list[str], requests: int) -> Non
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         vocabulary = make_model(Path(folder))
-        chain = [
-            "normalize_text",
-            "chat_template",
-            {"tokenize": {"cache_memory": "4MiB"}},
-        ]  # so that it fills early
-        executor = {"kv_cache_memory": "2MiB", "threads": 1}
-        with serving({"source": folder, "executor": executor, "input": {"chat": chain}}) as (
+        tokenize = {"tokenize": {"cache_memory": "2MiB"}}  # so that it fills early
+        chains = {
+            "chat": ["normalize_text", "chat_template", tokenize],
+            "completion": ["raw_prompt", tokenize],
+        }
+        executor = {"kv_cache_memory": "512KiB", "threads": 1}
+        with serving({"source": folder, "executor": executor, "input": chains}) as (
             address,
             process,
         ):

@@ -3,16 +3,17 @@
 import inspect
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from enum import IntEnum
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple, TypeGuard, get_args
 
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
-from tokenlane.pipeline.events import Event, Finished
+from tokenlane.pipeline.events import Event, Finished, FinishReason
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.plugin_loop import wait_for
 from tokenlane.pipeline.processor import (
@@ -26,6 +27,8 @@ from tokenlane.pipeline.processor import (
 from tokenlane.pipeline.request import InputRequest, Timing
 
 logger = logging.getLogger(__name__)
+
+_USUAL = frozenset(get_args(Event)) - {Finished}
 
 
 class StepSpec(NamedTuple):
@@ -135,31 +138,53 @@ class OpenChain:
 
     def feed(self, event: Event) -> list[Event]:
         """What comes out for this event. Nothing follows a `Finished`."""
-        events, seconds, before = [event], self._seconds, time.perf_counter()
+        if isinstance(event, Finished):
+            return self._finish(event, 0, [])
+        # Written flat, since it runs for every token.
+        events: list[Event] = [event]
+        seconds, before = self._seconds, perf_counter()
         for index, (name, stream) in enumerate(self._streams):
+            given, events = events, []
             try:
-                events = _pass_through(stream, events)
+                for each in given:
+                    for result in stream.feed(each):
+                        if type(result) not in _USUAL and _is_end(result):
+                            return self._finish(result, index + 1, events)
+                        events.append(result)
             except (Exception, SystemExit) as error:
                 raise _blame(name, error) from error
-            seconds[index] += (now := time.perf_counter()) - before
+            seconds[index] += (now := perf_counter()) - before
             before = now
         return events
 
+    def _finish(self, end: Finished, start: int, events: list[Event]) -> list[Event]:
+        """Takes the last events through the streams from `start` on, and flushes each."""
+        for index, (name, stream) in list(enumerate(self._streams))[start:]:
+            given, events, before = events, [], perf_counter()
+            try:
+                for result in _last_results(stream, given, end.reason):
+                    if _is_end(result):
+                        end = result
+                        break
+                    events.append(result)
+            except (Exception, SystemExit) as error:
+                raise _blame(name, error) from error
+            self._seconds[index] += perf_counter() - before
+        return [*events, end]
 
-def _pass_through(stream: OutputStream, events: Iterable[Event]) -> list[Event]:
-    results: list[Event] = []
+
+def _last_results(
+    stream: OutputStream, events: list[Event], reason: FinishReason
+) -> Iterator[Event]:
     for event in events:
-        if isinstance(event, Finished):
-            produced: Iterable[Event] = (*stream.flush(event.reason), event)
-        else:
-            produced = stream.feed(event)
-        for result in produced:
-            if not isinstance(result, Event):
-                raise TypeError(f"{type(result).__name__} is no event")
-            results.append(result)
-            if isinstance(result, Finished):
-                return results
-    return results
+        yield from stream.feed(event)
+    yield from stream.flush(reason)
+
+
+def _is_end(result: object) -> TypeGuard[Finished]:
+    if not isinstance(result, Event):
+        raise TypeError(f"{type(result).__name__} is no event")
+    return isinstance(result, Finished)
 
 
 def _blame(name: str, error: BaseException) -> RequestError:

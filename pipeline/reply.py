@@ -120,8 +120,7 @@ class Choice:
         events: list[Event] = []
         if step.prompt_logprobs is not None:
             events += self._chain.feed(PromptLogprobs(step.prompt_logprobs))
-        shown = step.tokens
-        output = self.request.output
+        shown, output = step.tokens, self.request.output
         # A stop token is no part of a constrained value.
         if step.finish_reason == "stop" and (output.format or not output.keep_stop):
             shown = shown[:-1]

@@ -43,13 +43,19 @@ class _Decoding(OutputStream):
         self._decoder.decode(b"".join(map(vocabulary.token_bytes, (request.token_ids or [])[-3:])))
         self._holds_prompt = self._holding()
         self._tokens: list[Token] = []
+        self._between_characters = False  # and past the first
 
     def feed(self, event: Event) -> Iterable[Event]:
         if not isinstance(event, Token):
             return (event,)
+        plain = self._between_characters and event.id not in self._skipped
+        if plain and (data := self._vocabulary.token_bytes(event.id)).isascii():
+            return (Text(data.decode(), (event,)),)
         self._tokens.append(event)
         text = "" if event.id in self._skipped else self._decode(event.id)
-        return () if not text and self._holding() else (self._emit(text),)
+        holding = self._holding()
+        self._between_characters = not (holding or self._opening)
+        return () if not text and holding else (self._emit(text),)
 
     def flush(self, reason: FinishReason) -> Iterable[Event]:
         text = "" if self._holds_prompt else self._decoder.decode(b"", final=True)

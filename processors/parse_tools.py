@@ -72,6 +72,8 @@ class Parsing(OutputStream):
             return self._reasoning.feed(event.text, event.tokens)
         if not isinstance(event, Text):
             return (event,)
+        if self._parallel and not self._reasoning:
+            return self._answer.feed(event.text, event.tokens)
         events: list[Event] = []
         if self._reasoning and event.text.strip():  # An answer shows that its calls were drafts.
             events, self._reasoning = self._reasoning.finish(cut=True), None

@@ -1,11 +1,14 @@
 """Ending a reply at a stop string."""
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text
 from tokenlane.pipeline.processor import OutputProcessor, OutputStream
 from tokenlane.pipeline.request import InputRequest
+
+_GLIMPSE = 3  # characters
 
 
 class StopStrings(OutputProcessor):
@@ -23,6 +26,10 @@ class _Matching(OutputStream):
 
     def __init__(self, request: InputRequest) -> None:
         self._stops = request.output.stop
+        # Finds the start of any stop string, or a part of that at the end of the text.
+        whole = map(re.escape, {stop[:_GLIMPSE] for stop in self._stops})
+        begun = (re.escape(x[:n]) + r"\Z" for x in self._stops for n in range(1, _GLIMPSE))
+        self._may_begin = re.compile("|".join(sorted({*whole, *begun}))).search
         self._keep = request.output.keep_stop
         self._protected_tokens = request.sampling.min_tokens
         self._tail = ""  # the longest end of the text that may begin a stop string
@@ -34,7 +41,10 @@ class _Matching(OutputStream):
             self._tail = ""
             if isinstance(event, Reasoning):
                 self._protected_tokens -= len(event.tokens)
-            return (*self._release(), event)
+            return (*self._release(), event) if self._held else (event,)
+        if not (self._held or self._may_begin(event.text)):
+            self._protected_tokens -= len(event.tokens)
+            return (event,)
         self._held.append(event)
         self._held_length += len(event.text)
         protected = self._protected_tokens >= max(len(event.tokens), 1)

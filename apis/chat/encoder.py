@@ -68,25 +68,27 @@ class ChatEncoder(ChoicesEncoder):
             yield _chunk(index, {"role": "assistant", "content": ""})
 
     def chunk_choices(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
-        for event in self._shown(events):
+        body = self._body
+        as_they_are = body.include_reasoning and body.separate_reasoning
+        for event in events if as_they_are else self._shown(events):
             if isinstance(event, Reasoning):
-                self._unsent_reasoning[index].append(event.text)
-                if not self._body.stream_reasoning:
-                    continue
+                if event.text and body.stream_reasoning:
+                    yield _chunk(index, dict.fromkeys(self._reasoning_keys, event.text))
+                elif event.text:
+                    self._unsent_reasoning[index].append(event.text)
+                continue
             if thoughts := self._unsent_reasoning.pop(index, None):
                 yield _chunk(index, dict.fromkeys(self._reasoning_keys, "".join(thoughts)))
-            match event:
-                case Text() if event.text or self._body.logprobs:
+            if isinstance(event, Text):
+                if event.text or body.logprobs:
                     yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
-                case ToolCallStart():
-                    yield _chunk(
-                        index, {"tool_calls": [{"index": event.index, **_call(event, "")}]}
-                    )
-                case ToolCallArguments():
-                    fragment = {"index": event.index, "function": {"arguments": event.text}}
-                    yield _chunk(index, {"tool_calls": [fragment]})
-                case Finished():
-                    yield _chunk(index, {}, finish_reason=event.reason)
+            elif isinstance(event, ToolCallArguments):
+                fragment = {"index": event.index, "function": {"arguments": event.text}}
+                yield _chunk(index, {"tool_calls": [fragment]})
+            elif isinstance(event, ToolCallStart):
+                yield _chunk(index, {"tool_calls": [{"index": event.index, **_call(event, "")}]})
+            elif isinstance(event, Finished):
+                yield _chunk(index, {}, finish_reason=event.reason)
 
     def _shown(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:

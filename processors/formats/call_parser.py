@@ -57,7 +57,8 @@ class _Parser(ABC):
 
     def _resume(self) -> list[Event]:
         next(self._reader, None)
-        self._flush_arguments()
+        if self._fragments:
+            self._flush_arguments()
         events = self._events.copy()
         self._events.clear()
         return events

@@ -40,7 +40,7 @@ class Source:
     def push(self, text: str, tokens: tuple[Token, ...] = ()) -> None:
         if self._holds:
             self._held.append(self._text[: self._at])
-        else:
+        elif self._held:
             self._held.clear()
         self._base += self._at
         self._text, self._at = self._text[self._at :] + text, 0
@@ -53,8 +53,10 @@ class Source:
 
     def take_tokens(self, *, touched: bool = True) -> tuple[Token, ...]:
         """The tokens whose text has been read: in part, or with `touched` off, in full."""
+        offset = self._base + self._at
+        if len(self._tokens) == 1 and self._tokens[0][1] <= offset:  # as nearly always
+            return self._tokens.popleft()[2]
         taken: list[Token] = []
-        offset = self.offset
         while self._tokens and (
             self._tokens[0][1] <= offset or (touched and self._tokens[0][0] < offset)
         ):
@@ -141,8 +143,9 @@ class TrailingSpace:
         if not (body := text.rstrip()):
             self._held.append(text)
             return ""
-        ready = self.take() + body
-        self._held.append(text[len(body) :])
+        ready = self.take() + body if self._held else body
+        if len(body) < len(text):
+            self._held.append(text[len(body) :])
         return ready
 
     def take(self) -> str:

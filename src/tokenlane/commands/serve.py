@@ -36,6 +36,7 @@ from tokenlane.wiring import build_models, open_store
 from tokenlane.workers import Workers
 
 _BACKLOG = 4096
+_COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many streams would collect.
 
 
 def run(options: Namespace) -> int:
@@ -132,6 +133,7 @@ async def _serve(
                     say(f"  {note}")
             listener.listen(_BACKLOG)
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
+            gc.set_threshold(_COLLECT_AFTER_OBJECTS)
             gc.enable()
             greet(_greeting(models[0], listener, keyed=bool(app.settings.api_keys)))
             await HttpServer(app).serve([listener])
