@@ -27,6 +27,7 @@ from tokenlane.engine.loader import load_engine
 from tokenlane.engine.messages import Grammar, GrammarVocabulary, Load, LocalOptions
 from tokenlane.engine.random_weights import random_model
 from tokenlane.pipeline.executor import GenerationRequest
+from tokenlane.processors.formats.grammar import json_value
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -113,20 +114,21 @@ def peer_rate(config: Any, device: torch.device, sizes: Sizes) -> float:
 
 
 def schema_matchers(vocabulary_size: int) -> Callable[[], Any]:
-    """Over a made-up vocabulary: an end token, the characters, and pieces of words."""
+    """Over a made-up vocabulary: an end token, the characters, words and punctuation."""
     from tokenlane.engine.grammar.lowering import compile_grammar
     from tokenlane.engine.grammar.matching import Grammars
 
     rng, pieces = random.Random(0), dict.fromkeys(["", *string.printable])
     while len(pieces) < vocabulary_size:
-        word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 7)))
-        pieces[rng.choice(["", " "]) + word + rng.choice([""] * 30 + ['"', '",'])] = None
+        if len(pieces) % 100:
+            piece = rng.choices(string.ascii_lowercase, k=rng.randint(1, 7))
+        else:  # Masks spend their time on tokens with a quote, which are 1% of Llama 3's.
+            piece = rng.sample('",:.)]};>/=\n', k=rng.randint(1, 4))
+            piece[rng.randrange(len(piece))] = '"'
+        pieces[rng.choice(["", " "]) + "".join(piece)] = None
     tokens = [piece.encode() for piece in pieces]
     grammars = Grammars(GrammarVocabulary(tokens=tokens, end_ids=[0], control_ids=[]))
-    source = {"type": "json_schema", "json_schema": SCHEMA, "style": "json"}
-    compiled = compile_grammar(
-        json.dumps(source | {"max_whitespace_cnt": 2}).encode(), grammars.tokenizer
-    )
+    compiled = compile_grammar(json.dumps(json_value(SCHEMA)).encode(), grammars.tokenizer)
     grammar = Grammar(b"schema", compiled.serialize_json().encode())
     return lambda: grammars.matcher(grammar, [0])
 
