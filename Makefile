@@ -15,8 +15,9 @@ COMPILATION := tests/gpu/test_compilation.py
 run: $(INSTALLED)
 	$(BIN)/tokenlane serve $(MODEL) $(ARGS)
 
+# One thread each: kernels that share a core stall at every barrier.
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-full: $(INSTALLED)
 	$(BIN)/pytest -q -m ""

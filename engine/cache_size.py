@@ -1,9 +1,8 @@
 """How many blocks the KV cache gets."""
 
-import psutil
-
 from tokenlane.engine.blocks import BLOCK_TOKENS, blocks_for
 from tokenlane.engine.messages import Load
+from tokenlane.engine.quotas import memory_quota
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 
@@ -16,7 +15,7 @@ def count_blocks(load: Load, bytes_per_token: int, spare: int | None) -> int:
     if memory is None:
         if spare is None:
             two_contexts = 2 * load.context_length * bytes_per_token
-            memory = min(max(two_contexts, 1 << 30), psutil.virtual_memory().total // 4)
+            memory = min(max(two_contexts, 1 << 30), memory_quota() // 4)
         elif (memory := int(spare * options.memory_fraction)) < block_bytes:
             raise ConfigError(
                 f"the GPU has {format_size(spare)} left for the KV cache, of which "

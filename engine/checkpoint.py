@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from tqdm import tqdm
 
+from tokenlane.engine.quotas import memory_quota
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.sizes import format_size
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -30,12 +33,25 @@ def download_weights(source: str, folder: Path) -> None:
     raise ConfigError(f"`{source}` has neither safetensors nor PyTorch weights")
 
 
+def check_memory(folder: Path, *, int8: bool) -> None:
+    """Or the kernel would kill the process without a word. It errs toward trying."""
+    files = _shards(folder / _INDEX) or [_SINGLE]
+    size = sum((folder / name).stat().st_size for name in files if (folder / name).is_file())
+    needed = size // 4 if int8 else size
+    free = min(memory_quota(), psutil.virtual_memory().available) + psutil.swap_memory().free
+    if needed > free:
+        raise ConfigError(
+            f"its weights need at least {format_size(needed)} of memory, but {format_size(free)} "
+            "is free" + ("" if int8 else "; `weights: int8` halves them")
+        )
+
+
 def load_pretrained(
     kind: Any, folder: Path, dtype: torch.dtype, optional: str = "\0", **options: Any
 ) -> Any:
     """A model of transformers, which would fill missing weights with random numbers."""
     model, report = kind.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
+        folder, dtype=dtype, output_loading_info=True, **{"trust_remote_code": False} | options
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
         raise ConfigError(

@@ -12,7 +12,7 @@ from tokenlane.engine.backends.native_sampler import NativeChooser
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.cache_size import count_blocks
-from tokenlane.engine.checkpoint import download_weights
+from tokenlane.engine.checkpoint import check_memory, download_weights
 from tokenlane.engine.core import Engine
 from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.gpu.backend import GpuBackend, summary
@@ -21,10 +21,10 @@ from tokenlane.engine.gpu.engine import GpuEngine
 from tokenlane.engine.gpu.startup import warm_up, with_graphs
 from tokenlane.engine.kernels.binding import Unavailable
 from tokenlane.engine.messages import Load, LocalOptions, Ready
+from tokenlane.engine.quotas import cpu_quota
 from tokenlane.engine.runners.choice import choose_runner
 from tokenlane.engine.sampler import choose_with_torch
 from tokenlane.engine.scheduler import Budget, Scheduler
-from tokenlane.engine.threads import cpu_quota
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 
@@ -54,12 +54,14 @@ def load_engine(
 def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tuple[Engine, Ready]:
     options, folder = load.options, Path(load.folder)
     notes: list[str] = []
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
     backend = _choose_backend(options, config, gpu, notes)
     if options.weights == "random":
         notes.append("the weights are random, so the output means nothing")
     else:
         download_weights(load.source, folder)
+        if not gpu:
+            check_memory(folder, int8=options.weights == "int8")
     step_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
     budget = Budget(
         tokens=step_tokens,

@@ -106,6 +106,7 @@ class LocalExecutor(Executor):
             vocabulary=await asyncio.to_thread(grammar_vocabulary, model) if generates else None,
             task=model.task,
             images=model.takes_images,
+            trust_remote_code=model.trust_remote_code,
         )
         self._ready = await worker.start(load)
 

@@ -69,6 +69,7 @@ class Load(Struct, tag=True, kw_only=True):
     vocabulary: GrammarVocabulary | None = None
     task: Task = "generate"
     images: bool = False
+    trust_remote_code: bool = False
 
 
 class Array(Struct):

@@ -20,7 +20,7 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, **option
     torch.manual_seed(0)
     with device:
         made = model_class(config).from_config(
-            deepcopy(config), dtype=dtype, trust_remote_code=False, **options
+            deepcopy(config), dtype=dtype, **{"trust_remote_code": False} | options
         )
     return made.eval()
 

@@ -86,7 +86,7 @@ def _serve(link: _Link, forge: socket.socket) -> None:
         engine, ready = _load(load, link, forge)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
-        link.send(LoadFailed(f"{kind}{error}"))
+        link.send(LoadFailed(" ".join(f"{kind}{error}".split())))
         return
     link.send(ready)
     reported = 0.0

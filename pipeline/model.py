@@ -37,6 +37,7 @@ class ModelInfo:
     sampling_defaults: SamplingDefaults
     task: Task = "generate"
     takes_images: bool = False
+    trust_remote_code: bool = False  # whether Python files in `folder` may run
     image_token_id: int | None = None  # what a chat template writes for an image
     # What sentence-transformers does to each text before tokenizing it.
     text_prefix: str = ""

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -89,14 +88,15 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     if load.options.weights == "random":
         raise ConfigError("`weights: random` is only for models that generate")
     folder, device = Path(load.folder), choose_device(load.options)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
     download_weights(load.source, folder)
-    kind: Callable[[Path, Any, torch.dtype, torch.device], Head] = SentenceHead
+    kind: Callable[..., Head] = SentenceHead
     if load.task == "rerank":
         kind = CrossEncoderHead
     elif config.model_type in ("clip", "siglip"):
         kind = TextAndImageHead
-    head = kind(folder, config, (device.type == "cuda" and config.dtype) or torch.float32, device)
+    dtype = (device.type == "cuda" and config.dtype) or torch.float32
+    head = kind(folder, config, dtype, device, trust_remote_code=load.trust_remote_code)
     width = head([Encode(0, [1, 1])]).shape[1]
     return PoolingEngine(head), Ready(
         load.context_length, [f"runs on transformers ({device})"], width

@@ -64,13 +64,15 @@ class Head(ABC):
 class SentenceHead(Head):
     """As the model's sentence-transformers files say. With none, the mean of the tokens."""
 
-    def __init__(self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+    ) -> None:
         kind = (
             transformers.AutoModelForTextEncoding
             if config.model_type in ("t5", "mt5")
             else transformers.AutoModel
         )
-        self.model = load_pretrained(kind, folder, dtype, optional="pooler.").to(device)
+        self.model = load_pretrained(kind, folder, dtype, optional="pooler.", **loading).to(device)
         self._poolings, self._after = [_POOLINGS["mean"]], list[Callable[[Tensor], Tensor]]()
         modules: Any = read_json(folder / "modules.json")
         for module in modules:
@@ -131,11 +133,13 @@ def _activation(path: str) -> Callable[[Tensor], Tensor]:
 
 
 class CrossEncoderHead(Head):
-    def __init__(self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+    ) -> None:
         if config.num_labels != 1:
             raise ConfigError(f"it has {config.num_labels} labels, and reranking needs one score")
         self.model = load_pretrained(
-            transformers.AutoModelForSequenceClassification, folder, dtype
+            transformers.AutoModelForSequenceClassification, folder, dtype, **loading
         ).to(device)
         named = (
             read_json(folder / "config_sentence_transformers.json").get("activation_fn")
@@ -153,8 +157,10 @@ class TextAndImageHead(Head):
 
     normalizes = True
 
-    def __init__(self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self.model = load_pretrained(transformers.AutoModel, folder, dtype).to(device)
+    def __init__(
+        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+    ) -> None:
+        self.model = load_pretrained(transformers.AutoModel, folder, dtype, **loading).to(device)
 
     def __call__(self, items: Sequence[Encode]) -> Tensor:
         model, found = self.model, list[tuple[list[int], Any]]()

@@ -26,6 +26,8 @@ def choose_runner(
     config: Any, load: Load, backend: Backend, budget: Budget, notes: list[str]
 ) -> tuple[Runner, VisionEncoder | None]:
     try:
+        if load.trust_remote_code and getattr(config, "auto_map", None):
+            raise Unsuited("it brings its own code")
         with closing(_open_checkpoint(config, load, backend.device)) as checkpoint:
             fast = LlamaRunner(config, checkpoint, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
@@ -79,6 +81,7 @@ def _load_model(
     config: Any, load: Load, backend: Backend, *, own_config: bool = False, **options: Any
 ) -> Any:
     """`own_config`: it differs from the folder's."""
+    options["trust_remote_code"] = load.trust_remote_code
     if load.options.weights == "random":
         return random_model(config, backend.dtype, backend.device, **options)
     if own_config:

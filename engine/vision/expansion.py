@@ -26,7 +26,7 @@ class Expander:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._config = config = transformers.AutoConfig.from_pretrained(
-            model.folder, trust_remote_code=False
+            model.folder, trust_remote_code=model.trust_remote_code
         )
         self._family, self._preprocess = family_of(config), Preprocessor(model.folder)
         layers = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))

@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--chat-template", type=Path, metavar="FILE", help="replaces the model's own template"
         )
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="run Python code that a model brings"
+        )
         return command
 
     serve = add("serve", "Serve models over HTTP.")

@@ -52,6 +52,7 @@ class ModelConfig(Options, frozen=True):
     context_length: Annotated[int, Meta(ge=2)] | None = None
     task: Task | None = None
     images: bool = True
+    trust_remote_code: bool = False
     executor: dict[str, Any] = {}
     input: InputChains = field(default_factory=InputChains)
     output: Chain | None = None
@@ -68,7 +69,12 @@ class Deployment(Options, frozen=True):
     models: list[ModelConfig] = []
 
 
-def load_deployment(file: Path | None, model: str | None, chat_template: Path | None) -> Deployment:
+def load_deployment(
+    file: Path | None,
+    model: str | None,
+    chat_template: Path | None,
+    trust_remote_code: bool = False,
+) -> Deployment:
     """The file, with the command line on top. Every model in the result has a name."""
     deployment = Deployment() if file is None else _read(file)
     models = deployment.models
@@ -87,6 +93,8 @@ def load_deployment(file: Path | None, model: str | None, chat_template: Path | 
             )
     if chat_template is not None:
         models = [replace(entry, chat_template=str(chat_template)) for entry in models]
+    if trust_remote_code:
+        models = [replace(entry, trust_remote_code=True) for entry in models]
     keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
     if KEYS_VARIABLE in os.environ and not (keys or deployment.server.api_keys):
         raise ConfigError(f"{KEYS_VARIABLE} is set but empty; unset it to serve without a key")

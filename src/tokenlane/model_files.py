@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import model_info, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+)
 
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
@@ -16,6 +20,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TEXT_AND_IMAGE = ("clip", "siglip")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_HUB_SECONDS = 3
 _ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
 
 
@@ -25,20 +30,26 @@ def load_model_info(
     context_length: int | None = None,
     task: Task | None = None,
     images: bool = True,
+    trust_remote_code: bool = False,
 ) -> ModelInfo:
     template = None if chat_template is None else _read_template(Path(chat_template))
-    folder = _locate(source)
+    folder = _locate(source, _SMALL_FILES + ["*.py"] * trust_remote_code)
     # transformers amends some tokenizer.json files as it loads them, so only it gives its ids.
     from transformers import AutoConfig
 
     try:
-        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config, wrapper = whole.get_text_config(), _load_tokenizer(folder)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config, wrapper = whole.get_text_config(), _load_tokenizer(folder, trust_remote_code)
         tokenizer = wrapper.backend_tokenizer
         generation = _read_json(folder / "generation_config.json")
         defaults = _sampling_defaults(generation)
         templates = template or _processor_template(folder) or wrapper.chat_template or {}
     except Exception as error:
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            message = (
+                f"`{source}` needs its own Python code, which runs only with `trust_remote_code`"
+            )
+            raise ConfigError(message) from None
         raise ConfigError(f"cannot read the model `{source}`: {_first_line(error)}") from error
     if tokenizer.get_vocab_size(with_added_tokens=False) <= len(wrapper.all_special_ids):
         # With no files to go by, transformers makes up an empty tokenizer.
@@ -67,17 +78,18 @@ def load_model_info(
         sampling_defaults=defaults,
         task=task,
         takes_images=takes_images,
+        trust_remote_code=trust_remote_code,
         image_token_id=placeholder if takes_images else None,
         text_prefix=sentence.get("prefix", ""),
         lowercase=sentence.get("lowercase", False),
     )
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     with suppress(ImportError):  # Some classes want sentencepiece, though tokenizer.json would do.
-        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if hasattr(wrapper, "backend_tokenizer"):
             return wrapper
     return PreTrainedTokenizerFast.from_pretrained(folder)
@@ -104,20 +116,43 @@ def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
     return {"limit": limit, "prefix": prefix, "lowercase": bool(own.get("do_lower_case"))}
 
 
-def _locate(source: str) -> Path:
+def _locate(source: str, patterns: list[str]) -> Path:
     folder = Path(source)
     if not folder.is_dir():
         try:
-            folder = Path(snapshot_download(source, allow_patterns=_SMALL_FILES))
+            folder = Path(_download(source, patterns))
         except HFValidationError:
             raise ConfigError(f"`{source}` is neither a folder nor a hub id") from None
         except Exception as error:
-            raise ConfigError(
-                f"`{source}` is not a folder, and the hub does not give it: {_first_line(error)}"
-            ) from error
+            raise ConfigError(f"`{source}` is not a folder, and {_hub_fault(error)}") from error
     if not (folder / "config.json").is_file():
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
+
+
+def _download(source: str, patterns: list[str]) -> str:
+    """A cached model starts even where the network swallows packets."""
+    try:
+        cached = snapshot_download(source, allow_patterns=patterns, local_files_only=True)
+    except OSError:
+        cached = None
+    try:
+        model_info(source, timeout=_HUB_SECONDS if cached else 6 * _HUB_SECONDS)
+        return snapshot_download(source, allow_patterns=patterns)
+    except Exception:  # Which kinds mean a network fault depends on the hub library's version.
+        if cached is None:
+            raise
+        return cached
+
+
+def _hub_fault(error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return "on the hub it is gated: accept its terms there, and set HF_TOKEN"
+    if isinstance(error, RepositoryNotFoundError):
+        return "the hub has no such model; if it is private, set HF_TOKEN"
+    if isinstance(error, HfHubHTTPError):
+        return f"the hub does not give it: {_first_line(error)}"
+    return f"it is not cached, and the hub cannot be reached: {_first_line(error)}"
 
 
 def _read_template(file: Path) -> str:

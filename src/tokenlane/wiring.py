@@ -29,7 +29,17 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
     read = cache(load_model_info)
     with registry.blaming(str(file)) if file else nullcontext():
         models = [
-            build_model(x, read(x.source, x.chat_template, x.context_length, x.task, x.images))
+            build_model(
+                x,
+                read(
+                    x.source,
+                    x.chat_template,
+                    x.context_length,
+                    x.task,
+                    x.images,
+                    x.trust_remote_code,
+                ),
+            )
             for x in deployment.models
         ]
     keys = [
@@ -39,6 +49,7 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
             model.executor.options,
             model.info.task,
             model.info.takes_images,
+            model.info.trust_remote_code,
             model.info.context_length,
         )
         for model in models

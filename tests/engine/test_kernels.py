@@ -20,9 +20,13 @@ CPU = torch.device("cpu")
 def native(request):
     torch.manual_seed(0)
     try:
-        return NativeBackend(portable=request.param == "portable")
+        backend = NativeBackend(portable=request.param == "portable")
     except Unavailable as reason:
         pytest.skip(f"no native kernels: {reason}")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)  # so that work divides unevenly
+    yield backend
+    torch.set_num_threads(threads)
 
 
 def framed(rows, width):

@@ -14,7 +14,9 @@ def run(options: Namespace) -> int:
     if options.schema:
         print(json.dumps(deployment_schema(), indent=2))
         return 0
-    deployment = load_deployment(options.config, options.model, options.chat_template)
+    deployment = load_deployment(
+        options.config, options.model, options.chat_template, options.trust_remote_code
+    )
     reports = [_report(model) for model in build_models(deployment, options.config)]
     if options.json:
         print(json.dumps({"models": reports}, indent=2, ensure_ascii=False))

@@ -18,7 +18,10 @@ from tokenlane.wiring import build_models
 
 def run(options: Namespace) -> int:
     models = build_models(
-        load_deployment(options.config, options.model, options.chat_template), options.config
+        load_deployment(
+            options.config, options.model, options.chat_template, options.trust_remote_code
+        ),
+        options.config,
     )
     for line in sys.stdin.buffer:
         if line.strip():

@@ -40,7 +40,9 @@ _COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many stream
 
 
 def run(options: Namespace) -> int:
-    deployment = load_deployment(options.config, options.model, options.chat_template)
+    deployment = load_deployment(
+        options.config, options.model, options.chat_template, options.trust_remote_code
+    )
     host = options.host or deployment.server.host
     port = deployment.server.port if options.port is None else options.port
     # Bound first, so that a taken port shows before minutes of loading.

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenlane.engine.threads import cpu_quota
+from tokenlane.engine.quotas import cpu_quota, memory_quota
 
 
 @pytest.mark.parametrize(
@@ -32,3 +32,11 @@ def test_the_quota_is_the_tightest_of_our_groups(tmp_path, membership, files, co
 
 def test_a_system_without_control_groups_has_none(tmp_path):
     assert cpu_quota(tmp_path) is None
+
+
+def test_a_memory_limit_wins_over_the_hosts_memory(tmp_path):
+    host = memory_quota(tmp_path)
+    for name, text in (("proc/self/cgroup", "0::/\n"), ("sys/fs/cgroup/memory.max", "4096\n")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert host > memory_quota(tmp_path) == 4096
