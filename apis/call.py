@@ -62,9 +62,12 @@ class Call(Caller):
         return "aborted" if self.hung_up or not self.status else "success"
 
     def add_salt(self, given: str) -> None:
-        if self.owner or given:
-            salt = blake2b(given.encode(), key=self.owner.encode(), digest_size=16)
-            self.cache_salt = salt.hexdigest()
+        # A lone key has nobody to hide from, and for some engines a salt means no cache at all.
+        owner = self.owner if len(self.settings.api_keys) > 1 else ""
+        if owner or given:
+            self.cache_salt = blake2b(
+                given.encode(), key=owner.encode(), digest_size=16
+            ).hexdigest()
 
     def model(self, name: str | None, task: Task | None = None) -> ServedModel:
         """Working for this request."""
