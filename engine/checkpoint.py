@@ -1,6 +1,7 @@
 """Fetching a model's weights, and reading them a tensor at a time."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -82,8 +83,9 @@ class Checkpoint:
     def read(self, *names: str) -> torch.Tensor:
         """The tensors, joined along their first dimension. May map the file: copy it to keep it."""
         if self._progress is None:
+            pause = 0.1 if sys.stderr.isatty() else 10  # A log keeps every update.
             self._progress = tqdm(
-                desc="Loading weights", total=len(self.names), unit=" tensors", disable=None
+                desc="Loading weights", total=len(self.names), unit=" tensors", mininterval=pause
             )
         tensors = []
         for name in names:

@@ -145,14 +145,18 @@ class Engine:
         started = time.perf_counter()
         logits = self.runner.forward(chunks)
         unfinished = turns = self._turns(chunks, logits)
-        while unfinished:
-            sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
-            tokens = sampler.sample(logits, sequences, rows, self._choose)
-            unfinished = [t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)]
-        for turn in turns:
-            if turn.tokens:
-                self.scheduler.confirm(turn.sequence)
-            self._conclude(turn, outputs)
+        try:
+            while unfinished:
+                sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
+                tokens = sampler.sample(logits, sequences, rows, self._choose)
+                unfinished = [
+                    t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)
+                ]
+        finally:  # What a sequence has taken must be sent, whatever another one's fault.
+            for turn in (each for each in turns if each.tokens or each.stuck):
+                if turn.tokens:
+                    self.scheduler.confirm(turn.sequence)
+                self._conclude(turn, outputs)
         self._observe(chunks, started)
 
     def _turns(self, chunks: list[Chunk], logits: torch.Tensor) -> list[Turn]:

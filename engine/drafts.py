@@ -1,7 +1,7 @@
 """Chooses the guessed tokens that a step tries, beside each sequence's real one.
 
-A guess is kept only if the sampler, run as ever, picks that very token. So drafts change the speed
-and nothing else.
+A guess is kept only if the sampler, run as ever, picks that very token. So drafts change only the
+speed, and on kernels whose sums depend on the batch, the rounding.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from itertools import islice
 from tokenlane.engine.costs import StepCosts
 from tokenlane.engine.sequence import Sequence
 
-_LONGEST = 16
+_LONGEST = 15  # With the real token, the most that a CUDA graph takes of one sequence.
 _LEAST_CHANCE = 0.3  # A row costs something, even where the costs cannot tell.
 _FORCED_CHANCE = 0.9  # The text is certain, but not how the model cuts it into tokens.
 

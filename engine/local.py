@@ -160,16 +160,10 @@ class LocalExecutor(Executor):
             worker.check_health()
             if expander.deliver(keys, prepared, worker.send):
                 break
+        plain = replace(request, token_ids=ids, constraint=None, images=())
         work_id, results = worker.open()
-        grammar = grammar and self._held_grammars.to_send(grammar)
-        worker.send(
-            Submit(
-                work_id,
-                replace(request, token_ids=ids, constraint=None, images=()),
-                grammar,
-                placements,
-            )
-        )
+        with self._held_grammars.sending(grammar) as needed:
+            worker.send(Submit(work_id, plain, needed, placements))
         if expander:
             expander.forget(worker.send)
 

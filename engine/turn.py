@@ -26,10 +26,10 @@ class Turn:
             self.stuck = True
             return False
         sequence, request = self.sequence, self.sequence.request
+        completed = sequence.matcher and sequence.matcher.accept(token.id)
         self.tokens.append(token)
         self.row += 1
         sequence.append(token.id)
-        completed = sequence.matcher and sequence.matcher.accept(token.id)
         if request.max_tokens and (completed or token.id in request.stop_token_ids):
             self.finish_reason = "stop"
         elif sequence.generated >= request.max_tokens:

@@ -2,10 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
-from itertools import groupby
-from os.path import commonprefix
 from typing import Any
 
 import msgspec
@@ -17,9 +15,9 @@ from tokenlane.processors.formats.framing import words
 from tokenlane.processors.history.calls import RESULT_TAGS
 from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.renderer import OverLimit
+from tokenlane.processors.text_matching import NEVER, any_of
 
 _TAG = re.compile(r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]")
-_NEVER = "(?!)"
 
 
 def control_tokens(model: ModelInfo) -> dict[str, int]:
@@ -40,18 +38,6 @@ def _history_markers(model: ModelInfo) -> set[str]:
         return set()
     framings = tool_format_of(model).framings() + (reasoning.history_markers() if reasoning else ())
     return {word for framing in framings for word in words(framing) if len(word) > 2}
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern that prefers the longest, as the tokenizer does."""
-    texts = sorted(set(texts))
-    if len(texts) < 2:
-        return re.escape(texts[0]) if texts else _NEVER
-    # Shaped as a tree: a flat list of hundreds of reserved tokens is tried one by one.
-    stem = commonprefix(texts)  # noqa: RUF071 (these are no paths)
-    rests = groupby((text[len(stem) :] for text in texts), lambda rest: rest[:1])
-    branches = [any_of(group) for _, group in rests]
-    return f"{re.escape(stem)}(?:{'|'.join(reversed(branches))})"
 
 
 class Guard:
@@ -133,7 +119,7 @@ def _unless_marked(tokens: Collection[str], mark: str) -> str:
         f"{re.escape(first)}(?!{mark})(?:{any_of(t[1:] for t in tokens if t[0] == first)})"
         for first in {token[0] for token in tokens}
     ]
-    return "|".join(branches) or _NEVER
+    return "|".join(branches) or NEVER
 
 
 def _openers(tokens: Collection[str], kept: Collection[str]) -> re.Pattern[str]:

@@ -9,7 +9,7 @@ from tokenlane.pipeline.events import Event, FinishReason, Reasoning, Text, Tool
 from tokenlane.pipeline.json_strings import read_characters
 from tokenlane.pipeline.processor import OutputStream
 from tokenlane.processors.formats.literals import escape
-from tokenlane.processors.stop_strings import open_end
+from tokenlane.processors.text_matching import open_end
 
 _Piece = Text | Reasoning | ToolCallArguments
 

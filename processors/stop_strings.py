@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text
 from tokenlane.pipeline.processor import OutputProcessor, OutputStream
 from tokenlane.pipeline.request import InputRequest
+from tokenlane.processors.text_matching import open_end
 
 _GLIMPSE = 3  # characters
 
@@ -75,13 +76,3 @@ class _Matching(OutputStream):
         yield from self._release(keeping=dropping)
         if length := self._held_length - dropping:
             yield Text(self._held[0].text[:length], self._held[0].tokens)
-
-
-def open_end(text: str, stop: str) -> str:
-    """The longest end of `text` that is a proper beginning of `stop`."""
-    start = max(len(text) - len(stop) + 1, 0)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return text[start:]
-        start += 1
-    return ""

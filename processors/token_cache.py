@@ -7,7 +7,7 @@ from itertools import pairwise
 from tokenizers import Tokenizer
 
 from tokenlane.pipeline.prompt import Span
-from tokenlane.processors.control_tokens import any_of
+from tokenlane.processors.text_matching import any_of
 
 Piece = tuple[Span, ...]
 

@@ -10,8 +10,9 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.sizes import parse_size
-from tokenlane.processors.control_tokens import any_of, control_tokens
+from tokenlane.processors.control_tokens import control_tokens
 from tokenlane.processors.oversize import overflowing_start, refuse_oversize
+from tokenlane.processors.text_matching import any_of
 from tokenlane.processors.token_cache import Cutter, Piece, TokenCache
 
 
@@ -31,6 +32,7 @@ class Tokenize(InputProcessor):
         self._control_ids = frozenset(self._ids.values())
         self._pattern = re.compile(any_of(self._ids))
         self._strict = _StrictEncoder(model.tokenizer, self._ids)
+        self._opening, self._closing = _added_around(model.tokenizer)
         self._cutter = Cutter(model.tokenizer, self._ids)
         self._cache = TokenCache(parse_size(options.cache_memory, "cache_memory"))
 
@@ -43,23 +45,19 @@ class Tokenize(InputProcessor):
             return
         tokenizer, payload = self.model.tokenizer, request.payload
         refuse_oversize(tokenizer, [span.text for span in prompt.spans], request)
-        add_special = isinstance(payload, Completion) and payload.add_special_tokens
-        if add_special and tokenizer.num_special_tokens_to_add(False):
-            (ids,) = self._encode_pieces([prompt.spans], add_special_tokens=True)
-        else:
-            pieces = self._cutter.cut(prompt.spans)
-            ids = self._cache.encode(request.cache_salt, pieces, self._encode_pieces)
+        pieces = self._cutter.cut(prompt.spans)
+        ids = self._cache.encode(request.cache_salt, pieces, self._encode_pieces)
+        if isinstance(payload, Completion) and payload.add_special_tokens:
+            ids = [*self._opening, *ids, *self._closing]
         if request.images and ids.count(self.model.image_token_id or -1) != len(request.images):
             raise RequestError(
                 "The chat template does not give each image its place.", param="messages"
             )
         request.token_ids = ids
 
-    def _encode_pieces(
-        self, pieces: list[Piece], add_special_tokens: bool = False
-    ) -> list[list[int]]:
+    def _encode_pieces(self, pieces: list[Piece]) -> list[list[int]]:
         texts = ["".join([span.text for span in piece]) for piece in pieces]
-        encoded = _encode(self.model.tokenizer, texts, add_special_tokens)
+        encoded = _encode(self.model.tokenizer, texts)
         return [
             ids if self._only_trusted(piece, ids) else self._strict.encode(piece, self._pattern)
             for piece, ids in zip(pieces, encoded, strict=True)
@@ -95,11 +93,16 @@ class Tokenize(InputProcessor):
         ]
 
 
-def _encode(
-    tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
-) -> list[list[int]]:
+def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and after it."""
+    sample = tokenizer.encode("a")
+    own = [place for place, text in enumerate(sample.sequence_ids) if text is not None]
+    return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     # Unlike `encode`, this releases the GIL.
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     return [encoding.ids for encoding in encodings]
 
 

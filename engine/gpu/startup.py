@@ -47,6 +47,7 @@ def with_graphs(
     try:
         graphs = GraphRunner(runner, backend, budget, context_length)
     except Exception as error:
+        backend.gpu.synchronize()  # After a fault in a kernel nothing can run, and this raises.
         notes.append(f"decoding without CUDA graphs, which is slower: {summary(error)}")
         return runner
     notes.append(f"CUDA graphs for steps of up to {graphs.most_rows} tokens")

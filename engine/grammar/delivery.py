@@ -1,6 +1,7 @@
 """Which compiled grammars a worker holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -15,14 +16,16 @@ class HeldGrammars:
         self._sizes: dict[bytes, int] = {}  # the least recently used first
         self._total = 0
 
-    def to_send(self, grammar: Grammar) -> Grammar:
-        """The result must be the next thing sent."""
-        if size := self._sizes.pop(grammar.key, 0):
-            self._sizes[grammar.key] = size
-            return Grammar(grammar.key, b"")
-        self._total += (size := len(grammar.serialized))
+    @contextmanager
+    def sending(self, grammar: Grammar | None) -> Iterator[Grammar | None]:
+        """Gives what must be sent for it. It counts as held only once that has been."""
+        if grammar is None:
+            yield None
+            return
+        yield Grammar(grammar.key, b"") if grammar.key in self._sizes else grammar
+        size = len(grammar.serialized)
+        self._total += size - self._sizes.pop(grammar.key, 0)
         while self._sizes and self._total > _MOST_BYTES:
             self._total -= self._sizes.pop(oldest := next(iter(self._sizes)))
             self._send(ForgetGrammar(oldest))
         self._sizes[grammar.key] = size
-        return grammar

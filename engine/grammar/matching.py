@@ -112,7 +112,7 @@ class Matcher:
             if not self._matcher.accept_token(token):
                 break
             tokens.append(token)
-            self._matcher.fill_next_token_bitmask(self._bitmask, 1)
+            self._fill_row(1)
             words = self._words_ahead
         if tokens:
             self._matcher.rollback(len(tokens))
@@ -135,13 +135,16 @@ class Matcher:
     def _fill(self) -> None:
         if self._filled:
             return
-        started = time.thread_time()
-        self._matcher.fill_next_token_bitmask(self._bitmask)
+        self._fill_row(0)
         self._filled = True
-        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
         if self._slow_masks >= _MOST_SLOW_MASKS:
             self.fault = "its grammar is too ambiguous to follow at speed"
             self._words[:] = 0
+
+    def _fill_row(self, row: int) -> None:
+        started = time.thread_time()
+        self._matcher.fill_next_token_bitmask(self._bitmask, row)
+        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
 
     def _bars_control_tokens(self) -> bool:
         quoted = self._allows(self._size) and not self._allows(self._size + 1)

@@ -6,6 +6,7 @@ import torch
 from support.conversations import TIDE
 from support.engines import load, request
 from support.models import THINKING_TEMPLATE, constrained, served, variant
+from tokenlane.engine.grammar.delivery import HeldGrammars
 from tokenlane.engine.grammar.lowering import compile_grammar
 from tokenlane.engine.grammar.matching import Grammars
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
@@ -83,3 +84,13 @@ def test_forced_text_takes_fewer_steps_and_changes_nothing(smol, fields, text):
     assert run() == (tokens, len(tokens))
     assert steps < len(tokens)
     assert smol.vocabulary.decode(token.id for token in tokens).startswith(text)
+
+
+def test_a_grammar_is_sent_once_and_forgotten_when_there_are_too_many(monkeypatch):
+    monkeypatch.setattr("tokenlane.engine.grammar.delivery._MOST_BYTES", 25)
+    forgotten, sent = [], []
+    held = HeldGrammars(lambda message: forgotten.append(message.key))
+    for key in (b"a", b"b", b"a", b"c", b"a", b"b"):
+        with held.sending(Grammar(key, b"x" * 10)) as needed:
+            sent.append(bool(needed.serialized))
+    assert (sent, forgotten) == ([True, True, False, True, False, True], [b"b", b"c"])

@@ -13,6 +13,7 @@ from tokenlane.engine.core import Engine
 from tokenlane.engine.costs import StepCosts
 from tokenlane.engine.drafts import Drafter
 from tokenlane.engine.scheduler import Budget, Scheduler
+from tokenlane.engine.turn import Turn
 
 VOCABULARY = 50
 ECHO, CRASH, NOT_A_NUMBER = 47, 48, 49
@@ -156,6 +157,18 @@ class Gambler:
             drafts.append((right + [0] * self.rng.randint(0, 20))[:most])
             room -= len(drafts[-1])
         return drafts
+
+
+def test_a_fault_in_sampling_costs_the_others_no_token(monkeypatch):
+    def take(turn, token, original=Turn.take):
+        if turn.sequence.id == 1 and turn.sequence.generated == 4:
+            raise RuntimeError("fault")
+        return original(turn, token)
+
+    monkeypatch.setattr(Turn, "take", take)
+    innocent, faulty = generate(make_engine(), [request([1], 12), request([2], 12)])
+    assert faulty.failure
+    assert innocent.ids == continuation([1], 12)
 
 
 def test_accepted_guesses_reach_the_prefix_cache_and_stop_at_a_stop_token():

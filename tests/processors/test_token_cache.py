@@ -4,7 +4,15 @@ import random
 from dataclasses import replace
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from tokenlane import Completion, InputRequest, MarkedText, Span
 from tokenlane.processors.token_cache import TokenCache
@@ -94,6 +102,18 @@ def test_a_typed_marker_is_not_confused_with_a_remembered_real_one(smol):
     assert (real.count(2), typed.count(2)) == (1, 0)
     real.clear()
     assert encode(step, [start, Span("a")]) == [1, smol.tokenizer.token_to_id("a")]
+
+
+def test_a_raw_prompt_keeps_its_special_tokens_around_untrusted_text(smol):
+    tokenizer = Tokenizer.from_str(smol.tokenizer.to_str())
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "A $0 B", special_tokens=[("A", 1), ("B", 0)]
+    )
+    step = Tokenize(TokenizeOptions(), replace(smol, tokenizer=tokenizer))
+    assert (
+        encode(step, [Span("Hello", trusted=True), Span(" there")])
+        == tokenizer.encode("Hello there").ids
+    )
 
 
 def test_the_cache_is_bounded_salted_and_keeps_what_is_in_use():
