@@ -27,7 +27,7 @@ async def read_fields(request: HttpRequest, *, conversation: bool = True) -> dic
     try:
         body = await _read_body(request, limits)
     except InternalServerException:  # Litestar's word for a client that hung up.
-        raise RequestError("The request body is incomplete.") from None
+        raise call.failure or RequestError("The request body is incomplete.") from None
 
     def parse(body: bytes) -> dict[str, Any]:
         limits.check_json(body)

@@ -44,10 +44,12 @@ async def create_embeddings(request: HttpRequest) -> ASGIApp:
     call_of(request).limits.check("batch_inputs", len(given) if listed else 1, "input")
     placed = [(x, f"input[{i}]") for i, x in enumerate(given)] if listed else [(given, "input")]
     truncate = body.truncate_prompt_tokens
-    requests = [
-        InputRequest(payload=_read(item, at, truncate), extra=extra_fields(fields, body))
-        for item, at in placed
-    ]
+    extra = extra_fields(fields, body)
+
+    def read(items: list[tuple[Any, str]]) -> list[InputRequest]:
+        return [InputRequest(payload=_read(x, at, truncate), extra=dict(extra)) for x, at in items]
+
+    requests = await call_of(request).read(read, placed)
 
     async def result() -> dict[str, Any]:
         vectors = await model.encode(requests, body.dimensions)

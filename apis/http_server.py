@@ -110,7 +110,10 @@ class _Connection(HttpToolsProtocol):
             and (self._header_bytes is None or not cycle.response_complete)
         )
         if not answered and self._header_bytes != 0:
-            body = msgspec.json.encode(error_body(RequestError(message, code="limit_exceeded")))
+            refusal = RequestError(message, code="limit_exceeded", status=status)
+            if cycle and not cycle.response_started and "call" in cycle.scope["state"]:
+                cycle.scope["state"]["call"].failure = refusal
+            body = msgspec.json.encode(error_body(refusal))
             head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d"
             self.transport.write(STATUS_LINE[status] + head % len(body) + b"\r\n\r\n" + body)
         self.transport.close()

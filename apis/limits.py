@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from msgspec import Meta
 
@@ -23,6 +24,7 @@ class Limits(Options, frozen=True, kw_only=True):
     body_size: int | str = "32MiB"
     json_depth: Positive = 256
     json_values: Positive = 2_000_000
+    fields: Positive = 256
     messages: Positive = 10_000
     tools: Positive = 1024
     n: Positive = 128
@@ -30,6 +32,8 @@ class Limits(Options, frozen=True, kw_only=True):
     stop_length: Positive = 1024
     logprobs: Positive = 20
     batch_inputs: Positive = 2048
+    listed_tokens: Positive = 300_000
+    schema_size: Positive = 1 << 20
     counted_tokens: Positive = 1 << 20
     queue: Positive = 1000
     send_seconds: Seconds = 60
@@ -63,6 +67,9 @@ class Limits(Options, frozen=True, kw_only=True):
 
     def check_fields(self, fields: Mapping[str, Any], *, conversation: bool) -> None:
         """The APIs share these names. A value of the wrong type is left to its reader."""
+        self.check("fields", len(fields), None)
+        for param in fields.keys() & _FORMATS:
+            self.check("schema_size", len(msgspec.json.encode(fields[param])), param)
         for param, limit in (_ARRAYS | ({"input": "messages"} if conversation else {})).items():
             if isinstance(value := fields.get(param), list):
                 self.check(limit, len(value), param)
@@ -72,15 +79,25 @@ class Limits(Options, frozen=True, kw_only=True):
         stop, prompt, n = fields.get("stop"), fields.get("prompt"), fields.get("n", 1)
         for each in stop if isinstance(stop, list) else [stop]:
             self.check("stop_length", len(each) if isinstance(each, str) else 0, "stop")
+        sequences = n if isinstance(n, int) else 1
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            self.check("batch_inputs", len(prompt) * (n if isinstance(n, int) else 1), "prompt")
+            self.check("batch_inputs", sequences := sequences * len(prompt), "prompt")
+        for param in ("logit_bias", "stop_token_ids"):
+            if isinstance(value := fields.get(param), dict | list):
+                self.check("listed_tokens", len(value) * sequences, param)
 
 
 _ARRAYS = {"messages": "messages", "tools": "tools", "stop": "stop_strings"} | dict.fromkeys(
     ("items", "documents", "label_token_ids"), "batch_inputs"
 )
 _NUMBERS = {"n": "n"} | dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), "logprobs")
+_FORMATS = {"response_format", "text", "structured_outputs", "structural_tag", "json_schema"} | {
+    *("regex", "ebnf", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+}
 _UNITS = {
+    "fields": "fields",
+    "schema_size": "bytes",
+    "listed_tokens": "tokens, counting each choice",
     "json_depth": "levels: it is nested too deeply",
     "json_values": "JSON values",
     "messages": "messages",

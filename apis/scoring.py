@@ -17,6 +17,7 @@ from tokenlane.pipeline.events import Text
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest, Sampling
 
+_BYTES_PER_ID = 8
 _Many = Meta(min_length=1)
 _Filled = Annotated[str, Meta(min_length=1)]
 
@@ -43,6 +44,13 @@ class RerankBody(Struct):
     model: str | None = None
 
 
+def _check_repeats(query: str | list[int], times: int, request: HttpRequest) -> None:
+    size = len(query) * (1 if isinstance(query, str) else _BYTES_PER_ID)
+    if size * times > call_of(request).limits.body_bytes():
+        cause = f"repeated for each of {times} inputs, it is over `limits.body_size`"
+        raise invalid("query", cause)
+
+
 @post("/v1/score", status_code=200, opt={"body": ScoreBody})
 async def score(request: HttpRequest) -> ASGIApp:
     """How likely each label is as the next token after the query and an item."""
@@ -53,6 +61,7 @@ async def score(request: HttpRequest) -> ASGIApp:
     if not isinstance(query, str | list):
         raise invalid("items", "each must be a text or a list of token ids")
     items = convert(items, list[str] if isinstance(query, str) else list[list[int]], "items")
+    _check_repeats(query, len(items), request)
     requests = [
         InputRequest(
             payload=Completion(prompt=item + query if body.item_first else query + item),
@@ -92,6 +101,7 @@ async def score(request: HttpRequest) -> ASGIApp:
 async def rerank(request: HttpRequest) -> ASGIApp:
     body = convert(await read_fields(request), RerankBody)
     model = call_of(request).model(body.model, "rerank")
+    _check_repeats(body.query, len(body.documents), request)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     requests = [
         InputRequest(

@@ -23,7 +23,8 @@ def explain(error: msgspec.ValidationError, kind: type) -> tuple[str, str]:
     types = _types_at(kind, path)
     if unknown := re.fullmatch("Object contains unknown field `(.*)`", cause):
         keys = [field.encode_name for each in types for field in getattr(each, "fields", ())]
-        path = f"{path}.{unknown[1]}".lstrip(".")
+        # With no space after its colon, a key takes in its value, which may be a secret.
+        path = f"{path}.{re.sub('[:=].+', ':…', unknown[1])}".lstrip(".")
         cause = f"there is no such key{suggest(unknown[1], keys)}"
     elif wrong := re.fullmatch("Invalid enum value '(.*)'", cause):
         if values := [str(value) for each in types for value in getattr(each, "values", ())]:

@@ -17,6 +17,7 @@ from tokenlane.pipeline.reply import Choice, Reply
 from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
 from tokenlane.pipeline.resolve import resolve, resolve_encoding
 
+_CHOICES_AT_ONCE = 16  # Then other requests get a turn.
 _CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedding: "embedding"}
 
 
@@ -62,14 +63,15 @@ class ServedModel:
     async def encode(
         self, requests: Sequence[InputRequest], dimensions: int | None = None
     ) -> list[bytes]:
-        def resolve_all() -> list[EncodingRequest]:
+        def resolved(request: InputRequest) -> EncodingRequest:
             able = self.executor.capabilities
-            for request in requests:
-                request.token_limit = able.context_length
-                self.prepare(request)
-            return [resolve_encoding(each, self.info, able, dimensions) for each in requests]
+            request.token_limit = able.context_length
+            self.prepare(request)
+            return resolve_encoding(request, self.info, able, dimensions)
 
-        return await self.executor.encode(await asyncio.to_thread(resolve_all))
+        return await self.executor.encode(
+            await asyncio.to_thread(lambda: list(map(resolved, requests)))
+        )
 
     async def generate(
         self, requests: Sequence[InputRequest], n: int = 1, *, confirm: bool = True
@@ -88,6 +90,8 @@ class ServedModel:
                     steps = await self.executor.submit(_for_choice(generation, index))
                     reply.choices.append(Choice(request, prompt_tokens, chain, steps, self.caller))
                     streams.append(steps)
+                    if not len(streams) % _CHOICES_AT_ONCE:
+                        await asyncio.sleep(0)
             if confirm and streams:  # Later ones may be queued until this one has been read.
                 await self.executor.confirm(streams[0])
         except BaseException:

@@ -75,6 +75,8 @@ class ChatTemplate(InputProcessor):
     def _render(self, request: InputRequest) -> None:
         chat, bounds = request.chat, self._bounds
         probed = self._choose(request)
+        if self._guard:
+            self._guard.check_growth(chat)
         request.images = request.decoded_images(self.model.takes_images)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None

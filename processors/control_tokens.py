@@ -10,6 +10,7 @@ import msgspec
 
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.prompt import MarkedText, Span
+from tokenlane.pipeline.request import Chat
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.history.calls import RESULT_TAGS
@@ -71,7 +72,6 @@ class Guard:
         if isinstance(value, str):
             for first in self._firsts:  # Most text has none, and this is faster than a pattern.
                 if first in value:
-                    self._check_growth(value)
                     openers = self._assistant_openers if assistant else self._openers
                     return openers.sub(self._marked, value)
             return value
@@ -104,9 +104,12 @@ class Guard:
         spans[1::2] = map(self._trusted.__getitem__, pieces[1::2])
         return MarkedText(tuple(filter(None, spans)))
 
-    def _check_growth(self, text: str) -> None:
+    def check_growth(self, chat: Chat) -> None:
+        """Each mark is a character many times over, and takes a call into Python."""
+        said = [(str(each.text), each.reasoning, each.tool_calls) for each in chat.messages]
+        written = msgspec.json.encode((said, chat.tools, chat.template_arguments), enc_hook=str)
         most = self._most_characters // len(self._mark)
-        if len(text) > most and sum(map(text.count, self._firsts)) > most:
+        if len(written) > most and sum(map(written.count, self._signs)) > most:
             raise OverLimit.of_output(self._most_characters)
 
     def _marked(self, opener: re.Match[str]) -> str:

@@ -8,12 +8,17 @@ from tokenlane.pipeline.errors import PromptTooLong
 from tokenlane.pipeline.request import InputRequest
 
 _SLICE = 1 << 15  # characters
-_USUAL_MOST = 8  # characters a token. A shorter text is cheap enough to encode whole.
+_CHEAP = 1 << 20  # characters, at most, that are simply encoded whole
+_USUAL_MOST, _VERY_MOST = 8, 256  # characters a token
+
+
+def _is_cheap(characters: int, limit: int) -> bool:
+    return characters <= min(_USUAL_MOST * limit + _SLICE, _CHEAP)
 
 
 def overflowing_start(tokenizer: Tokenizer, text: str, limit: int) -> str | None:
     """The start of the text, if that alone is surely over the limit."""
-    if len(text) <= _USUAL_MOST * limit + _SLICE:
+    if _is_cheap(len(text), limit):
         return None
     tokens = 0
     for end in range(_SLICE, len(text), _SLICE):
@@ -21,7 +26,9 @@ def overflowing_start(tokenizer: Tokenizer, text: str, limit: int) -> str | None
             [text[end - _SLICE : end]], add_special_tokens=False
         )
         # The margin is for the words and markers that the slices cut in two.
-        if (tokens := tokens + len(encoding)) > 1.1 * limit + _SLICE / 32:
+        tokens += len(encoding)
+        # Some tokenizers make one token, or none, of any amount of junk.
+        if tokens > 1.1 * limit + _SLICE / 32 or end > max(_VERY_MOST * limit, _CHEAP):
             return text[:end]
     return None
 
@@ -29,7 +36,7 @@ def overflowing_start(tokenizer: Tokenizer, text: str, limit: int) -> str | None
 def refuse_oversize(tokenizer: Tokenizer, texts: Sequence[str], request: InputRequest) -> None:
     """`texts` are all part of the request's prompt."""
     limit = request.token_limit
-    if not limit or sum(map(len, texts)) <= _USUAL_MOST * limit:
+    if not limit or _is_cheap(sum(map(len, texts)), limit):
         return
     if overflowing_start(tokenizer, "".join(texts), limit):
         raise PromptTooLong(request.payload_field, limit)

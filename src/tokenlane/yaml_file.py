@@ -33,9 +33,10 @@ def read_yaml(file: Path, kind: type[T]) -> T:
         raise ConfigError(f"{file}, line {line}: save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(
-            f"{file}, line {line}: {' '.join(filter(None, (error.context, error.problem)))}"
-        ) from None
+        cause = " ".join(filter(None, (error.context, error.problem)))
+        # An unquoted secret that begins with `*` or `!` reads as one of these.
+        cause = re.sub(r"(alias|tag|tag handle) '.*", r"\1; put such a value in quotes", cause)
+        raise ConfigError(f"{file}, line {line}: {cause}") from None
     except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
         raise ConfigError(f"{file}: a value cannot be read: {error}") from None
     except ConfigError as error:
@@ -58,7 +59,8 @@ class _Document:
 
     def explain(self, error: msgspec.ValidationError, kind: type) -> ConfigError:
         path, cause = explain(error, kind)
-        line = self._lines.get(path.removesuffix("[...]"), 1)
+        begun = (n for key, n in self._lines.items() if key.startswith(path.removesuffix("…")))
+        line = self._lines.get(path.removesuffix("[...]")) or next(begun, 1)
         return ConfigError(f"line {line}, `{path or 'the top level'}`: {cause}")
 
     def _hide(self, variable: re.Match[str]) -> str:

@@ -18,6 +18,7 @@ CHAT, RAW, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses
 HI = {"messages": [user("Hi")]}
 TIGHT = {"body_size": "1MiB", "json_depth": 8, "json_values": 500, "messages": 3, "tools": 2}
 TIGHT |= {"n": 2, "stop_strings": 2, "stop_length": 5, "logprobs": 3, "batch_inputs": 4}
+TIGHT |= {"listed_tokens": 6, "schema_size": 26}
 TIGHT |= {"counted_tokens": 100, "queue": 3, "send_seconds": 1, "read_seconds": 0.3}
 
 
@@ -62,6 +63,9 @@ def functions(count):
                 "tools": [{"type": "namespace", "name": "s", "tools": functions(n)}],
             },
         ),
+        ("fields", CHAT, 255, lambda n: HI | dict.fromkeys(map(str, range(n)), 1)),
+        ("listed_tokens", CHAT, 3, lambda n: HI | {"n": 2, "stop_token_ids": [9] * n}),
+        ("schema_size", CHAT, 23, lambda n: HI | {"guided_regex": "." * n + "*", "max_tokens": 1}),
         ("n", CHAT, 2, lambda n: HI | {"n": n}),
         ("stop_strings", CHAT, 2, lambda n: HI | {"stop": ["a"] * n}),
         ("stop_length", RAW, 5, lambda n: {"prompt": "a", "stop": "a" * n}),
@@ -121,6 +125,13 @@ def test_a_prompt_far_over_the_context_is_not_tokenized_whole(scripted, monkeypa
     error = scripted.http.post(route, json=body("word " * 4_000_000)).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "8192" in error["message"]
+
+
+def test_what_would_multiply_is_refused(scripted):
+    scoring = {"query": "a" * 100_000, "items": ["b"] * 2000, "label_token_ids": [1]}
+    assert "limits.body_size" in scripted.http.post("/v1/score", json=scoring).text
+    marked = [{"role": "assistant", "content": "<" * 500_000}] * 4
+    assert "max_output" in scripted.http.post(CHAT, json={"messages": [*marked, user("a")]}).text
 
 
 def test_a_prompt_of_very_long_tokens_still_fits(scripted):

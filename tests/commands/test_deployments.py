@@ -91,6 +91,15 @@ def test_the_schema_and_the_list_of_processors(capsys):
     assert listing in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "keys", ["api_keys: [*SECRET]", "api_keys: [!SECRET a]", "api_keys:SECRET"]
+)
+def test_a_mistyped_key_is_not_printed(read, keys):
+    with pytest.raises(ConfigError, match="line 2") as fault:
+        read(f"models: [{{source: a}}]\nserver: {{{keys}}}")
+    assert "SECRET" not in str(fault.value)
+
+
 def test_names_share_a_model_and_a_dead_worker_is_replaced(smol, tmp_path):
     chain = [
         "support.plugins:Trouble",
