@@ -62,12 +62,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=FIGURES, default=list(FIGURES))
     parser.add_argument("--repeats", type=int, default=5, help="rounds per workload and server")
     parser.add_argument("--extra", type=json.loads, default={}, help="JSON added to each request")
+    parser.add_argument("--peer-extra", type=json.loads, default={}, help="and to the peers' only")
     options = parser.parse_args()
     try:
         clients = {"Tokenlane": connect(options.url, options.extra)}
         for peer in options.peers:
             label, _, url = peer.rpartition("=")
-            clients[label or url] = connect(url, options.extra)
+            clients[label or url] = connect(url, options.extra | options.peer_extra)
         asyncio.run(compare(clients, options.workloads, options.repeats))
     except (ServerError, OSError) as error:
         sys.exit(f"compare: {error}")
