@@ -2,6 +2,7 @@
 
 import json
 import logging
+import select
 import sys
 import traceback
 from contextvars import ContextVar
@@ -18,10 +19,19 @@ def log_fields(**fields: Any) -> dict[str, Any]:
     return {"fields": fields}
 
 
+def stderr_has_room() -> bool:
+    """A pipe that nobody reads fills up, and writing to it would then stop the whole server."""
+    try:
+        return bool(select.select([], [sys.stderr], [], 0)[1])
+    except (OSError, ValueError, TypeError):  # It is no file.
+        return True
+
+
 def configure_logging(settings: ApiSettings) -> None:
     automatic = "text" if sys.stderr.isatty() else "json"
     kind = automatic if settings.log_format == "auto" else settings.log_format
     handler = logging.StreamHandler()
+    handler.addFilter(lambda record: stderr_has_room())
     handler.setFormatter(_Formatter(as_json=kind == "json", secrets=settings.log_prompts))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("tokenlane").setLevel(logging.INFO)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -85,6 +86,23 @@ def test_logs_carry_the_request_id_and_text_only_when_asked(smol, capsys, monkey
     assert failure["request_id"] == bad.headers["x-request-id"] != 'a "b'
     assert ("diary" in log) == ("KeyError: 'secret'" in log) == log_prompts
     assert "the-key" not in log
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up(monkeypatch):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)  # so that a fault is an error, not a hang
+    with (
+        os.fdopen(reading) as reader,
+        os.fdopen(writing, "w") as pipe,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(logging.root, "handlers", [])
+        patch.setattr("sys.stderr", pipe)
+        configure_logging(ApiSettings())
+        patch.setattr(logging.root.handlers[0], "handleError", pytest.fail)
+        for _ in range(3000):
+            logging.getLogger("tokenlane.requests").info("request")
+        assert json.loads(reader.readline())["message"] == "request"
 
 
 def test_spans_reach_a_collector_under_the_clients_trace(smol, monkeypatch):

@@ -53,7 +53,9 @@ class _Stream:
         await asyncio.sleep(self.executor.pause)
         tokens, reason = [], None
         while len(tokens) < self.executor.tokens_per_step and not reason:
-            item = next(self.items)
+            if (item := next(self.items, None)) is None:  # Its end token was ignored.
+                reason = "length"
+                break
             if item is HANG:
                 await asyncio.Event().wait()
             if isinstance(item, Exception):

@@ -24,7 +24,7 @@ from tokenlane.apis.app import create_app
 from tokenlane.apis.gate import Gate
 from tokenlane.apis.http_server import HttpServer
 from tokenlane.apis.inspect.routes import is_loopback
-from tokenlane.apis.logs import configure_logging
+from tokenlane.apis.logs import configure_logging, stderr_has_room
 from tokenlane.apis.metrics import SHARED_FOLDER_VARIABLE
 from tokenlane.deployment import KEYS_VARIABLE, Deployment, load_deployment
 from tokenlane.engine.local import LocalExecutor
@@ -162,4 +162,5 @@ def _greeting(model: ServedModel, listener: socket.socket, *, keyed: bool) -> st
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if stderr_has_room():
+        print(message, file=sys.stderr, flush=True)
