@@ -47,7 +47,7 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/*.[ch])
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends/cpu/kernels/*.[ch])
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@

@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 PACKAGE = Path("src/tokenlane")
-KERNELS = PACKAGE / "engine/kernels"
+KERNELS = PACKAGE / "engine/backends/cpu/kernels"
 
 for folder in ("pipeline", "processors", "engine", "apis"):
     if not (PACKAGE / folder / "__init__.py").is_file():
@@ -20,7 +20,7 @@ def kernels(name: str, *flags: str) -> Extension:
     """A plain shared library, called through ctypes, so it needs no Python headers."""
     common = ["-O2", "-g0", "-fno-wrapv", "-std=gnu11", "-fopenmp", "-Wall", "-Wextra"]
     return Extension(
-        f"tokenlane.engine.kernels.{name}",
+        f"tokenlane.engine.backends.cpu.kernels.{name}",
         sources=sorted(map(str, KERNELS.glob("*.c"))),
         depends=sorted(map(str, KERNELS.glob("*.h"))),
         extra_compile_args=[*common, *flags],

@@ -22,10 +22,10 @@ from typing import Any
 import torch
 import transformers
 
-from tokenlane.engine.gpu.device import Gpu
-from tokenlane.engine.loader import load_engine
-from tokenlane.engine.messages import Grammar, GrammarVocabulary, Load, LocalOptions
-from tokenlane.engine.random_weights import random_model
+from tokenlane.engine.backends.cuda.device import Gpu
+from tokenlane.engine.local.messages import Grammar, GrammarVocabulary, Load, LocalOptions
+from tokenlane.engine.weights.random import random_model
+from tokenlane.engine.worker.loader import load_engine
 from tokenlane.pipeline.executor import GenerationRequest
 from tokenlane.processors.formats.grammar import json_value
 

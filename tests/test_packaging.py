@@ -13,7 +13,7 @@ import pytest
 from support.conversations import user
 from support.models import SMOL
 from support.servers import launched
-from tokenlane.engine.kernels.binding import Unavailable, load_library
+from tokenlane.engine.backends.cpu.kernels.binding import Unavailable, load_library
 
 ROOT = Path(__file__).parents[1]
 LEFT_OUT = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")

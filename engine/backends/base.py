@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tokenlane.engine.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Batch, Chunk
 
 
 @dataclass(frozen=True, slots=True)

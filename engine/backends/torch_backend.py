@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
-from tokenlane.engine.batch import Batch, Chunk
-from tokenlane.engine.blocks import BLOCK_TOKENS
+from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
 
 # Bounds the memory that attention scores and widened weights take.
 _SCRATCH_ELEMENTS = 1 << 22

@@ -9,7 +9,7 @@ from hashlib import blake2b
 import msgspec
 from cachetools import LRUCache, TTLCache
 
-from tokenlane.engine.messages import Compiled, CompileJob, Grammar
+from tokenlane.engine.local.messages import Compiled, CompileJob, Grammar
 from tokenlane.pipeline.constraint import Constraint
 from tokenlane.pipeline.errors import RequestError
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from tokenlane.engine.messages import ForgetGrammar, Grammar
+from tokenlane.engine.local.messages import ForgetGrammar, Grammar
 
 _MOST_BYTES = 128 << 20
 

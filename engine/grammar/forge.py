@@ -19,7 +19,7 @@ import psutil
 import xgrammar
 
 from tokenlane.engine.grammar.lowering import Refused, compile_grammar
-from tokenlane.engine.messages import Compiled, CompileJob
+from tokenlane.engine.local.messages import Compiled, CompileJob
 
 Export = Callable[[CompileJob, xgrammar.CompiledGrammar], str]
 

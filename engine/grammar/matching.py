@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xgrammar
 
-from tokenlane.engine.messages import Grammar, GrammarVocabulary
+from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
 
 # Two tokens that the model does not have. Where a grammar allows the first but not the second, it
 # is inside a quoted string.

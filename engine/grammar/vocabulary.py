@@ -1,6 +1,6 @@
 """The vocabulary as grammars see it."""
 
-from tokenlane.engine.messages import GrammarVocabulary
+from tokenlane.engine.local.messages import GrammarVocabulary
 from tokenlane.pipeline.model import ModelInfo
 
 

@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional
 from transformers import AutoConfig
 
-from tokenlane.engine.checkpoint import download_weights
-from tokenlane.engine.loader import choose_device
-from tokenlane.engine.messages import Abort, Encode, Load, Outputs, Ready
+from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
+from tokenlane.engine.weights.checkpoint import download_weights
+from tokenlane.engine.worker.loader import choose_device
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
 

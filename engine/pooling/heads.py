@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from tokenlane.engine.checkpoint import load_pretrained
-from tokenlane.engine.messages import Encode
+from tokenlane.engine.local.messages import Encode
 from tokenlane.engine.vision.placed import as_tensors
 from tokenlane.engine.vision.preprocessing import read_json
+from tokenlane.engine.weights.checkpoint import load_pretrained
 from tokenlane.pipeline.errors import ConfigError
 
 # From hidden states [batch, tokens, width] and a right-padded mask [batch, tokens, 1].

@@ -11,7 +11,7 @@ import xgrammar
 from tokenlane.engine.grammar.forge import run_forge
 from tokenlane.engine.grammar.lowering import lower_grammar
 from tokenlane.engine.grammar.matching import Grammars
-from tokenlane.engine.messages import CompileJob, GrammarVocabulary
+from tokenlane.engine.local.messages import CompileJob, GrammarVocabulary
 from tokenlane.engine.remote.gbnf import to_gbnf
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenlane.engine.messages import NewImage
+from tokenlane.engine.local.messages import NewImage
 from tokenlane.engine.vision.families import family_of
 from tokenlane.engine.vision.placed import EncodedImage, as_tensors
 

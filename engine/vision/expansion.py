@@ -8,7 +8,7 @@ import transformers
 from cachetools import LRUCache
 from msgspec import Struct
 
-from tokenlane.engine.messages import Array, ForgetImage, NewImage, Placement
+from tokenlane.engine.local.messages import Array, ForgetImage, NewImage, Placement
 from tokenlane.engine.vision.families import family_of
 from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.pipeline.image import Image

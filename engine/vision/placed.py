@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenlane.engine.messages import Array
+from tokenlane.engine.local.messages import Array
 
 
 def as_tensors(arrays: dict[str, Array]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import transformers
 
-from tokenlane.engine.messages import Array
+from tokenlane.engine.local.messages import Array
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.pipeline.image import Image
 

@@ -134,7 +134,9 @@ def test_longrope_switches_frequencies_for_the_whole_sequence(tmp_path):
 
 def test_without_the_native_library_torch_runs_and_says_so(tmp_path, monkeypatch):
     reference = save_tiny(tmp_path, "llama")
-    monkeypatch.setattr("tokenlane.engine.kernels.binding.find_spec", lambda name: None)
+    monkeypatch.setattr(
+        "tokenlane.engine.backends.cpu.kernels.binding.find_spec", lambda name: None
+    )
     engine, ready = load(tmp_path)
     assert any("falling back to torch" in note and "compiler" in note for note in ready.notes)
     assert_matches(reference, generate(engine, [request(prompts(20)[0])])[0])

@@ -10,7 +10,7 @@ from tokenlane.engine.grammar.delivery import HeldGrammars
 from tokenlane.engine.grammar.lowering import compile_grammar
 from tokenlane.engine.grammar.matching import Grammars
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
-from tokenlane.engine.messages import Grammar
+from tokenlane.engine.local.messages import Grammar
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CONTROL = {*MARKERS, "<|im_start|>", "<|im_end|>"}

@@ -7,11 +7,11 @@ import torch
 from torch.nn import functional
 
 from tokenlane.engine.backends.base import AttentionSpec
-from tokenlane.engine.backends.native_backend import NativeBackend
+from tokenlane.engine.backends.cpu.backend import NativeBackend
+from tokenlane.engine.backends.cpu.kernels.binding import Unavailable
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.batch import Batch, Chunk
-from tokenlane.engine.blocks import blocks_for
-from tokenlane.engine.kernels.binding import Unavailable
+from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.blocks import blocks_for
 
 CPU = torch.device("cpu")
 

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig
 
 from support.engines import TINY, generate, load, request
-from tokenlane.engine.loader import choose_device
-from tokenlane.engine.messages import Load, LocalOptions
+from tokenlane.engine.local.messages import Load, LocalOptions
 from tokenlane.engine.pooling.engine import load_pooling_engine
+from tokenlane.engine.worker.loader import choose_device
 from tokenlane.pipeline.errors import ConfigError
 
 
@@ -49,5 +49,6 @@ def test_a_cuda_device_that_is_not_there_is_a_clear_error():
 
 
 def test_the_loader_imports_neither_triton_nor_xgrammar():
-    code = "import sys, tokenlane.engine.loader; print({'triton', 'xgrammar'} & set(sys.modules))"
+    code = "import sys, tokenlane.engine.worker.loader\n"
+    code += "print({'triton', 'xgrammar'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

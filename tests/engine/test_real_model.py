@@ -11,8 +11,8 @@ from support.engines import (
     reference_logprobs,
     request,
 )
-from tokenlane.engine.batch import Chunk
-from tokenlane.engine.checkpoint import download_weights
+from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.engine.weights.checkpoint import download_weights
 
 TEXTS = [
     "The harbour master kept a list of every ship that had failed to return. " * 6,

@@ -5,10 +5,10 @@ import torch
 from transformers import generation
 
 from support.engines import request
-from tokenlane.engine import sampler
-from tokenlane.engine.backends.native_sampler import NativeChooser
-from tokenlane.engine.kernels.binding import Unavailable, load_library
-from tokenlane.engine.sequence import Sequence
+from tokenlane.engine.backends.cpu.kernels.binding import Unavailable, load_library
+from tokenlane.engine.backends.cpu.sampler import NativeChooser
+from tokenlane.engine.sampling import sampler
+from tokenlane.engine.scheduling.sequence import Sequence
 
 
 def sequence(prompt=(0,), output=(), **settings):

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from support.engines import generate, request
-from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
-from tokenlane.engine.core import Engine
-from tokenlane.engine.costs import StepCosts
-from tokenlane.engine.drafts import Drafter
-from tokenlane.engine.scheduler import Budget, Scheduler
-from tokenlane.engine.turn import Turn
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from tokenlane.engine.scheduling.costs import StepCosts
+from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.speculation.drafter import Drafter
+from tokenlane.engine.speculation.verifier import Turn
+from tokenlane.engine.worker.loop import Engine
 
 VOCABULARY = 50
 ECHO, CRASH, NOT_A_NUMBER = 47, 48, 49

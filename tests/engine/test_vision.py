@@ -10,9 +10,9 @@ from support.conversations import user
 from support.engines import TINY, Result, random_model, request
 from support.models import SEEING_TEMPLATE, prepare, served
 from support.pictures import noise, part, text
-from tokenlane.engine.loader import load_engine
-from tokenlane.engine.messages import Load, LocalOptions, Submit
+from tokenlane.engine.local.messages import Load, LocalOptions, Submit
 from tokenlane.engine.vision.expansion import Expander
+from tokenlane.engine.worker.loader import load_engine
 from tokenlane.model_files import load_model_info
 from tokenlane.pipeline.errors import ConfigError
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from support.gpus import SimulatedGpu, mend_interpreter
-from tokenlane.engine.gpu.device import Gpu
+from tokenlane.engine.backends.cuda.device import Gpu
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from triton.runtime import JITFunction, driver
 
 from support.gpus import SimulatedGpu
 from tokenlane.engine.backends.base import AttentionSpec, Weights
+from tokenlane.engine.backends.cuda import fusion
+from tokenlane.engine.backends.cuda.staging import Stager, lay_out
+from tokenlane.engine.backends.cuda.transfer import Upload
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.batch import Chunk
-from tokenlane.engine.blocks import blocks_for
-from tokenlane.engine.gpu import fusion
-from tokenlane.engine.gpu.staging import Stager, lay_out
-from tokenlane.engine.gpu.transfer import Upload
+from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.engine.scheduling.blocks import blocks_for
 
 KERNELS = {"_rms_norm", "_gated_silu", "_rotate_and_store", "_prefill", "_decode", "_join_splits"}
 SHARED_MEMORY = 99 << 10  # for one program, on the cards since Ampere that have the least

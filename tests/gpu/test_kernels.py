@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Weights
+from tokenlane.engine.backends.cuda import fusion
+from tokenlane.engine.backends.cuda.kernels import attention
+from tokenlane.engine.backends.cuda.staging import Stager, lay_out
+from tokenlane.engine.backends.cuda.transfer import Upload
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.batch import Batch, Chunk
-from tokenlane.engine.blocks import BLOCK_TOKENS, blocks_for
-from tokenlane.engine.gpu import fusion
-from tokenlane.engine.gpu.kernels import attention
-from tokenlane.engine.gpu.staging import Stager, lay_out
-from tokenlane.engine.gpu.transfer import Upload
+from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -10,15 +10,15 @@ import torch
 
 from support.engines import generate, request
 from support.gpus import NoWaiting, SimulatedGpu
+from tokenlane.engine.backends.cuda.backend import GpuBackend
+from tokenlane.engine.backends.cuda.engine import GpuEngine
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.blocks import BLOCK_TOKENS, BlockPool
-from tokenlane.engine.core import Engine
-from tokenlane.engine.drafts import Drafter
-from tokenlane.engine.gpu.backend import GpuBackend
-from tokenlane.engine.gpu.engine import GpuEngine
-from tokenlane.engine.messages import Grammar, GrammarVocabulary
-from tokenlane.engine.runners.base import Runner
-from tokenlane.engine.scheduler import Budget, Scheduler
+from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
+from tokenlane.engine.models.base import Runner
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.speculation.drafter import Drafter
+from tokenlane.engine.worker.loop import Engine
 
 SPELLINGS = ["", "<mark>", *'{}[]":, 0123456789abcdefglmnrstu', '{"', '":', "name", "age", "ab"]
 VOCABULARY = len(SPELLINGS) + 2

@@ -10,14 +10,14 @@ import pytest
 import torch
 import transformers
 
-import tokenlane.engine.gpu
+import tokenlane.engine.backends.cuda
 from support.engines import TINY, assert_matches, generate, request, save_tiny
 from support.gpus import SimulatedGpu
-from tokenlane.engine.blocks import BLOCK_TOKENS
-from tokenlane.engine.gpu import graphs
-from tokenlane.engine.gpu.kernels import attention, elementwise
-from tokenlane.engine.loader import load_engine
-from tokenlane.engine.messages import Load, LocalOptions
+from tokenlane.engine.backends.cuda import graphs
+from tokenlane.engine.backends.cuda.kernels import attention, elementwise
+from tokenlane.engine.local.messages import Load, LocalOptions
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
+from tokenlane.engine.worker.loader import load_engine
 from tokenlane.pipeline.errors import ConfigError
 
 SMALL = TINY | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -153,7 +153,7 @@ def remove_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in [name for name in sys.modules if ".gpu.kernels" in name or ".gpu.fusion" in name]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr(tokenlane.engine.gpu, "fusion", raising=False)
+    monkeypatch.delattr(tokenlane.engine.backends.cuda, "fusion", raising=False)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_the_benchmark_measures_every_workload(gpu, tmp_path, monkeypatch, capsy
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     benchmark = import_module("gpu")
     transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}).save_pretrained(tmp_path)
-    monkeypatch.setattr("tokenlane.engine.loader._GPU_BATCH_TOKENS", 24)
+    monkeypatch.setattr("tokenlane.engine.worker.loader._GPU_BATCH_TOKENS", 24)
     sizes = benchmark.Sizes(2, 3, 4, long_prompt=20, rounds=1, copied_bytes=1024, matrix=32)
     benchmark.run(str(tmp_path), gpu, sizes)
     printed = capsys.readouterr().out

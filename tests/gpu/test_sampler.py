@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support.engines import request
-from tokenlane.engine.gpu.sampler import DeviceSampler
-from tokenlane.engine.sequence import Sequence
-from tokenlane.engine.turn import Turn
+from tokenlane.engine.backends.cuda.sampler import DeviceSampler
+from tokenlane.engine.scheduling.sequence import Sequence
+from tokenlane.engine.speculation.verifier import Turn
 
 
 def draw(gpu, draft, **settings):

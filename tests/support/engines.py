@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tokenlane.engine.loader import load_engine
-from tokenlane.engine.messages import Load, LocalOptions
+from tokenlane.engine.local.messages import Load, LocalOptions
+from tokenlane.engine.worker.loader import load_engine
 from tokenlane.pipeline.executor import GenerationRequest
 
 TINY = {

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tokenlane.engine.gpu.device import Gpu
+from tokenlane.engine.backends.cuda.device import Gpu
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")
 

@@ -27,8 +27,8 @@ from tokenlane.apis.inspect.routes import is_loopback
 from tokenlane.apis.logs import configure_logging, stderr_has_room
 from tokenlane.apis.metrics import SHARED_FOLDER_VARIABLE
 from tokenlane.deployment import KEYS_VARIABLE, Deployment, load_deployment
-from tokenlane.engine.local import LocalExecutor
-from tokenlane.engine.process import WorkerProcess
+from tokenlane.engine.local.executor import LocalExecutor
+from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.supervisor import Say, Supervisor

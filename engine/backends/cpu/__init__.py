@@ -1,0 +1,1 @@
+"""The CPU's backend, on our C kernels."""

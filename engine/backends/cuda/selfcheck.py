@@ -1,0 +1,152 @@
+"""Each kernel against torch: on this device, in the model's own shapes, before its first use."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tokenlane.engine.backends.base import AttentionSpec, Operations, Weights
+from tokenlane.engine.backends.cuda import fusion
+from tokenlane.engine.backends.cuda.staging import StagedBatch, lay_out
+from tokenlane.engine.backends.torch_backend import TorchBackend
+from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.engine.scheduling.blocks import blocks_for
+
+# Of a row's error against its length. Rounding gives under a fifth of this.
+_TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01}
+_FP32_TOLERANCE = 1e-3
+_ROWS = 3
+# Two chunks that attend in tiles, a draft and a single token, as (start, end).
+_SPANS = ((70, 105), (0, 17), (30, 32), (150, 151))
+_WINDOW, _SOFT_CAP = 77, 2.0  # A model's own would change nothing in so small a trial.
+
+# Does its operations on fresh inputs, the same each time, and returns what they write.
+_Trial = Callable[[Operations, "_Inputs"], list[Tensor]]
+
+
+class Mismatch(Exception):
+    """A kernel disagrees with torch."""
+
+
+class SelfCheck:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._reference = TorchBackend(device, dtype)
+        self._passed: set[_Trial] = set()
+
+    def require(self, launch: fusion.Launch) -> None:
+        """Raises `Mismatch`, or whatever keeps the kernel from running."""
+        if (trial := _trial_of(launch)) is None or trial in self._passed:
+            return
+        rows, batch = _ROWS, None
+        if isinstance(trial, _Attention):
+            batch = _scattered_batch(self._reference.device)
+            rows = len(batch.token_ids)
+        ours: list[Tensor] = []
+        expected: list[Tensor] = []
+        inputs = [_Inputs(self._reference, rows) for _ in range(2)]
+        fusion.run(fusion.fuse(lambda ops: ours.extend(trial(ops, inputs[0]))), rows, batch)
+        self._reference.record(lambda ops: expected.extend(trial(ops, inputs[1])))(rows, batch)
+        tolerance = _TOLERANCES.get(self._reference.dtype, _FP32_TOLERANCE)
+        for a, b in zip(ours, expected, strict=True):
+            errors = (a.float() - b.float()).norm(dim=-1)
+            if not (errors <= tolerance * b.float().norm(dim=-1)).all():
+                raise Mismatch(f"the {type(launch).__name__} kernel differs from torch")
+        self._passed.add(trial)
+
+
+class _Inputs:
+    def __init__(self, backend: TorchBackend, rows: int) -> None:
+        self.backend, self.rows = backend, rows
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        values = torch.randn(shape, generator=self._generator)
+        return values.to(self.backend.device, self.backend.dtype)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    width: int
+    size: int
+    residual: bool
+
+    def __call__(self, ops: Operations, inputs: _Inputs) -> list[Tensor]:
+        x, out = (inputs.normal(inputs.rows, self.width) for _ in range(2))
+        if self.residual:
+            weights = Weights(inputs.normal(self.width, 16) / 4, None)
+            ops.linear(inputs.normal(inputs.rows, 16), weights, x, add=True)
+        ops.rms_norm(x, inputs.normal(self.size), 1e-5, out)
+        return [x, out]
+
+
+@dataclass(frozen=True)
+class _GatedSilu:
+    width: int
+
+    def __call__(self, ops: Operations, inputs: _Inputs) -> list[Tensor]:
+        gate, up = inputs.normal(inputs.rows, 2 * self.width).chunk(2, dim=1)
+        ops.gated_silu(gate, up, gate)
+        return [gate]
+
+
+@dataclass(frozen=True)
+class _Attention:
+    spec: AttentionSpec  # without its sinks, so that equal layers compare equal
+    heads: int
+    sinks: bool
+    rotary: bool
+
+    def __call__(self, ops: Operations, inputs: _Inputs) -> list[Tensor]:
+        sinks = inputs.normal(self.heads).float() + 3 if self.sinks else None
+        spec, rows = replace(self.spec, sinks=sinks), inputs.rows
+        cache = inputs.backend.allocate_cache(spec, sum(blocks_for(end) for _, end in _SPANS))
+        for stored in (cache.keys, cache.values):
+            stored.copy_(inputs.normal(*stored.shape))
+        widths = (
+            self.heads * spec.key_size,
+            *(x[0, 0].numel() for x in (cache.keys, cache.values)),
+        )
+        qkv = inputs.normal(rows, sum(widths))
+        q, k, v = qkv.split_with_sizes(widths, dim=1)
+        q *= spec.key_size**-0.5 / spec.scale  # Steeper scores would magnify rounding.
+        if self.rotary:
+            angles = inputs.normal(rows, spec.key_size // 2)
+            ops.rotate(qkv[:, : -widths[2]], angles.cos(), angles.sin())
+        out = inputs.normal(rows, self.heads * spec.value_size)
+        ops.attend(q, k, v, cache, out)
+        return [out, cache.keys, cache.values]
+
+
+def _trial_of(launch: fusion.Launch) -> _Trial | None:
+    match launch:
+        case fusion.Norm():
+            return _Norm(launch.x.shape[1], len(launch.weight), launch.residual is not None)
+        case fusion.GatedSilu():
+            return _GatedSilu(launch.gate.shape[1])
+        case fusion.Attention():
+            spec = launch.cache.spec
+            return _Attention(
+                replace(
+                    spec,
+                    sinks=None,
+                    window=_WINDOW if spec.window else None,
+                    soft_cap=_SOFT_CAP if spec.soft_cap else None,
+                ),
+                heads=launch.q.shape[1] // spec.key_size,
+                sinks=spec.sinks is not None,
+                rotary=launch.angles is not None,
+            )
+    return None  # Linears are torch's own.
+
+
+def _scattered_batch(device: torch.device) -> StagedBatch:
+    counts = [blocks_for(end) for _, end in _SPANS]
+    blocks = random.Random(0).sample(range(sum(counts)), sum(counts))
+    chunks = [
+        Chunk(0, [0] * end, start, end, [blocks.pop() for _ in range(count)], 0)
+        for (start, end), count in zip(_SPANS, counts, strict=True)
+    ]
+    arrays = lay_out(chunks).items()
+    return StagedBatch(chunks, **{name: torch.tensor(x, device=device) for name, x in arrays})

@@ -1,0 +1,92 @@
+"""Loads a model into the fastest runner that is exact for it."""
+
+from contextlib import closing
+from copy import deepcopy
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tokenlane.engine.backends.base import Backend
+from tokenlane.engine.backends.cpu.backend import NativeBackend
+from tokenlane.engine.backends.cuda.backend import GpuBackend
+from tokenlane.engine.local.messages import Load
+from tokenlane.engine.models.base import Runner, Unsuited
+from tokenlane.engine.models.llama import FAMILY, LlamaRunner
+from tokenlane.engine.scheduling.scheduler import Budget
+from tokenlane.engine.vision.encoder import VisionEncoder
+from tokenlane.engine.weights.checkpoint import Checkpoint, load_pretrained
+from tokenlane.engine.weights.random import RandomCheckpoint, model_class, random_model
+from tokenlane.pipeline.errors import ConfigError
+
+
+def choose_runner(
+    config: Any, load: Load, backend: Backend, budget: Budget, notes: list[str]
+) -> tuple[Runner, VisionEncoder | None]:
+    try:
+        if load.trust_remote_code and getattr(config, "auto_map", None):
+            raise Unsuited("it brings its own code")
+        with closing(_open_checkpoint(config, load, backend.device)) as checkpoint:
+            fast = LlamaRunner(config, checkpoint, backend, budget)
+        return fast, _vision_alone(config, load, backend) if load.images else None
+    except Unsuited as reason:
+        if config.get_text_config().model_type in FAMILY:
+            notes.append(f"no fast path: {reason}")
+
+    # Imported late: transformers' model code takes seconds, and the fast path needs none of it.
+    from tokenlane.engine.backends.cpu.linears import use_native_linears
+    from tokenlane.engine.models.own_cache import OwnCacheRunner
+    from tokenlane.engine.models.paged import PagedRunner
+
+    eager = {"text_config": "eager"} if hasattr(config, "vision_config") else "eager"
+    model = _load_model(config, load, backend, attn_implementation=eager).to(backend.device)
+    if isinstance(backend, NativeBackend):
+        use_native_linears(model, backend)
+    try:
+        if load.images and hasattr(model.model, "get_rope_index"):
+            raise Unsuited("its positions in images need the fast path")
+        return PagedRunner(model, backend), VisionEncoder(model) if load.images else None
+    except Unsuited as reason:
+        if load.images:
+            raise ConfigError(f"images cannot be run exactly: {reason}") from None
+        notes.append(f"no paged attention or prefix cache: {reason}")
+    return OwnCacheRunner(model), None
+
+
+def _vision_alone(config: Any, load: Load, backend: Backend) -> VisionEncoder:
+    """With one language layer, since the fast path has its own copy of them."""
+    config = deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers = 1
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[:1]
+    transformers.logging.set_verbosity_error()  # It would list the other layers as unexpected.
+    model = _load_model(config, load, backend, own_config=True)
+    model.lm_head = None
+    model.set_input_embeddings(None)
+    return VisionEncoder(model.to(backend.device))
+
+
+def _open_checkpoint(
+    config: Any, load: Load, device: torch.device
+) -> Checkpoint | RandomCheckpoint:
+    if load.options.weights == "random":
+        return RandomCheckpoint(config, device)
+    return Checkpoint(Path(load.folder), device)
+
+
+def _load_model(
+    config: Any, load: Load, backend: Backend, *, own_config: bool = False, **options: Any
+) -> Any:
+    """`own_config`: it differs from the folder's."""
+    options["trust_remote_code"] = load.trust_remote_code
+    if load.options.weights == "random":
+        return random_model(config, backend.dtype, backend.device, **options)
+    if own_config:
+        options["config"] = config
+    # Without accelerate, transformers can load only through the host's memory.
+    if isinstance(backend, GpuBackend) and find_spec("accelerate"):
+        options["device_map"] = backend.device
+    return load_pretrained(model_class(config), Path(load.folder), backend.dtype, **options)

@@ -1,0 +1,98 @@
+"""Any model of transformers, run a sequence at a time with the cache that it makes itself."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenlane.engine.models.base import Runner
+from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
+from tokenlane.engine.models.rope import switch_length
+from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.pipeline.errors import ConfigError
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def cache_of(output: Any) -> dict[str, Any]:
+    """The cache in a model's output, as the argument that passes it back in."""
+    return next(({n: output[n]} for n in _CACHE_NAMES if output.get(n) is not None), {})
+
+
+class OwnCacheRunner(Runner):
+    """Like `generate`: the prompt in one call, then single tokens.
+
+    Recurrent layers are often silently wrong when given several tokens on top of a cache.
+    """
+
+    description = "transformers with the model's own cache, one sequence at a time"
+    paged = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._config = model.config.get_text_config()
+        self._accepted = inspect.signature(model.forward).parameters.keys()
+        self._switch_length = switch_length(self._config)
+        self._caches: dict[int, dict[str, Any]] = {}
+        self._use_cache = True
+        if not self._steps_are_exact():
+            self._use_cache = False
+            if not self._steps_are_exact():
+                raise ConfigError("not a causal language model: its tokens see later ones")
+            self.description = "transformers with no cache, since the model's own is not exact"
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """An estimate: as if every layer had full attention."""
+        config = self._config
+        heads = getattr(config, "num_attention_heads", None) or 1
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        elements = 2 * config.num_hidden_layers * kv_heads * head_size
+        return int(elements * self._model.dtype.itemsize)
+
+    def allocate_cache(self, blocks: int) -> None:
+        """The model allocates as it goes."""
+
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        return torch.cat([self._run(chunk) for chunk in chunks]).float()
+
+    def release(self, sequence_id: int) -> None:
+        self._caches.pop(sequence_id, None)
+
+    def _run(self, chunk: Chunk) -> Tensor:
+        cache = self._caches.pop(chunk.sequence_id, {})
+        if chunk.start == self._switch_length:
+            cache = {}  # Its keys were rotated with the short frequencies.
+        start, device = chunk.start if cache else 0, self._model.device
+        optional = {
+            "position_ids": torch.arange(start, chunk.end, device=device)[None],
+            "logits_to_keep": chunk.logit_rows,
+        }
+        output = self._model(
+            input_ids=torch.tensor([chunk.history[start : chunk.end]], device=device),
+            use_cache=self._use_cache,
+            **cache,
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        if self._use_cache:
+            self._caches[chunk.sequence_id] = cache_of(output)
+        logits: Tensor = output.logits[0, -chunk.logit_rows :]
+        return logits
+
+    def _steps_are_exact(self) -> bool:
+        tokens, prompt = probe_tokens(self._config), PROBE_TOKENS - 3
+        chunks = [Chunk(0, tokens, 0, prompt, (), 1)]
+        chunks += [
+            Chunk(0, tokens, end - 1, end, (), 1) for end in range(prompt + 1, len(tokens) + 1)
+        ]
+        try:
+            stepwise = self.forward(chunks)
+        except Exception:
+            return False
+        finally:
+            self.release(0)
+        whole = self._model(input_ids=torch.tensor([tokens], device=self._model.device)).logits
+        return agree(stepwise, whole[0, prompt - 1 :], self._model.dtype)

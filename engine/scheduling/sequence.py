@@ -1,0 +1,71 @@
+"""The engine's state for one request."""
+
+import random
+import time
+from collections import Counter
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, prefix_key
+from tokenlane.engine.speculation.lookup import Lookup
+from tokenlane.engine.vision.placed import PlacedImage
+from tokenlane.pipeline.events import Token
+from tokenlane.pipeline.executor import GenerationRequest
+
+if TYPE_CHECKING:
+    from tokenlane.engine.grammar.matching import Matcher
+
+
+class Sequence:
+    def __init__(
+        self,
+        sequence_id: int,
+        request: GenerationRequest,
+        matcher: "Matcher | None" = None,
+        images: list[PlacedImage] | None = None,
+    ) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.arrived = time.monotonic()
+        self.matcher = matcher
+        self.images = images or []
+        self.tokens = list(request.token_ids)
+        self.computed = 0  # how many of them the cache holds
+        self.blocks: list[int] = []
+        self.published = 0  # how many of those are offered to other sequences
+        self.lookup = Lookup(self.tokens)
+        self.cached_tokens: int | None = None  # of the prompt, when first admitted
+        self.output_counts: Counter[int] = Counter()
+        self.random = random.Random(request.seed)
+        self.prompt_logprobs = [Token(self.tokens[0])]
+        self._keys: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.token_ids)
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def first_logit_position(self) -> int:
+        """The first position whose logits are still needed. No cache can stand in from there on."""
+        if self.request.prompt_logprobs is not None and not self.generated:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    def append(self, token_id: int) -> None:
+        self.lookup.observe(token_id)
+        self.tokens.append(token_id)
+        self.output_counts[token_id] += 1
+
+    def block_key(self, index: int) -> bytes:
+        while (known := len(self._keys)) <= index:
+            tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
+            # Images of one size have the same tokens.
+            seen = b"".join(x.image.key for x in self.images if x.start // BLOCK_TOKENS == known)
+            salt = self.request.cache_salt.encode()
+            previous = self._keys[-1] if known else blake2b(salt, digest_size=20).digest()
+            self._keys.append(prefix_key(previous + seen, tokens))
+        return self._keys[index]

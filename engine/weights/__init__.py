@@ -1,0 +1,1 @@
+"""Where a model's tensors come from, and the formats that they are held in."""

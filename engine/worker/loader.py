@@ -1,0 +1,132 @@
+"""Builds an engine for a model: picks the device, the kernels and the runner, sizes the cache."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoConfig
+
+from tokenlane.engine.backends.base import Backend
+from tokenlane.engine.backends.cpu.backend import NativeBackend
+from tokenlane.engine.backends.cpu.kernels.binding import Unavailable
+from tokenlane.engine.backends.cpu.sampler import NativeChooser
+from tokenlane.engine.backends.cuda.backend import GpuBackend, summary
+from tokenlane.engine.backends.cuda.device import Gpu
+from tokenlane.engine.backends.cuda.engine import GpuEngine
+from tokenlane.engine.backends.cuda.startup import warm_up, with_graphs
+from tokenlane.engine.backends.torch_backend import TorchBackend
+from tokenlane.engine.local.messages import Load, LocalOptions, Ready
+from tokenlane.engine.models.choice import choose_runner
+from tokenlane.engine.quotas import cpu_quota
+from tokenlane.engine.sampling.sampler import choose_with_torch
+from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.speculation.drafter import Drafter
+from tokenlane.engine.weights.checkpoint import check_memory, download_weights
+from tokenlane.engine.worker.cache_size import count_blocks
+from tokenlane.engine.worker.loop import Engine
+from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.sizes import format_size
+
+if TYPE_CHECKING:
+    from tokenlane.engine.grammar.matching import Grammars
+
+_PROMPT_LOGIT_ROWS = 128
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
+
+
+@torch.inference_mode()
+def load_engine(
+    load: Load, grammars: "Grammars | None" = None, gpu: Gpu | None = None
+) -> tuple[Engine, Ready]:
+    """A `gpu` takes the place of the device in the options."""
+    try:
+        if gpu is None and (device := choose_device(load.options)).type == "cuda":
+            gpu = Gpu(device)
+        return _load_engine(load, grammars, gpu)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "the GPU has too little memory for the weights, one step and the KV cache; a lower "
+            f"`max_batch_tokens` or `memory_fraction` may help ({summary(error)})"
+        ) from None
+
+
+def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tuple[Engine, Ready]:
+    options, folder = load.options, Path(load.folder)
+    notes: list[str] = []
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
+    backend = _choose_backend(options, config, gpu, notes)
+    if options.weights == "random":
+        notes.append("the weights are random, so the output means nothing")
+    else:
+        download_weights(load.source, folder)
+        if not gpu:
+            check_memory(folder, int8=options.weights == "int8")
+    step_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
+    budget = Budget(
+        tokens=step_tokens,
+        sequences=min(options.max_sequences, step_tokens),
+        logit_rows=max(options.max_sequences, _PROMPT_LOGIT_ROWS),
+    )
+    runner, vision = choose_runner(config, load, backend, budget, notes)
+    spare = None
+    if isinstance(backend, GpuBackend):
+        spare = warm_up(runner, backend, budget, load.context_length)
+    notes.insert(0, f"runs on {runner.description} ({backend.device}, {backend.name} kernels)")
+
+    blocks = count_blocks(load, runner.cache_bytes_per_token, spare)
+    runner.allocate_cache(blocks)
+    tokens = blocks * BLOCK_TOKENS
+    notes.append(f"KV cache: {format_size(tokens * runner.cache_bytes_per_token)}, {tokens} tokens")
+    if tokens < load.context_length:
+        notes.append(
+            f"the context is cut from {load.context_length} to {tokens} tokens to fit the cache; "
+            "raise `kv_cache_memory` for more"
+        )
+    scheduler = Scheduler(
+        BlockPool(blocks),
+        budget,
+        prefix_caching=options.prefix_caching and runner.paged,
+        whole_prompts=not runner.paged,
+        drafter=Drafter(lookup=options.prompt_lookup) if runner.paged else None,
+        on_release=runner.release,
+    )
+    ready = Ready(min(tokens, load.context_length), notes)
+    if isinstance(backend, GpuBackend):
+        runner = with_graphs(runner, backend, budget, ready.context_length, notes)
+        return GpuEngine(runner, scheduler, grammars, vision, backend), ready
+    choose = (
+        NativeChooser(backend.library) if isinstance(backend, NativeBackend) else choose_with_torch
+    )
+    return Engine(runner, scheduler, grammars, vision, choose), ready
+
+
+def choose_device(options: LocalOptions) -> torch.device:
+    cores = torch.get_num_threads()
+    torch.set_num_threads(options.threads or min(cores, cpu_quota() or cores))
+    automatic = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(automatic if options.device == "auto" else options.device)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"`device: {options.device}`, but torch finds {count} CUDA devices")
+    return device
+
+
+def _choose_backend(
+    options: LocalOptions, config: Any, gpu: Gpu | None, notes: list[str]
+) -> Backend:
+    int8 = options.weights == "int8"
+    if int8 and (gpu or options.kernels == "torch"):
+        raise ConfigError("`weights: int8` needs `device: cpu` and the native kernels")
+    if gpu:
+        if options.kernels == "portable":
+            raise ConfigError("`kernels: portable` needs `device: cpu`")
+        dtype = config.dtype or torch.float32
+        return GpuBackend(gpu, dtype, notes, triton=options.kernels == "auto")
+    if options.kernels != "torch":
+        try:
+            return NativeBackend(int8=int8, portable=options.kernels == "portable")
+        except Unavailable as reason:
+            if int8:
+                raise ConfigError(f"`weights: int8` needs the native kernels: {reason}") from None
+            notes.append(f"falling back to torch, which is slower. No native kernels: {reason}")
+    return TorchBackend(torch.device("cpu"), torch.float32)
