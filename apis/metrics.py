@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import get_args
 
 from litestar import Response, get
 from litestar.datastructures import State
@@ -13,7 +14,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from tokenlane.pipeline.events import Usage
-from tokenlane.pipeline.executor import Statistics
+from tokenlane.pipeline.executor import Fallback, Statistics
 from tokenlane.pipeline.served import ServedModel
 
 # prometheus-client reads this when it is imported, and then keeps its values in files there.
@@ -30,6 +31,8 @@ _COUNTERS = {
     "prefix_cache_hits": "Prompt tokens that were found there.",
     "num_preemptions": "Sequences that gave up their KV cache, to be computed again.",
     "engine_restarts": "Restarts of a local engine.",
+    "engine_steps": "Steps of a local engine.",
+    "engine_overlapped_steps": "Those launched before the last one's tokens had come back.",
     "parse_failures": "Tool calls that began but could not be read, and stayed text.",
     "validation_failures": "Finished replies that did not satisfy their constraint.",
 }
@@ -94,6 +97,13 @@ class Metrics:
             registry=registry,
             buckets=_WORK,
         )
+        self.fallbacks = Gauge(
+            "tokenlane:engine_fallback",
+            "1 if a local engine runs without this, and so more slowly. Its start-up says why.",
+            [*by_model, "without"],
+            registry=registry,
+            multiprocess_mode="max",
+        )
         self._models = {model.name: ModelMetrics(self, model.name) for model in models}
         for model in reversed(models):  # An engine that several names share reports as the first.
             model.executor.report = self._models[model.name].take
@@ -114,6 +124,7 @@ class ModelMetrics:
         self._gauges = {key: each.labels(name) for key, each in metrics.gauges.items()}
         self._times = {key: each.labels(name) for key, each in metrics.histograms.items()}
         self._choices = partial(metrics.choices.labels, name)
+        self._fallback = partial(metrics.fallbacks.labels, name)
         self.time_to_first_token = self._times["time_to_first_token_seconds"]
         self.inter_token_latency = self._times["inter_token_latency_seconds"]
         self.processor = cache(partial(metrics.processors.labels, name))
@@ -134,7 +145,15 @@ class ModelMetrics:
         self._gauges["num_requests_running"].set(statistics.running)
         self._gauges["num_requests_waiting"].set(statistics.waiting)
         self._gauges["kv_cache_usage_perc"].set(statistics.cache_usage)
-        self._add(num_preemptions=statistics.preemptions, engine_restarts=statistics.restarts)
+        self._add(
+            num_preemptions=statistics.preemptions,
+            engine_restarts=statistics.restarts,
+            engine_steps=statistics.steps,
+            engine_overlapped_steps=statistics.overlapped_steps,
+        )
+        if statistics.fallbacks is not None:
+            for kind in get_args(Fallback):
+                self._fallback(kind).set(kind in statistics.fallbacks)
         for seconds in statistics.queue_seconds:
             self._times["request_queue_time_seconds"].observe(seconds)
 

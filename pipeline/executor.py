@@ -12,6 +12,9 @@ from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.processor import Component
 
+# What an engine may have to do without.
+Fallback = Literal["kernels", "cuda_graphs", "fast_path", "paged_attention", "model_cache"]
+
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):
     """One sequence to generate, with every default resolved and every value checked."""
@@ -73,6 +76,9 @@ class Statistics(Struct, frozen=True, tag=True):
     preemptions: int = 0
     queue_seconds: tuple[float, ...] = ()  # of each sequence that began to run
     restarts: int = 0
+    steps: int = 0
+    overlapped_steps: int = 0  # those launched before the one before them was collected
+    fallbacks: tuple[Fallback, ...] | None = None  # all that it runs with; None: as before
 
 
 class StepStream(Protocol):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
 
 # Bounds the memory that attention scores and widened weights take.
@@ -45,7 +45,7 @@ class TorchBackend:
         return LayerCache(spec, keys, values)
 
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
-        return Batch.pack(chunks, self.device)
+        return PackedBatch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         def run(rows: int, batch: Batch | None = None) -> None:
@@ -88,7 +88,7 @@ class _Eager:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
         batch, spec = self._batch, cache.spec
-        assert batch is not None
+        assert isinstance(batch, PackedBatch)
         for stored, new in ((cache.keys, k), (cache.values, v)):
             stored.flatten(0, 1).flatten(1)[batch.slots] = new[: self._rows]
         queries = q[: self._rows].unflatten(1, (spec.kv_heads, -1, spec.key_size))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from itertools import zip_longest
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
 _PROBES = (b"<|zq|>", b"\x01")
 # Masks are filled in the model's loop, so a grammar that stays this slow holds everyone up.
 _SLOW_SECONDS, _MOST_SLOW_MASKS = 0.25, 4
+_MASKS_PER_THREAD = 8  # xgrammar starts its threads anew for each batch.
+_MOST_THREADS = 8
 _MOST_FORCED_CHOICES = 16  # Forced text allows only the few tokens that begin it.
 # For each byte of a mask, the highest logits that its eight tokens may have.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(
@@ -22,13 +24,25 @@ _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.in
 )
 
 
+def mask_words(vocabulary_size: int) -> int:
+    """The width of a bitmask, in 32-bit words."""
+    return -(-(vocabulary_size + len(_PROBES)) // 32)
+
+
 class Grammars:
+    """The compiled grammars that the server has sent to this worker."""
+
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
         self.tokenizer = xgrammar.TokenizerInfo(
             [*vocabulary.tokens, *_PROBES], stop_token_ids=vocabulary.end_ids or None
         )
         self._known: dict[bytes, xgrammar.CompiledGrammar] = {}  # The server bounds these.
+        control = np.zeros(32 * mask_words(len(vocabulary.tokens)), bool)
+        control[vocabulary.control_ids] = True
+        words = np.packbits(control, bitorder="little").view(np.uint32)
+        # Which words of a mask have control tokens, and at which bits.
+        self._control_bits = np.flatnonzero(words), words[words != 0]
 
     def forget(self, key: bytes) -> None:
         del self._known[key]
@@ -39,14 +53,17 @@ class Grammars:
                 grammar.serialized.decode(), self.tokenizer
             )
             self._known[grammar.key] = compiled
-        return Matcher(compiled, self._vocabulary, stop_token_ids)
+        return Matcher(compiled, self._vocabulary, self._control_bits, stop_token_ids)
 
 
 class Matcher:
+    """One sequence's place in its grammar."""
+
     def __init__(
         self,
         compiled: xgrammar.CompiledGrammar,
         vocabulary: GrammarVocabulary,
+        control_bits: tuple[np.ndarray, np.ndarray],
         stop_token_ids: Collection[int],
     ) -> None:
         self.stop_token_ids = frozenset({*vocabulary.end_ids, *stop_token_ids})
@@ -59,39 +76,47 @@ class Matcher:
         self._bitmask = xgrammar.allocate_token_bitmask(2, self._size + len(_PROBES))
         self._words, self._words_ahead = self._bitmask.numpy().view(np.uint32)
         self._filled = False
-        self._control_ids = vocabulary.control_ids
+        self._control_words, self._control_bits = control_bits
         self._slow_masks = 0
         self.fault = ""  # why it allows nothing any more
 
     def mask(self, logits: torch.Tensor) -> None:
         """Sets the logits of the tokens that cannot come next to minus infinity."""
         self._fill()
+        words = self._words[None].copy()
+        self._bar_control_tokens(words)
         # Several times faster on the CPU than xgrammar's own kernel.
-        ceilings = _CEILINGS.take(self._words.view(np.uint8), axis=0).ravel()[: self._size]
-        np.minimum(values := logits.numpy(), ceilings, out=values)
-        if self._bars_control_tokens():
-            logits[self._control_ids] = -torch.inf
+        ceilings = _CEILINGS.take(words.view(np.uint8), axis=0).ravel()[: self._size]
+        torch.minimum(logits, torch.from_numpy(ceilings).to(logits.device), out=logits)
 
-    def bitmasks(self, draft: Sequence[int]) -> np.ndarray:
-        """[1 + len(draft), bytes]: a bit for each token that may come next, and after each guess.
+    @staticmethod
+    def fill_masks(
+        matchers: Sequence["Matcher"], drafts: Sequence[Sequence[int]], masks: torch.Tensor
+    ) -> None:
+        """Into int32 [rows, words]: for each matcher's next token, then after each of its guesses.
 
-        The rows after a guess that the grammar refuses, or that ends it, allow nothing.
+        The rows after a guess that the grammar refuses, or that ends it, mean nothing.
         """
-        masks, accepted = np.zeros((1 + len(draft), self._words.nbytes), np.uint8), 0
-        for mask, guess in zip_longest(masks, draft):
-            self._fill()
-            mask[:] = self._words.view(np.uint8)
-            if self._bars_control_tokens():
-                places, bits = np.divmod(self._control_ids, 8)
-                np.bitwise_and.at(mask, places, ~(1 << bits).astype(np.uint8))
-            if guess is None or guess in self.stop_token_ids or not self._allows(guess):
-                break
-            self.accept(guess)
-            accepted += 1
-        if accepted:
-            self._matcher.rollback(accepted)
-            self._filled = False
-        return masks
+        words = masks.numpy().view(np.uint32)
+        rows = list(accumulate((1 + len(draft) for draft in drafts[:-1]), initial=0))
+        Matcher._fill_together(matchers, masks, rows)
+        for matcher, row in zip(matchers, rows, strict=True):
+            matcher._words[:], matcher._filled = words[row], True  # for `forced_tokens`
+        level, depth = [x for x in zip(matchers, drafts, rows, strict=True) if x[1]], 0
+        accepted: list[Matcher] = []
+        try:
+            while level := [
+                (matcher, draft, row + 1)
+                for matcher, draft, row in level
+                if depth < len(draft) and matcher._follows(draft[depth], words[row])
+            ]:
+                moved, depth = [each[0] for each in level], depth + 1
+                accepted += moved
+                Matcher._fill_together(moved, masks, [each[2] for each in level])
+        finally:
+            for matcher in accepted:
+                matcher._matcher.rollback(1)
+        matchers[0]._bar_control_tokens(words)
 
     def accept(self, token_id: int) -> bool:
         """Whether that ended it."""
@@ -112,7 +137,7 @@ class Matcher:
             if not self._matcher.accept_token(token):
                 break
             tokens.append(token)
-            self._fill_row(1)
+            self._fill_row(self._bitmask, 1)
             words = self._words_ahead
         if tokens:
             self._matcher.rollback(len(tokens))
@@ -133,25 +158,41 @@ class Matcher:
         return longest if all(text.startswith(self._spellings[t]) for t in allowed) else None
 
     def _fill(self) -> None:
-        if self._filled:
-            return
-        self._fill_row(0)
-        self._filled = True
+        if not self._filled:
+            self._fill_row(self._bitmask, 0)
+            self._filled = True
+
+    def _fill_row(self, masks: torch.Tensor, row: int) -> None:
+        started = time.thread_time()
+        self._matcher.fill_next_token_bitmask(masks, row)
+        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
         if self._slow_masks >= _MOST_SLOW_MASKS:
             self.fault = "its grammar is too ambiguous to follow at speed"
-            self._words[:] = 0
+            masks[row] = 0
 
-    def _fill_row(self, row: int) -> None:
-        started = time.thread_time()
-        self._matcher.fill_next_token_bitmask(self._bitmask, row)
-        self._slow_masks += time.thread_time() - started > _SLOW_SECONDS
+    @staticmethod
+    def _fill_together(matchers: Sequence["Matcher"], masks: torch.Tensor, rows: list[int]) -> None:
+        threads = min(
+            max(len(rows) // _MASKS_PER_THREAD, 1), torch.get_num_threads(), _MOST_THREADS
+        )
+        started = time.perf_counter()
+        xgrammar.BatchGrammarMatcher(threads).batch_fill_next_token_bitmask(
+            [matcher._matcher for matcher in matchers], masks, rows
+        )
+        slow = time.perf_counter() - started > _SLOW_SECONDS
+        for matcher, row in zip(matchers, rows, strict=True):
+            if slow or matcher.fault:  # Only one by one does it show whose fault that is.
+                matcher._fill_row(masks, row)
 
-    def _bars_control_tokens(self) -> bool:
-        quoted = self._allows(self._size) and not self._allows(self._size + 1)
-        return quoted and bool(self._control_ids)
+    def _follows(self, guess: int, words: np.ndarray) -> bool:
+        """Moves past a guess, if these words allow it and it ends nothing."""
+        allowed = int(words[guess // 32]) >> guess % 32 & 1 and guess not in self.stop_token_ids
+        return bool(allowed and self._matcher.accept_token(guess))
 
-    def _allows(self, token_id: int) -> bool:
-        return bool(int(self._words[token_id // 32]) >> token_id % 32 & 1)
+    def _bar_control_tokens(self, words: np.ndarray) -> None:
+        """In those rows of [rows, words] that are inside a quoted string."""
+        text, control = (words[:, x // 32] >> x % 32 & 1 for x in (self._size, self._size + 1))
+        words[:, self._control_words] &= ~(self._control_bits * (text > control)[:, None])
 
 
 def _set_bits(word: int) -> Iterator[int]:

@@ -109,6 +109,7 @@ class LocalExecutor(Executor):
             trust_remote_code=model.trust_remote_code,
         )
         self._ready = await worker.start(load)
+        self.report(Statistics(fallbacks=self._ready.fallbacks))
 
     async def _keep_running(self) -> None:
         """Restarts a dead engine. The pause doubles for as long as it keeps failing."""
@@ -126,6 +127,9 @@ class LocalExecutor(Executor):
             pause, fault = min(2 * pause, _LONGEST_PAUSE_SECONDS), ""
             try:
                 await self._start_worker()
+                if self._ready.fallbacks:
+                    notes = "; ".join(self._ready.notes)
+                    logger.warning("The engine of `%s` %s", self.model.source, notes)
             except (ConfigError, OSError) as error:
                 fault = str(error)
 

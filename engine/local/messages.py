@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.pipeline.executor import GenerationRequest, Step
+from tokenlane.pipeline.executor import Fallback, GenerationRequest, Step
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
 from tokenlane.pipeline.sizes import parse_size
@@ -20,6 +20,7 @@ class LocalOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
     kernels: Literal["auto", "portable", "torch"] = "auto"
     weights: Literal["exact", "int8", "random"] = "exact"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     threads: Positive | None = None
     kv_cache_memory: int | str = "auto"
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
@@ -123,6 +124,7 @@ class Ready(Struct, tag=True):
     context_length: int  # less than the model's, if the cache cannot hold that much
     notes: list[str]
     embedding_size: int = 0
+    fallbacks: tuple[Fallback, ...] = ()
 
 
 class LoadFailed(Struct, tag=True):

@@ -27,7 +27,7 @@ class Runner(ABC):
 
     @abstractmethod
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """fp32 [the chunks' logit rows, vocabulary], the caller's to overwrite until the next."""
+        """[the chunks' logit rows, vocabulary], the caller's to overwrite until the next."""
 
     def release(self, sequence_id: int) -> None:  # noqa: B027 (most runners hold nothing)
         """The sequence has ended or was preempted."""

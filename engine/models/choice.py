@@ -14,7 +14,8 @@ from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.local.messages import Load
 from tokenlane.engine.models.base import Runner, Unsuited
-from tokenlane.engine.models.llama import FAMILY, LlamaRunner
+from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.weights.checkpoint import Checkpoint, load_pretrained
@@ -23,7 +24,7 @@ from tokenlane.pipeline.errors import ConfigError
 
 
 def choose_runner(
-    config: Any, load: Load, backend: Backend, budget: Budget, notes: list[str]
+    config: Any, load: Load, backend: Backend, budget: Budget, notes: StartupNotes
 ) -> tuple[Runner, VisionEncoder | None]:
     try:
         if load.trust_remote_code and getattr(config, "auto_map", None):
@@ -32,8 +33,7 @@ def choose_runner(
             fast = LlamaRunner(config, checkpoint, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
     except Unsuited as reason:
-        if config.get_text_config().model_type in FAMILY:
-            notes.append(f"no fast path: {reason}")
+        notes.fall_back("fast_path", f"no fast path: {reason}")
 
     # Imported late: transformers' model code takes seconds, and the fast path needs none of it.
     from tokenlane.engine.backends.cpu.linears import use_native_linears
@@ -51,8 +51,8 @@ def choose_runner(
     except Unsuited as reason:
         if load.images:
             raise ConfigError(f"images cannot be run exactly: {reason}") from None
-        notes.append(f"no paged attention or prefix cache: {reason}")
-    return OwnCacheRunner(model), None
+        notes.fall_back("paged_attention", f"no paged attention or prefix cache: {reason}")
+    return OwnCacheRunner(model, notes), None
 
 
 def _vision_alone(config: Any, load: Load, backend: Backend) -> VisionEncoder:

@@ -15,7 +15,7 @@ from tokenlane.engine.models.base import Runner, Unsuited
 from tokenlane.engine.models.rope import frequencies, grid_axes
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.scheduler import Budget
-from tokenlane.engine.vision.placed import grid_positions
+from tokenlane.engine.vision.placed import grid_offsets
 from tokenlane.engine.weights.checkpoint import Checkpoint
 from tokenlane.engine.weights.random import RandomCheckpoint
 
@@ -94,31 +94,34 @@ class LlamaRunner(Runner):
         ]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self.run(self._backend.stage(chunks)).float()
+        batch = self._backend.stage(chunks)
+        self.run_layers(batch)
+        return self.run_head(batch.logit_rows)
 
-    def run(self, batch: Batch) -> Tensor:
-        """The logits, in a buffer that never moves. Without images, it never waits for a GPU."""
-        chunks = batch.chunks
-        tokens, rows = len(batch.token_ids), len(batch.logit_rows)
+    def run_layers(self, batch: Batch) -> None:
+        """Up to the last layer's attention. Without images, it never waits for a GPU."""
+        chunks, tokens = batch.chunks, len(batch.token_ids)
         self._hidden[:tokens] = self._backend.lookup(self._embeddings, batch.token_ids)
         positions = batch.positions[:, None]
         if self._axes and any(chunk.images for chunk in chunks):
-            grid = np.concatenate(
-                [grid_positions(c.images, c.start, c.end) for c in chunks], axis=1
-            )
-            positions = torch.from_numpy(grid[self._axes].T).to(positions.device)
+            # As offsets, since only the device knows where a pending chunk lies.
+            offsets = np.hstack([grid_offsets(c.images, c.start, c.end) for c in chunks])
+            positions = positions + torch.from_numpy(offsets[self._axes].T).to(positions.device)
         angles = positions * self._inverse_frequencies
-        self._cos[:tokens] = angles.cos() * self._rotary_scale
-        self._sin[:tokens] = angles.sin() * self._rotary_scale
+        torch.mul(angles.cos(), self._rotary_scale, out=self._cos[:tokens])
+        torch.mul(angles.sin(), self._rotary_scale, out=self._sin[:tokens])
         images = list(batch.image_features())
         for depth, run in enumerate(self._stretches):
             for image_rows, features in images:
                 earlier = self._hidden[image_rows] if depth else 0
                 self._hidden[image_rows] = earlier + features[depth].to(self._hidden.dtype)
             run(tokens, batch)
-        if rows < tokens:
-            self._hidden[:rows] = self._hidden[batch.logit_rows]
-            self._attended[:rows] = self._attended[batch.logit_rows]
+
+    def run_head(self, logit_rows: Tensor) -> Tensor:
+        """The logits of these rows of the last batch, in a buffer that never moves."""
+        rows = len(logit_rows)
+        self._hidden[:rows] = self._hidden[logit_rows]
+        self._attended[:rows] = self._attended[logit_rows]
         self._run_head(rows)
         return self._logits[:rows]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
+from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.pipeline.errors import ConfigError
 
@@ -30,7 +31,7 @@ class OwnCacheRunner(Runner):
     description = "transformers with the model's own cache, one sequence at a time"
     paged = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, notes: StartupNotes) -> None:
         self._model = model
         self._config = model.config.get_text_config()
         self._accepted = inspect.signature(model.forward).parameters.keys()
@@ -41,7 +42,8 @@ class OwnCacheRunner(Runner):
             self._use_cache = False
             if not self._steps_are_exact():
                 raise ConfigError("not a causal language model: its tokens see later ones")
-            self.description = "transformers with no cache, since the model's own is not exact"
+            self.description = "transformers with no cache"
+            notes.fall_back("model_cache", "no cache, since the model's own is not exact")
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -57,7 +59,7 @@ class OwnCacheRunner(Runner):
         """The model allocates as it goes."""
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        return torch.cat([self._run(chunk) for chunk in chunks]).float()
+        return torch.cat([self._run(chunk) for chunk in chunks])
 
     def release(self, sequence_id: int) -> None:
         self._caches.pop(sequence_id, None)

@@ -14,7 +14,7 @@ from tokenlane.engine.models.base import Runner, Unsuited
 from tokenlane.engine.models.own_cache import cache_of
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
 
 _IMPLEMENTATION = "tokenlane"
@@ -72,7 +72,7 @@ class PagedRunner(Runner):
 
     def _call(self, batch: Batch, attend: Any) -> Tensor:
         # With no rows to keep, some models would compute logits for all of them.
-        rows = batch.logit_rows if len(batch.logit_rows) else batch.starts[:1]
+        rows = batch.logit_rows if len(batch.logit_rows) else batch.logit_rows.new_zeros(1)
         inputs = {"input_ids": batch.token_ids[None]}
         if images := list(batch.image_features()):
             ids = batch.token_ids.clamp(max=self._config.vocab_size - 1)
@@ -86,7 +86,7 @@ class PagedRunner(Runner):
             logits_to_keep=rows,
             tokenlane_attend=attend,
         ).logits
-        return logits[0, : len(batch.logit_rows)].float()
+        return logits[0, : len(batch.logit_rows)]
 
     def _attend(self, batch: Batch, caches: Iterator[LayerCache], *qkv: Tensor) -> Tensor:
         """[1, heads, tokens, size] each, to [1, tokens, heads, value size]."""
@@ -109,20 +109,20 @@ class PagedRunner(Runner):
         AttentionInterface.register(_DISCOVERY, _attention)
         AttentionMaskInterface.register(_DISCOVERY, lambda local_size=None, **_: _Mask(local_size))
         self._use(_DISCOVERY)
-        self._call(Batch.pack([Chunk(0, texts[0], 0, 2, [0], 1)], device), self._discover)
+        self._call(PackedBatch.pack([Chunk(0, texts[0], 0, 2, [0], 1)], device), self._discover)
         if not self._specs:
             raise Unsuited("none of its layers uses our attention")
         self._use(_IMPLEMENTATION)
 
         blocks = blocks_for(PROBE_TOKENS)
         self.allocate_cache(2 * blocks)
+        tables = (range(blocks), range(blocks, 2 * blocks))
         for start in (0, half):
-            logits = self.forward(
-                [
-                    Chunk(i, text, start, start + half, range(i * blocks, (i + 1) * blocks), half)
-                    for i, text in enumerate(texts)
-                ]
-            )
+            chunks = [
+                Chunk(i, text, start, start + half, tables[i], half, index=i)
+                for i, text in enumerate(texts)
+            ]
+            logits = self.forward(chunks)
             expected = reference.logits[:, start : start + half].flatten(0, 1)
             if not agree(logits, expected, self._model.dtype):
                 raise Unsuited("its results differ with our attention")

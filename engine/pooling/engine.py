@@ -8,10 +8,11 @@ import torch
 from torch.nn import functional
 from transformers import AutoConfig
 
+from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
 from tokenlane.engine.weights.checkpoint import download_weights
-from tokenlane.engine.worker.loader import choose_device
+from tokenlane.engine.worker.loader import choose_device, choose_dtype
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
 
@@ -23,8 +24,11 @@ _IMAGE_TOKENS = 256  # what an image counts as
 
 
 class PoolingEngine:
-    def __init__(self, head: Head) -> None:
-        self._head = head
+    """An input that the model fails on fails alone."""
+
+    def __init__(self, head: Head, check_device: Callable[[], None] = lambda: None) -> None:
+        """`check_device` raises if the device is lost, which ends the worker."""
+        self._head, self._check_device = head, check_device
         self._waiting: dict[int, Encode] = {}
 
     @property
@@ -66,6 +70,7 @@ class PoolingEngine:
         try:
             vectors = self._head(batch).cpu()
         except Exception as error:
+            self._check_device()  # Lack of memory passes, but a fault in a kernel does not.
             if len(batch) == 1:
                 logger.error("An input failed", exc_info=error)
                 outputs.failures.append((batch[0].id, f"the model raised {type(error).__name__}"))
@@ -95,9 +100,9 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
         kind = CrossEncoderHead
     elif config.model_type in ("clip", "siglip"):
         kind = TextAndImageHead
-    dtype = (device.type == "cuda" and config.dtype) or torch.float32
+    on_gpu = device.type == "cuda"
+    dtype = choose_dtype(load.options, config, on_gpu=on_gpu)
     head = kind(folder, config, dtype, device, trust_remote_code=load.trust_remote_code)
     width = head([Encode(0, [1, 1])]).shape[1]
-    return PoolingEngine(head), Ready(
-        load.context_length, [f"runs on transformers ({device})"], width
-    )
+    engine = PoolingEngine(head, Gpu(device).synchronize) if on_gpu else PoolingEngine(head)
+    return engine, Ready(load.context_length, [f"runs on transformers ({device})"], width)

@@ -1,20 +1,28 @@
-"""Chooses the next token of every sequence in a step. The GPU's sampler shares the arithmetic."""
+"""Sampling in torch, which the host waits for. It defines what a GPU's kernels must draw."""
 
 from collections.abc import Callable
 from collections.abc import Sequence as Rows
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tokenlane.engine.scheduling.sequence import Sequence
+from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.pipeline.events import Logprobs, Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 _GREEDY_BELOW = 1e-5
-_LAST_RESORT = 1e32
+LAST_RESORT = 1e32  # taken off the logit of a stop token that comes too early for all but a grammar
 # Sorting a whole vocabulary takes milliseconds, and filters seldom keep more than this many.
 _CANDIDATES = 128
-SCORE_COLUMNS = ("logprobs", "ranks", "top_ids", "top_logprobs")
+
+
+class Sampler(Protocol):
+    def launch(self, logits: Tensor, verifiers: Rows[DraftVerifier]) -> Callable[[], None]:
+        """Returns what waits for the tokens and has them accepted. Call that before the next."""
 
 
 # Picks a token id from each of these rows of logits, or -1 if none is possible.
@@ -28,6 +36,22 @@ def choose_with_torch(logits: Tensor, rows: Rows[int], sequences: Rows[Sequence]
     if drawn := [r for r, s in enumerate(sequences) if sound[r] and not is_greedy(s.request)]:
         ids[drawn] = _draw(logits[drawn] - peaks[drawn, None], [sequences[row] for row in drawn])
     return [token_id if ok else -1 for token_id, ok in zip(ids.tolist(), sound, strict=True)]
+
+
+@dataclass(frozen=True)
+class HostSampler:
+    """Draws a row only once the guess before it has proved right."""
+
+    choose: Chooser = choose_with_torch
+
+    def launch(self, logits: Tensor, verifiers: Rows[DraftVerifier]) -> Callable[[], None]:
+        return partial(self._verify, logits.float(), verifiers)
+
+    def _verify(self, logits: Tensor, verifiers: Rows[DraftVerifier]) -> None:
+        while verifiers:
+            sequences, rows = [x.sequence for x in verifiers], [x.row for x in verifiers]
+            tokens = sample(logits, sequences, rows, self.choose)
+            verifiers = [x for x, token in zip(verifiers, tokens, strict=True) if x.accept(token)]
 
 
 def sample(
@@ -55,7 +79,7 @@ def sample(
 
 def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
     """Each id with its logprobs under its row of logits."""
-    columns = score_columns(logits.log_softmax(dim=-1), ids, max(alternatives)).values()
+    columns = score_columns(logits.float().log_softmax(dim=-1), ids, max(alternatives))
     return [
         Token(token_id, Logprobs(logprob, rank, tuple(zip(best, values, strict=True))[:count]))
         for token_id, logprob, rank, best, values, count in zip(
@@ -64,11 +88,12 @@ def score(logits: Tensor, ids: Tensor, alternatives: Rows[int]) -> list[Token]:
     ]
 
 
-def score_columns(logprobs: Tensor, ids: Tensor, alternatives: int) -> dict[str, Tensor]:
+def score_columns(logprobs: Tensor, ids: Tensor, alternatives: int) -> tuple[Tensor, ...]:
+    """The logprobs and ranks of `ids`, then the best ids and their logprobs."""
     chosen = logprobs.gather(1, ids[:, None])
     ranks = (logprobs > chosen).sum(dim=-1) + 1
     top = logprobs.topk(min(alternatives, logprobs.shape[1]))
-    return dict(zip(SCORE_COLUMNS, (chosen[:, 0], ranks, top.indices, top.values), strict=True))
+    return chosen[:, 0], ranks, top.indices, top.values
 
 
 def _with_labels(token: Token, logits: Tensor, labels: Rows[int]) -> Token:
@@ -85,7 +110,7 @@ def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
     request, counts = sequence.request, sequence.output_counts
     if request.repetition_penalty != 1:
         logits, seen = all_logits[row], list(set(sequence.tokens))
-        logits[seen] = repeated(logits[seen], request.repetition_penalty)
+        logits[seen] = _repeated(logits[seen], request.repetition_penalty)
     if counts and (request.presence_penalty or request.frequency_penalty):
         times = all_logits.new_tensor(list(counts.values()))
         penalties = times * request.frequency_penalty + request.presence_penalty
@@ -95,22 +120,22 @@ def _adjust(all_logits: Tensor, row: int, sequence: Sequence) -> None:
         all_logits[row, list(ids)] += all_logits.new_tensor(biases)
     if sequence.matcher:
         sequence.matcher.mask(all_logits[row])
-    unwanted, penalty = unwanted_tokens(sequence, sequence.generated)
+    unwanted, penalty = _unwanted_tokens(sequence)
     if unwanted:
         all_logits[row, list(unwanted)] -= penalty
 
 
-def repeated(logits: Tensor, penalty: Tensor | float) -> Tensor:
+def _repeated(logits: Tensor, penalty: float) -> Tensor:
     values = logits.double()
     return torch.where(values > 0, values / penalty, values * penalty).clamp(-1e30, 1e30).float()
 
 
-def unwanted_tokens(sequence: Sequence, generated: int) -> tuple[frozenset[int], float]:
-    """The tokens that must not end it after so many, and what to take off their logits."""
+def _unwanted_tokens(sequence: Sequence) -> tuple[frozenset[int], float]:
+    """The tokens that must not end it now, and what to take off their logits."""
     request = sequence.request
-    unwanted = request.stop_token_ids if generated < request.min_tokens else frozenset()
+    unwanted = request.stop_token_ids if sequence.generated < request.min_tokens else frozenset()
     if matcher := sequence.matcher:  # A complete grammar may allow no other.
-        return unwanted | (matcher.stop_token_ids - request.stop_token_ids), _LAST_RESORT
+        return unwanted | (matcher.stop_token_ids - request.stop_token_ids), LAST_RESORT
     return unwanted, torch.inf
 
 
@@ -127,10 +152,10 @@ def _draw(logits: Tensor, sequences: Rows[Sequence]) -> Tensor:
         floors[filtered] = _floors(weights[filtered], [requests[r] for r in filtered], candidates)
         weights.masked_fill_(weights < floors, 0)
     shares = [[1 - sequence.random.random()] for sequence in sequences]
-    return invert(weights, weights.new_tensor(shares, dtype=torch.float64))
+    return _invert(weights, weights.new_tensor(shares, dtype=torch.float64))
 
 
-def invert(weights: Tensor, shares: Tensor) -> Tensor:
+def _invert(weights: Tensor, shares: Tensor) -> Tensor:
     """`shares` [rows, 1] are in (0, 1], so that a token without weight never reaches one first."""
     cumulative = weights.cumsum(dim=-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0]
@@ -140,13 +165,13 @@ def _floors(weights: Tensor, requests: Rows[GenerationRequest], candidates: int)
     """[rows, 1]: the least weight that survives top_k, then top_p, then min_p."""
     candidates = min(candidates, vocabulary := weights.shape[1])
     filters = weights.new_tensor([(r.top_k, r.top_p, r.min_p) for r in requests])
-    floors, unsettled = floors_among(weights.topk(candidates).values, weights, filters)
+    floors, unsettled = _floors_among(weights.topk(candidates).values, weights, filters)
     if candidates < vocabulary and (rows := unsettled.nonzero()[:, 0].tolist()):
         floors[rows] = _floors(weights[rows], [requests[row] for row in rows], candidates * 16)
     return floors
 
 
-def floors_among(best: Tensor, weights: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+def _floors_among(best: Tensor, weights: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
     """From each row's `best` weights in order. Also the rows whose nucleus is larger than those."""
     candidates, cumulative = best.shape[1], best.cumsum(dim=-1)
     top_k, top_p, min_p = filters.T[:, :, None]

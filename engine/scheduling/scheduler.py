@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import count
 
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
@@ -51,6 +52,8 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
         self._on_release = on_release
+        self._free_indexes = list(reversed(range(budget.sequences)))
+        self._admissions = count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -62,42 +65,42 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self, *, drafts: bool = True) -> list[Chunk]:
+    def schedule(self) -> list[Chunk]:
         """Only the newest running sequence can be mid-prompt, so decoding is served first."""
         chunks: list[Chunk] = []
+        served: list[Sequence] = []
         tokens, logit_rows = self.budget.tokens, self.budget.logit_rows
-        if decoding := sum(sequence.decoding for sequence in self.running):
+        running, preemptions, seen = self.running, self.preemptions, 0
+        if decoding := len(running) - (bool(running) and not running[-1].decoding):
             timely = self.costs.rows_within(_PAUSE_SECONDS)
             tokens = min(tokens, max(timely, decoding + _LEAST_PROMPT_TOKENS))
-        preemptions = self.preemptions
         while tokens > 0 and logit_rows > 0:
-            if len(chunks) == len(self.running) and (
-                self.preemptions > preemptions or not self._admit()
-            ):
+            if seen == len(running) and (self.preemptions > preemptions or not self._admit()):
                 break
-            sequence = self.running[len(chunks)]
-            if not self._grow(sequence):
+            sequence, seen = running[seen], seen + 1
+            pending = sequence.pending
+            if pending and sequence.generated + pending >= sequence.request.max_tokens:
+                continue  # The step in flight may finish it.
+            length = len(sequence.tokens) + pending
+            if len(sequence.blocks) * BLOCK_TOKENS < length and not self._grow(sequence, length):
                 break
-            chunks.append(chunk := self._cut(sequence, tokens, logit_rows))
+            chunk = _pending_chunk(sequence) if pending else self._cut(sequence, tokens, logit_rows)
+            chunks.append(chunk)
+            served.append(sequence)
             tokens -= chunk.end - chunk.start
             logit_rows -= chunk.logit_rows
-        if drafts and self._drafter and 0 < len(chunks) <= decoding:
-            sequences = self.running[: len(chunks)]
-            guesses = self._drafter.draft(sequences, min(tokens, logit_rows), self.costs)
-            return list(map(self._with_draft, chunks, sequences, guesses))
+        if self._drafter and chunks and seen <= decoding:
+            drafts = self._drafter.draft(served, min(tokens, logit_rows), self.costs)
+            for place, draft in drafts.items():
+                self._add_draft(chunks[place], served[place], draft)
         return chunks
-
-    def count_guesses(self, sequences: list[Sequence]) -> int:
-        """How many a step of just these would try."""
-        if not (self._drafter and sequences):
-            return 0
-        room = min(self.budget.tokens, self.budget.logit_rows) - len(sequences)
-        return sum(map(len, self._drafter.draft(sequences, room, self.costs)))
 
     def confirm(self, sequence: Sequence) -> None:
         """After sampling. The cache holds all but its newest token, and then wrong guesses."""
-        sequence.computed = len(sequence.tokens) - 1
-        self._publish(sequence)
+        if sequence.blocks:  # Or it was preempted while its step ran.
+            sequence.computed = len(sequence.tokens) - 1
+            if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
+                self._publish(sequence)
 
     def take_statistics(self) -> Statistics:
         waits, self._queue_seconds = tuple(self._queue_seconds), []
@@ -124,6 +127,7 @@ class Scheduler:
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits
+        sequence.index, sequence.admission = self._free_indexes.pop(), next(self._admissions)
         sequence.published = len(hits)
         sequence.computed = len(hits) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
@@ -132,9 +136,9 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _grow(self, sequence: Sequence, length: int) -> bool:
         """False if the sequence itself had to be preempted."""
-        while len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+        while len(sequence.blocks) < blocks_for(length):
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
             elif self._preempt_newest() is sequence:
@@ -155,23 +159,20 @@ class Scheduler:
         self._publish(sequence)
         rows = max(end - first_logit, 0)
         return Chunk(
-            sequence.id, sequence.tokens, start, end, sequence.blocks, rows, sequence.images
-        )
+            sequence.id, sequence.tokens, start, end, sequence.blocks, rows, sequence.images,
+            sequence.index,
+        )  # fmt: skip
 
-    def _with_draft(self, chunk: Chunk, sequence: Sequence, draft: list[int]) -> Chunk:
+    def _add_draft(self, chunk: Chunk, sequence: Sequence, draft: list[int]) -> None:
         """Guesses take only free blocks: they preempt nobody."""
-        draft = draft[: (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - chunk.end]
-        if not draft:
-            return chunk
-        history = sequence.tokens + draft
-        while len(sequence.blocks) < blocks_for(len(history)):
-            sequence.blocks.append(self.pool.take())
-        return replace(chunk, history=history, end=len(history), logit_rows=1 + len(draft))
+        length = len(sequence.tokens) + sequence.pending
+        chunk.draft = draft[: (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length]
+        chunk.end += len(chunk.draft)
+        chunk.logit_rows += len(chunk.draft)
+        self._grow(sequence, length + len(chunk.draft))
 
     def _publish(self, sequence: Sequence) -> None:
-        # A negative id stands in for a token that only the GPU knows yet.
-        known = sequence.computed - (sequence.tokens[-1] < 0)
-        while self._prefix_caching and sequence.published < known // BLOCK_TOKENS:
+        while self._prefix_caching and sequence.published < sequence.computed // BLOCK_TOKENS:
             index = sequence.published
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
             sequence.published += 1
@@ -187,4 +188,13 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0
+        self._free_indexes.append(sequence.index)
         self._on_release(sequence.id)
+
+
+def _pending_chunk(sequence: Sequence) -> Chunk:
+    start = len(sequence.tokens)
+    return Chunk(
+        sequence.id, sequence.tokens, start, start + 1, sequence.blocks, 1, sequence.images,
+        sequence.index, True,
+    )  # fmt: skip

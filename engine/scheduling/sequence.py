@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import Counter
+from collections.abc import Sequence as Tokens
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Sequence:
+    """One choice of a request: its tokens so far, and what the cache and the device hold of it."""
+
     def __init__(
         self,
         sequence_id: int,
@@ -30,23 +32,27 @@ class Sequence:
         self.matcher = matcher
         self.images = images or []
         self.tokens = list(request.token_ids)
-        self.computed = 0  # how many of them the cache holds
+        self.generated = 0
+        self.ended = False
+        # The most tokens that the step in flight may add: one, and those of its draft.
+        self.pending = 0
+        self.pending_draft: Tokens[int] = ()
+        self.index = 0  # its row in a device's persistent arrays, while it runs
+        self.admission = 0  # a number that no other stay among the running sequences has
+        self.computed = 0  # how many tokens the cache holds
         self.blocks: list[int] = []
         self.published = 0  # how many of those are offered to other sequences
         self.lookup = Lookup(self.tokens)
         self.cached_tokens: int | None = None  # of the prompt, when first admitted
-        self.output_counts: Counter[int] = Counter()
+        self.output_counts: dict[int, int] = {}
         self.random = random.Random(request.seed)
         self.prompt_logprobs = [Token(self.tokens[0])]
         self._keys: list[bytes] = []
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.token_ids)
+        self._shares: list[float] = []
 
     @property
     def decoding(self) -> bool:
-        return self.generated > 0 and self.computed == len(self.tokens) - 1
+        return self.pending > 0 or (self.generated > 0 and self.computed == len(self.tokens) - 1)
 
     @property
     def first_logit_position(self) -> int:
@@ -58,7 +64,14 @@ class Sequence:
     def append(self, token_id: int) -> None:
         self.lookup.observe(token_id)
         self.tokens.append(token_id)
-        self.output_counts[token_id] += 1
+        self.generated += 1
+        self.output_counts[token_id] = self.output_counts.get(token_id, 0) + 1
+
+    def share(self, ahead: int) -> float:
+        """In (0, 1], to draw a coming token with: the same, however often that token is drawn."""
+        while len(self._shares) <= self.generated + ahead:
+            self._shares.append(1 - self.random.random())
+        return self._shares[self.generated + ahead]
 
     def block_key(self, index: int) -> bytes:
         while (known := len(self._keys)) <= index:

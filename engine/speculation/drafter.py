@@ -1,11 +1,8 @@
-"""Chooses the guessed tokens that a step tries, beside each sequence's real one.
+"""Speculative decoding: chooses the guesses that a step tries after each sequence's real token.
 
 A guess is kept only if the sampler, run as ever, picks that very token. So drafts change only the
 speed, and on kernels whose sums depend on the batch, the rounding.
 """
-
-from collections.abc import Iterable
-from itertools import islice
 
 from tokenlane.engine.scheduling.costs import StepCosts
 from tokenlane.engine.scheduling.sequence import Sequence
@@ -16,37 +13,48 @@ _FORCED_CHANCE = 0.9  # The text is certain, but not how the model cuts it into 
 
 
 class Drafter:
+    """Guesses from the text that a grammar forces, or else by prompt lookup."""
+
     def __init__(self, *, lookup: bool = True) -> None:
         self._lookup = lookup
 
-    def draft(self, sequences: list[Sequence], room: int, costs: StepCosts) -> list[list[int]]:
-        """At most `room` tokens in all: the likeliest, as long as they raise tokens per second."""
-        drafts: list[list[int]] = [[] for _ in sequences]
+    def draft(self, sequences: list[Sequence], room: int, costs: StepCosts) -> dict[int, list[int]]:
+        """By place in `sequences`. The likeliest `room` tokens, while they raise the speed."""
+        drafts: dict[int, list[int]] = {}
         rows, expected = len(sequences), float(len(sequences))
         least = max(_worthwhile(rows, expected, costs), _LEAST_CHANCE)
         if room <= 0 or least > _FORCED_CHANCE:
             return drafts
         candidates = []
-        for index, sequence in enumerate(sequences):
-            chance, longest = (
-                1.0,
-                min(sequence.request.max_tokens - sequence.generated - 1, _LONGEST),
-            )
-            for depth, (token, odds) in enumerate(self._guesses(sequence, longest)):
-                if (chance := chance * odds) < least:
-                    break
-                candidates.append((-chance, depth, index, token))
-        for negated, _, index, token in sorted(candidates)[:room]:
+        for place, sequence in enumerate(sequences):
+            if guesses := self._guesses(sequence, least):
+                candidates += [
+                    (-chance, depth, place, token) for depth, (token, chance) in enumerate(guesses)
+                ]
+        for negated, _, place, token in sorted(candidates)[:room]:
             if -negated < _worthwhile(rows, expected, costs):
                 break
-            drafts[index].append(token)
+            drafts.setdefault(place, []).append(token)
             rows, expected = rows + 1, expected - negated
         return drafts
 
-    def _guesses(self, sequence: Sequence, longest: int) -> Iterable[tuple[int, float]]:
-        if sequence.matcher and (forced := sequence.matcher.forced_tokens(longest)):
-            return [(token, 1 if depth else _FORCED_CHANCE) for depth, token in enumerate(forced)]
-        return islice(sequence.lookup.guesses(), longest) if self._lookup else ()
+    def _guesses(self, sequence: Sequence, least: float) -> list[tuple[int, float]]:
+        """Each with the chance that it and all before it are right."""
+        pending = sequence.pending
+        most = min(sequence.request.max_tokens - sequence.generated - 1, pending + _LONGEST)
+        if sequence.matcher and (forced := sequence.matcher.forced_tokens(most)):
+            guesses = [(token, _FORCED_CHANCE) for token in forced]
+        else:
+            guesses = sequence.lookup.guesses(most, least) if self._lookup else []
+        if not (guesses and pending):
+            return guesses
+        # If they are right, the step in flight gives those that its draft shares, and one more.
+        shared = 0
+        for (token, _), drafted in zip(guesses, sequence.pending_draft, strict=False):
+            if token != drafted:
+                break
+            shared += 1
+        return guesses[shared + 1 :][: most - pending]
 
 
 def _worthwhile(rows: int, expected: float, costs: StepCosts) -> float:

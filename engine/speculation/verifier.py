@@ -1,4 +1,4 @@
-"""What one sequence gains in one step."""
+"""What one sequence gains in one step: its draft is checked, and so are its limits."""
 
 from collections.abc import Sequence as Tokens
 from typing import Literal
@@ -8,8 +8,10 @@ from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import Step
 
 
-class Turn:
+class DraftVerifier:
     """Takes sampled tokens for as long as they equal the draft, and then one more."""
+
+    __slots__ = ("_guesses", "draft", "finish_reason", "row", "sequence", "stuck", "tokens")
 
     def __init__(self, sequence: Sequence, row: int, draft: Tokens[int]) -> None:
         self.sequence = sequence
@@ -20,7 +22,7 @@ class Turn:
         self.draft = draft
         self._guesses = iter(draft)
 
-    def take(self, token: Token | None) -> bool:
+    def accept(self, token: Token | None) -> bool:
         """Whether the next row of logits follows from this token."""
         if token is None:
             self.stuck = True

@@ -46,8 +46,8 @@ class PlacedImage:
         return slice(bisect_left(self.positions, start), bisect_left(self.positions, end))
 
 
-def grid_positions(images: Sequence[PlacedImage], start: int, end: int) -> np.ndarray:
-    """[3, tokens]: time, row and column. An image advances them by its longer side only."""
+def grid_offsets(images: Sequence[PlacedImage], start: int, end: int) -> np.ndarray:
+    """[3, tokens]: time, row and column, less the position. An image counts by its longer side."""
     places = np.arange(start, end)
     positions, saved = np.tile(places, (3, 1)), 0
     for placed in images:
@@ -57,4 +57,4 @@ def grid_positions(images: Sequence[PlacedImage], start: int, end: int) -> np.nd
         positions[:, inside] = placed.start - saved + np.stack([0 * row, row, column])
         saved += len(placed.positions) - max(placed.image.grid)
         positions[:, places >= placed.end] = places[places >= placed.end] - saved
-    return positions
+    return positions - places

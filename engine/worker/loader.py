@@ -10,15 +10,15 @@ from tokenlane.engine.backends.base import Backend
 from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cpu.kernels.binding import Unavailable
 from tokenlane.engine.backends.cpu.sampler import NativeChooser
-from tokenlane.engine.backends.cuda.backend import GpuBackend, summary
+from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.backends.cuda.engine import GpuEngine
 from tokenlane.engine.backends.cuda.startup import warm_up, with_graphs
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.local.messages import Load, LocalOptions, Ready
 from tokenlane.engine.models.choice import choose_runner
+from tokenlane.engine.notes import StartupNotes, summary
 from tokenlane.engine.quotas import cpu_quota
-from tokenlane.engine.sampling.sampler import choose_with_torch
+from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
@@ -53,11 +53,11 @@ def load_engine(
 
 def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tuple[Engine, Ready]:
     options, folder = load.options, Path(load.folder)
-    notes: list[str] = []
+    notes = StartupNotes()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
     backend = _choose_backend(options, config, gpu, notes)
     if options.weights == "random":
-        notes.append("the weights are random, so the output means nothing")
+        notes.add("the weights are random, so the output means nothing")
     else:
         download_weights(load.source, folder)
         if not gpu:
@@ -68,18 +68,25 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
         sequences=min(options.max_sequences, step_tokens),
         logit_rows=max(options.max_sequences, _PROMPT_LOGIT_ROWS),
     )
+    if isinstance(backend, GpuBackend) and options.kernels == "auto":
+        backend.use_triton(budget, load.context_length)
     runner, vision = choose_runner(config, load, backend, budget, notes)
-    spare = None
+    spare: int | None = None
+    sampler: Sampler = HostSampler()
     if isinstance(backend, GpuBackend):
-        spare = warm_up(runner, backend, budget, load.context_length)
-    notes.insert(0, f"runs on {runner.description} ({backend.device}, {backend.name} kernels)")
+        sampler, spare = warm_up(runner, backend, budget, load.context_length)
+    elif isinstance(backend, NativeBackend):
+        sampler = HostSampler(NativeChooser(backend.library))
+    notes.lines.insert(
+        0, f"runs on {runner.description} ({backend.device}, {backend.name} kernels)"
+    )
 
     blocks = count_blocks(load, runner.cache_bytes_per_token, spare)
     runner.allocate_cache(blocks)
     tokens = blocks * BLOCK_TOKENS
-    notes.append(f"KV cache: {format_size(tokens * runner.cache_bytes_per_token)}, {tokens} tokens")
+    notes.add(f"KV cache: {format_size(tokens * runner.cache_bytes_per_token)}, {tokens} tokens")
     if tokens < load.context_length:
-        notes.append(
+        notes.add(
             f"the context is cut from {load.context_length} to {tokens} tokens to fit the cache; "
             "raise `kv_cache_memory` for more"
         )
@@ -91,14 +98,24 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
         drafter=Drafter(lookup=options.prompt_lookup) if runner.paged else None,
         on_release=runner.release,
     )
-    ready = Ready(min(tokens, load.context_length), notes)
+    context_length = min(tokens, load.context_length)
     if isinstance(backend, GpuBackend):
-        runner = with_graphs(runner, backend, budget, ready.context_length, notes)
-        return GpuEngine(runner, scheduler, grammars, vision, backend), ready
-    choose = (
-        NativeChooser(backend.library) if isinstance(backend, NativeBackend) else choose_with_torch
-    )
-    return Engine(runner, scheduler, grammars, vision, choose), ready
+        runner = with_graphs(runner, backend, budget, context_length, notes)
+        overlap, check = runner.paged and backend.stager is not None, backend.gpu.synchronize
+        engine = Engine(
+            runner, scheduler, sampler, grammars, vision, overlap=overlap, check_device=check
+        )
+    else:
+        engine = Engine(runner, scheduler, sampler, grammars, vision)
+    return engine, Ready(context_length, notes.lines, fallbacks=tuple(notes.fallbacks))
+
+
+def choose_dtype(options: LocalOptions, config: Any, *, on_gpu: bool) -> torch.dtype:
+    """Of the activations."""
+    if not on_gpu and options.dtype not in ("auto", "float32"):
+        raise ConfigError(f"`dtype: {options.dtype}` needs a GPU: the CPU computes in float32")
+    own = (on_gpu and config.dtype) or torch.float32
+    return own if options.dtype == "auto" else getattr(torch, options.dtype)
 
 
 def choose_device(options: LocalOptions) -> torch.device:
@@ -112,21 +129,21 @@ def choose_device(options: LocalOptions) -> torch.device:
 
 
 def _choose_backend(
-    options: LocalOptions, config: Any, gpu: Gpu | None, notes: list[str]
+    options: LocalOptions, config: Any, gpu: Gpu | None, notes: StartupNotes
 ) -> Backend:
-    int8 = options.weights == "int8"
+    int8, dtype = options.weights == "int8", choose_dtype(options, config, on_gpu=bool(gpu))
     if int8 and (gpu or options.kernels == "torch"):
         raise ConfigError("`weights: int8` needs `device: cpu` and the native kernels")
     if gpu:
         if options.kernels == "portable":
             raise ConfigError("`kernels: portable` needs `device: cpu`")
-        dtype = config.dtype or torch.float32
-        return GpuBackend(gpu, dtype, notes, triton=options.kernels == "auto")
+        return GpuBackend(gpu, dtype, notes)
     if options.kernels != "torch":
         try:
             return NativeBackend(int8=int8, portable=options.kernels == "portable")
         except Unavailable as reason:
             if int8:
                 raise ConfigError(f"`weights: int8` needs the native kernels: {reason}") from None
-            notes.append(f"falling back to torch, which is slower. No native kernels: {reason}")
+            line = f"falling back to torch, which is slower. No native kernels: {reason}"
+            notes.fall_back("kernels", line)
     return TorchBackend(torch.device("cpu"), torch.float32)

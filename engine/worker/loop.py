@@ -1,10 +1,18 @@
-"""The model loop: schedule, run, sample."""
+"""The engine loop: schedule a step, launch it, collect it.
+
+A CPU collects each step at once. A GPU overlaps: a step's forward pass is launched before the one
+before it is collected, and takes that one's tokens from the device's memory. While it runs, the
+host reads those tokens, and launches the new step's sampling with exact masks and penalties.
+"""
 
 import logging
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec.structs import replace
 
 from tokenlane.engine.local.messages import (
     Abort,
@@ -16,11 +24,11 @@ from tokenlane.engine.local.messages import (
     Submit,
 )
 from tokenlane.engine.models.base import Runner
-from tokenlane.engine.sampling import sampler
+from tokenlane.engine.sampling.sampler import Sampler, score
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.scheduler import Scheduler
 from tokenlane.engine.scheduling.sequence import Sequence
-from tokenlane.engine.speculation.verifier import Turn
+from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
 from tokenlane.pipeline.executor import GenerationRequest, Statistics
@@ -31,17 +39,34 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class _LaunchedStep:
+    chunks: list[Chunk]
+    verifiers: list[DraftVerifier]
+    finish_sampling: Callable[[], None]
+    started: float
+
+
 class Engine:
+    """Runs one model's sequences. A fault fails only the sequence that causes it."""
+
     def __init__(
         self,
         runner: Runner,
         scheduler: Scheduler,
+        sampler: Sampler,
         grammars: "Grammars | None" = None,
         vision: VisionEncoder | None = None,
-        choose: sampler.Chooser = sampler.choose_with_torch,
+        *,
+        overlap: bool = False,
+        check_device: Callable[[], None] = lambda: None,
     ) -> None:
+        """`check_device` raises if the device is lost, which ends the worker."""
         self.runner = runner
-        self._choose = choose
+        self._sampler, self._overlap, self._check_device = sampler, overlap, check_device
+        self._in_flight: _LaunchedStep | None = None
+        self._collected_at = 0.0
+        self._steps = self._overlapped_steps = 0  # since the last statistics
         self.scheduler = scheduler
         self._grammars, self._vision = grammars, vision
         self._sequences: dict[int, Sequence] = {}
@@ -54,10 +79,12 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences or self._in_flight)
 
     def take_statistics(self) -> Statistics:
-        return self.scheduler.take_statistics()
+        counts = {"steps": self._steps, "overlapped_steps": self._overlapped_steps}
+        self._steps = self._overlapped_steps = 0
+        return replace(self.scheduler.take_statistics(), **counts)
 
     def handle(self, message: object) -> None:
         match message:
@@ -100,6 +127,7 @@ class Engine:
         """An abort may cross with the sequence's end, so an unknown id is no fault."""
         sequence = self._sequences.pop(sequence_id, None)
         if sequence and not self._awaiting_images.pop(sequence_id, None):
+            sequence.ended = True
             self.scheduler.remove(sequence)
             self._suspects.discard(sequence_id)
 
@@ -114,18 +142,15 @@ class Engine:
 
     def _advance(self, outputs: Outputs) -> bool:
         """False if there was nothing to run."""
-        chunks = self.scheduler.schedule()
-        if any(chunk.sequence_id in self._suspects for chunk in chunks):
-            groups = [[chunk] for chunk in chunks]
-        else:
-            groups = [chunks] if chunks else []
-        for group in groups:
-            try:
-                self._run(group, outputs)
-            except Exception as error:
-                self._recover(group, error, outputs)
+        if not (chunks := self.scheduler.schedule()):
+            self._collect_step(outputs)
+            return False
+        overlap = self._overlap and not self._suspects
+        alone = self._suspects and any(chunk.sequence_id in self._suspects for chunk in chunks)
+        for group in [[chunk] for chunk in chunks] if alone else [chunks]:
+            if not (self._launch_step(group, outputs) and (overlap or self._collect_step(outputs))):
                 break
-        return bool(chunks)
+        return True
 
     def _encode_some(self, outputs: Outputs) -> None:
         assert self._vision is not None
@@ -141,53 +166,72 @@ class Engine:
             if not any(placed.image.pending for placed in sequence.images):
                 self.scheduler.add(self._awaiting_images.pop(sequence.id))
 
-    def _run(self, chunks: list[Chunk], outputs: Outputs) -> None:
+    def _launch_step(self, chunks: list[Chunk], outputs: Outputs) -> bool:
+        """False if it failed, or the step before it did, which voids this one too."""
         started = time.perf_counter()
-        logits = self.runner.forward(chunks)
-        unfinished = turns = self._turns(chunks, logits)
+        self._steps += 1
+        self._overlapped_steps += self._in_flight is not None
         try:
-            while unfinished:
-                sequences, rows = [t.sequence for t in unfinished], [t.row for t in unfinished]
-                tokens = sampler.sample(logits, sequences, rows, self._choose)
-                unfinished = [
-                    t for t, token in zip(unfinished, tokens, strict=True) if t.take(token)
-                ]
-        finally:  # What a sequence has taken must be sent, whatever another one's fault.
-            for turn in (each for each in turns if each.tokens or each.stuck):
-                if turn.tokens:
-                    self.scheduler.confirm(turn.sequence)
-                self._conclude(turn, outputs)
-        self._observe(chunks, started)
+            logits = self.runner.forward(chunks)
+            if not self._collect_step(outputs):
+                return False
+            verifiers = self._verifiers(chunks, logits)
+            finish_sampling = self._sampler.launch(logits, verifiers)
+        except Exception as error:
+            self._collect_step(outputs)
+            self._recover(chunks, error, outputs)
+            return False
+        for verifier in verifiers:
+            sequence = verifier.sequence
+            sequence.pending, sequence.pending_draft = 1 + len(verifier.draft), verifier.draft
+        self._in_flight = _LaunchedStep(chunks, verifiers, finish_sampling, started)
+        return True
 
-    def _turns(self, chunks: list[Chunk], logits: torch.Tensor) -> list[Turn]:
+    def _collect_step(self, outputs: Outputs) -> bool:
+        """Of the step in flight, if there is one. False if it failed."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return True
+        try:
+            try:
+                step.finish_sampling()
+            finally:  # What a sequence has accepted must be sent, whatever another one's fault.
+                for verifier in step.verifiers:
+                    self._conclude(verifier, outputs)
+        except Exception as error:
+            self._recover(step.chunks, error, outputs)
+            return False
+        started, self._collected_at = max(step.started, self._collected_at), time.perf_counter()
+        computed = sum([chunk.end - chunk.start for chunk in step.chunks])
+        self.scheduler.costs.observe(computed, self._collected_at - started)
+        return True
+
+    def _verifiers(self, chunks: list[Chunk], logits: torch.Tensor) -> list[DraftVerifier]:
         """Of the sequences that have tokens to sample. Scores the prompts that asked for it."""
-        turns, end = [], 0
+        verifiers, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_rows
-            # On a GPU, a sequence may have ended after this step began.
             if (sequence := self._sequences.get(chunk.sequence_id)) is None:
-                continue
-            sampled_rows = max(chunk.end + 1 - len(sequence.tokens), 0)
-            if start < end - sampled_rows:
-                self._score_prompt(sequence, logits[start : end - sampled_rows])
-            if sampled_rows:
-                draft = chunk.history[len(sequence.tokens) : chunk.end]
-                turns.append(Turn(sequence, end - sampled_rows, draft))
-        return turns
+                continue  # The step before has ended it.
+            samples = chunk.pending or chunk.end >= len(sequence.tokens)
+            first_sampled = end - 1 - len(chunk.draft) if samples else end
+            if start < first_sampled:
+                self._score_prompt(sequence, logits[start:first_sampled])
+            if samples:
+                verifiers.append(DraftVerifier(sequence, first_sampled, chunk.draft))
+        return verifiers
 
-    def _observe(self, chunks: list[Chunk], started: float) -> None:
-        computed = sum(chunk.end - chunk.start for chunk in chunks)
-        self.scheduler.costs.observe(computed, time.perf_counter() - started)
-
-    def _conclude(self, turn: Turn, outputs: Outputs) -> None:
-        sequence = turn.sequence
-        self._suspects.discard(sequence.id)
-        if turn.tokens:
-            outputs.steps.append((sequence.id, turn.step()))
-        if turn.stuck:
+    def _conclude(self, verifier: DraftVerifier, outputs: Outputs) -> None:
+        sequence = verifier.sequence
+        sequence.pending = 0
+        if verifier.tokens:
+            self._suspects.discard(sequence.id)
+            self.scheduler.confirm(sequence)
+            outputs.steps.append((sequence.id, verifier.step()))
+        if verifier.stuck:
             constrained = sequence.matcher and sequence.matcher.fault
             self._fail(sequence.id, constrained or "no token is possible", outputs)
-        elif turn.finish_reason:
+        elif verifier.finish_reason:
             self.remove(sequence.id)
 
     def _score_prompt(self, sequence: Sequence, logits: torch.Tensor) -> None:
@@ -196,10 +240,11 @@ class Engine:
             done = len(sequence.prompt_logprobs)
             ids = torch.tensor(sequence.tokens[done : done + len(rows)], device=rows.device)
             alternatives = [sequence.request.prompt_logprobs or 0] * len(rows)
-            sequence.prompt_logprobs += sampler.score(rows, ids, alternatives)
+            sequence.prompt_logprobs += score(rows, ids, alternatives)
 
     def _recover(self, chunks: list[Chunk], error: Exception, outputs: Outputs) -> None:
         logger.error("A step of %d sequences failed", len(chunks), exc_info=error)
+        self._check_device()  # Lack of memory passes, but a fault in a kernel does not.
         present = self._sequences.keys() & {chunk.sequence_id for chunk in chunks}
         if len(chunks) > 1:
             self._suspects.update(present)

@@ -11,6 +11,7 @@ from tokenlane.engine.grammar.lowering import compile_grammar
 from tokenlane.engine.grammar.matching import Grammars
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
 from tokenlane.engine.local.messages import Grammar
+from tokenlane.engine.weights.checkpoint import download_weights
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CONTROL = {*MARKERS, "<|im_start|>", "<|im_end|>"}
@@ -70,6 +71,7 @@ def test_forced_text_takes_fewer_steps_and_changes_nothing(smol, fields, text):
     asked, grammars = constrained(model, **fields), Grammars(grammar_vocabulary(model.info))
     (source, *_) = asked.constraint.grammars
     grammar = Grammar(source, compile_grammar(source, grammars.tokenizer).serialize_json().encode())
+    download_weights(smol.source, smol.folder)
     engine, _ = load(smol.folder, prompt_lookup=False)
 
     def run():

@@ -10,7 +10,7 @@ from tokenlane.engine.backends.base import AttentionSpec
 from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cpu.kernels.binding import Unavailable
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
 
 CPU = torch.device("cpu")
@@ -85,7 +85,7 @@ def test_the_cache_rounds_as_torch_does(native):
     values = values.view(-1, 4)
     spec = AttentionSpec(kv_heads=1, key_size=4, value_size=4, scale=1)
     cache, zeros, out = native.allocate_cache(spec, 1), torch.zeros(1, 4), torch.empty(1, 4)
-    row, batch = zeros.clone(), Batch.pack([Chunk(0, [0], 0, 1, [0], 0)], CPU)
+    row, batch = zeros.clone(), PackedBatch.pack([Chunk(0, [0], 0, 1, [0], 0)], CPU)
     run = native.record(lambda ops: ops.attend(zeros, zeros, row, cache, out))
     for sample in (*values[::13], values[-1]):
         row[0] = sample
@@ -192,7 +192,9 @@ def test_attention(native, kernels, heads, kv_heads, key_size, value_size, extra
             for i in range(3)
         )
         out = torch.empty(len(q), heads * value_size)
-        backend.record(lambda ops: ops.attend(q, k, v, cache, out))(len(q), Batch.pack(chunks, CPU))
+        backend.record(lambda ops: ops.attend(q, k, v, cache, out))(
+            len(q), PackedBatch.pack(chunks, CPU)
+        )
         return out
 
     splits = [length - step for length, step in zip(lengths, last_steps, strict=True)]

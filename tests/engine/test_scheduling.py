@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from support.engines import generate, request
+from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.costs import StepCosts
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
-from tokenlane.engine.speculation.verifier import Turn
+from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.engine.worker.loop import Engine
 
 VOCABULARY = 50
@@ -39,8 +40,8 @@ class FakeModel:
         if any(CRASH in chunk.history[: chunk.end] for chunk in chunks):
             raise RuntimeError("crash")
         for chunk in chunks:
-            for position in range(chunk.start, chunk.end):
-                self.cache[self.slot(chunk, position)] = chunk.history[position]
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                self.cache[self.slot(chunk, position)] = token_id
         rows = [torch.zeros(0, VOCABULARY)]
         for chunk in chunks:
             seen = [self.cache[self.slot(chunk, position)] for position in range(chunk.end)]
@@ -56,7 +57,7 @@ class FakeModel:
 
 def make_engine(blocks=100, tokens=32, sequences=8, **options):
     budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=8)
-    return Engine(FakeModel(), Scheduler(BlockPool(blocks), budget, **options))
+    return Engine(FakeModel(), Scheduler(BlockPool(blocks), budget, **options), HostSampler())
 
 
 class FixedCosts(StepCosts):
@@ -150,22 +151,22 @@ class Gambler:
         self.rng = rng
 
     def draft(self, sequences, room, costs):
-        drafts = []
-        for each in sequences:
+        drafts = {}
+        for place, each in enumerate(sequences):
             right = continuation(each.tokens, self.rng.randint(0, 20))
             most = min(room, each.request.max_tokens - each.generated - 1)
-            drafts.append((right + [0] * self.rng.randint(0, 20))[:most])
-            room -= len(drafts[-1])
+            drafts[place] = (right + [0] * self.rng.randint(0, 20))[:most]
+            room -= len(drafts[place])
         return drafts
 
 
 def test_a_fault_in_sampling_costs_the_others_no_token(monkeypatch):
-    def take(turn, token, original=Turn.take):
-        if turn.sequence.id == 1 and turn.sequence.generated == 4:
+    def accept(verifier, token, original=DraftVerifier.accept):
+        if verifier.sequence.id == 1 and verifier.sequence.generated == 4:
             raise RuntimeError("fault")
-        return original(turn, token)
+        return original(verifier, token)
 
-    monkeypatch.setattr(Turn, "take", take)
+    monkeypatch.setattr(DraftVerifier, "accept", accept)
     innocent, faulty = generate(make_engine(), [request([1], 12), request([2], 12)])
     assert faulty.failure
     assert innocent.ids == continuation([1], 12)

@@ -8,13 +8,14 @@ from triton.runtime import JITFunction, driver
 from support.gpus import SimulatedGpu
 from tokenlane.engine.backends.base import AttentionSpec, Weights
 from tokenlane.engine.backends.cuda import fusion
-from tokenlane.engine.backends.cuda.staging import Stager, lay_out
-from tokenlane.engine.backends.cuda.transfer import Upload
+from tokenlane.engine.backends.cuda.kernels import sampling
+from tokenlane.engine.backends.cuda.staging import Stager
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 
 KERNELS = {"_rms_norm", "_gated_silu", "_rotate_and_store", "_prefill", "_decode", "_join_splits"}
+KERNELS |= {"_prepare_batch"}
 SHARED_MEMORY = 99 << 10  # for one program, on the cards since Ampere that have the least
 ROWS = 300
 EXTRAS = {"window": 4096, "soft_cap": 50.0, "sinks": torch.zeros(32)}
@@ -60,7 +61,7 @@ def layer(dtype, size, extras):
 
     def run(*spans):
         chunks = [Chunk(0, [0] * end, start, end, [0] * blocks_for(end), 0) for start, end in spans]
-        batch = Stager().send(chunks, lay_out(chunks), Upload(SimulatedGpu(), 16))
+        batch = Stager(SimulatedGpu(), 1, 512, ROWS).stage(chunks)
         fusion.run(fusion.fuse(describe), len(batch.token_ids), batch)
 
     return run
@@ -84,6 +85,16 @@ def test_every_kernel_compiles_and_fits(compiled, dtype, size, kind):
         assert kernel.metadata.shared <= SHARED_MEMORY, kernel.name
         if kernel.name in ("_prefill", "_decode") and dtype != "float32":
             assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
+
+
+@pytest.mark.parametrize("vocabulary", [211, 151_936])
+def test_sampling_compiles_once(compiled, vocabulary):
+    state = sampling.SamplingState.allocate(torch.zeros(2, 2, dtype=torch.int32), 16, vocabulary)
+    for rows in (1, 3, 16):
+        plan = torch.zeros(rows * sampling.PLAN_WIDTH.value, dtype=torch.float64)
+        logits = torch.zeros(rows, vocabulary, dtype=torch.bfloat16)
+        sampling.sample(logits, plan, state.marks, vocabulary // 32 + 1, state)
+    assert len({kernel.hash for kernel in compiled}) == 3
 
 
 def test_no_later_step_compiles_again(compiled):

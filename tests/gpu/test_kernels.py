@@ -9,10 +9,9 @@ import torch
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Weights
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.kernels import attention
-from tokenlane.engine.backends.cuda.staging import Stager, lay_out
-from tokenlane.engine.backends.cuda.transfer import Upload
+from tokenlane.engine.backends.cuda.staging import Layout, Shape, Stager
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
 
@@ -22,14 +21,23 @@ REFERENCE = TorchBackend(CPU, FP32)
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "fp16", "fp32"])
 
 
+def stage(gpu, chunks, padded=0):
+    stager, layout = Stager(gpu, len(chunks), 300, 16), Layout(chunks)
+    shape = Shape(padded, padded, 1, 0) if padded else layout.shape
+    stager.send(layout, shape)
+    return stager.batch(chunks, shape)
+
+
 def compare(gpu, dtype, describe, tensors, rows, chunks=None, padded=0):
     """Every tensor must end as under torch, so a stray write shows as well as a wrong one."""
     ours = [x.to(gpu.device, dtype, copy=True) for x in tensors]
     expected = [x.to(dtype).to(FP32, copy=True) for x in tensors]
-    batch = chunks and Stager().send(chunks, lay_out(chunks, padded), Upload(gpu, 16))
+    batch = chunks and stage(gpu, chunks, padded)
     launches = fusion.fuse(lambda ops: describe(ops, *ours))
     fusion.run(launches, max(rows, padded), batch)
-    REFERENCE.record(lambda ops: describe(ops, *expected))(rows, chunks and Batch.pack(chunks, CPU))
+    REFERENCE.record(lambda ops: describe(ops, *expected))(
+        rows, chunks and PackedBatch.pack(chunks, CPU)
+    )
     return launches, [x.cpu().float() for x in ours], expected
 
 
@@ -73,12 +81,12 @@ def check_attention(gpu, dtype, spec, heads, spans, *, rotary=False, padded=0, i
     count = sum(blocks_for(end) for _, end in spans) + 2
     free = random.Random(0).sample(range(count), count)
     chunks = [
-        Chunk(0, [0] * end, start, end, [free.pop() for _ in range(blocks_for(end))], 0, images)
-        for start, end in spans
+        Chunk(0, [0] * end, start, end, [free.pop() for _ in range(blocks_for(end))], 0, images, i)
+        for i, (start, end) in enumerate(spans)
     ]
     sizes = (spec.key_size, spec.value_size)
     caches = [torch.full((count, BLOCK_TOKENS, spec.kv_heads, n), torch.nan) for n in sizes]
-    earlier = Batch.pack([replace(c, start=0, end=c.start) for c in chunks], CPU).slots
+    earlier = PackedBatch.pack([replace(c, start=0, end=c.start) for c in chunks], CPU).slots
     for stored in caches:
         stored.flatten(0, 1)[earlier] = torch.randn(len(earlier), *stored.shape[2:])
     rows = sum(end - start for start, end in spans)
@@ -93,7 +101,6 @@ def check_attention(gpu, dtype, spec, heads, spans, *, rotary=False, padded=0, i
 
     held = max(rows, padded) + 1
     angles, out = torch.randn(held, spec.key_size // 2), torch.randn(held, heads * spec.value_size)
-    out[rows:padded] = 0
     tensors = [torch.randn(held, sum(widths)), angles.cos(), angles.sin(), out, *caches]
     tensors[0][rows:] = torch.nan
     launches, ours, expected = compare(gpu, dtype, describe, tensors, rows, chunks, padded)
@@ -155,7 +162,7 @@ def test_blocks_beyond_two_to_the_31_elements(gpu):
         out, cache = torch.zeros_like(q), LayerCache(spec, whole, whole[2:])
         for start, end in ((0, 20), (20, 21)):
             chunks = [Chunk(0, [0] * end, start, end, blocks, 0)]
-            batch = Stager().send(chunks, lay_out(chunks), Upload(gpu, 16))
+            batch = stage(gpu, chunks)
             fusion.Attention(q[start:], k[start:], v[start:], cache, out[start:])(0, batch)
         return out
 

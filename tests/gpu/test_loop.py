@@ -1,20 +1,21 @@
-"""The loop that runs a step ahead, and its sampler, against the plain ones over a fake model."""
+"""The overlapped loop and the device's sampler, against the plain ones over a fake model."""
 
 import json
 import random
 import zlib
-from contextlib import nullcontext
+from itertools import takewhile
 
 import pytest
 import torch
 
 from support.engines import generate, request
-from support.gpus import NoWaiting, SimulatedGpu
 from tokenlane.engine.backends.cuda.backend import GpuBackend
-from tokenlane.engine.backends.cuda.engine import GpuEngine
+from tokenlane.engine.backends.cuda.sampler import DeviceSampler
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
 from tokenlane.engine.models.base import Runner
+from tokenlane.engine.notes import StartupNotes
+from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
@@ -35,21 +36,23 @@ class FakeModel(Runner):
 
     def __init__(self, backend):
         self.backend, self.cache = backend, {}
-        self.steps_ahead = self.guesses = 0
+        self.guesses = self.pending_guesses = self.mixed_steps = 0
         self.most_sequences = 99
 
     def forward(self, chunks):
         if len(chunks) > self.most_sequences or any(HUNGRY in c.history[: c.end] for c in chunks):
             raise torch.OutOfMemoryError
-        self.steps_ahead += any(chunk.history[chunk.end - 1] < 0 for chunk in chunks)
-        self.guesses += sum(c.logit_rows - 1 for c in chunks if c.start and c.logit_rows)
+        self.guesses += sum(len(chunk.draft) for chunk in chunks)
+        self.pending_guesses += sum(len(chunk.draft) for chunk in chunks if chunk.pending)
+        self.mixed_steps += len({chunk.pending for chunk in chunks}) == 2
         batch = self.backend.stage(chunks)
         self.cache |= zip(batch.slots.tolist(), batch.token_ids.tolist(), strict=True)
-        rows = [torch.zeros(0, VOCABULARY)]
+        rows, positions = [torch.zeros(0, VOCABULARY)], iter(batch.positions.tolist())
         for chunk in chunks:
-            places = (divmod(position, BLOCK_TOKENS) for position in range(chunk.end))
+            length = [next(positions) for _ in chunk.token_ids][-1] + 1
+            places = (divmod(position, BLOCK_TOKENS) for position in range(length))
             seen = [self.cache[chunk.blocks[index] * BLOCK_TOKENS + at] for index, at in places]
-            for end in range(chunk.end - chunk.logit_rows + 1, chunk.end + 1):
+            for end in range(length - chunk.logit_rows + 1, length + 1):
                 row = (
                     3 * TABLE[0, seen[end - 1]] + TABLE[1, zlib.crc32(bytes(seen[:end])) % 997] / 4
                 )
@@ -62,17 +65,17 @@ def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True):
     scheduler = Scheduler(BlockPool(blocks), budget, drafter=Drafter() if drafts else None)
     scheduler.costs.observe = lambda rows, seconds: None  # The clock must not steer a test.
     if gpu is None:
-        return Engine(FakeModel(TorchBackend(torch.device("cpu"), torch.float32)), scheduler)
-    backend = GpuBackend(gpu, torch.float32, [], triton=False)
-    engine = GpuEngine(FakeModel(backend), scheduler, None, None, backend)
-    sample = engine._sampler._sample
+        model = FakeModel(TorchBackend(torch.device("cpu"), torch.float32))
+        return Engine(model, scheduler, HostSampler())
+    backend = GpuBackend(gpu, torch.float32, StartupNotes())
+    backend.use_triton(budget, 256)
+    sampler = DeviceSampler(gpu, backend.stager.results, budget.logit_rows, VOCABULARY)
+    return Engine(FakeModel(backend), scheduler, sampler, overlap=True)
 
-    def without_waiting(*arguments):
-        with NoWaiting() if isinstance(gpu, SimulatedGpu) else nullcontext():
-            return sample(*arguments)
 
-    engine._sampler._sample = without_waiting
-    return engine
+def overlap(engine):
+    statistics = engine.take_statistics()
+    return statistics.overlapped_steps / statistics.steps
 
 
 def any_request(rng, stem):
@@ -119,20 +122,62 @@ def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
     expected = generate(make_engine(drafts=False), requests)
     for pair in zip(generate(engine, requests, stagger=rng.randint(0, 3)), expected, strict=True):
         assert_same(*pair)
-    assert engine.runner.steps_ahead
+    assert overlap(engine)
     assert engine.scheduler.pool.free == blocks
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.3, "frequency_penalty": 0.02}])
-def test_it_waits_for_drafts_that_pay(gpu, settings):
+def test_steps_overlap_with_drafts_and_after_them(gpu, settings):
     engine, requests = make_engine(gpu), [request([5], 120, seed=1, **settings)]
     (ours,), (expected,) = generate(engine, requests), generate(make_engine(drafts=False), requests)
     assert_same(ours, expected)
-    assert engine.runner.steps_ahead
+    assert overlap(engine) >= 0.9
+    assert engine.runner.pending_guesses
     assert max(len(step.tokens) for step in ours.steps) > 2
 
 
-def test_what_was_generated_a_step_ahead_serves_as_a_prefix(gpu):
+def test_steps_overlap_while_prompts_join(gpu):
+    engine = make_engine(gpu, drafts=False)
+    requests = [request([index] * 70, 8, logprobs=None) for index in range(8)]
+    for pair in zip(generate(engine, requests, 2), generate(make_engine(), requests), strict=True):
+        assert_same(*pair)
+    assert engine.runner.mixed_steps > 10
+    assert overlap(engine) >= 0.9
+
+
+class Gambler:
+    """Drafts what the reference gave, and then often wrong tokens."""
+
+    def __init__(self, rng, expected):
+        self.rng, self.expected = rng, expected
+
+    def draft(self, sequences, room, costs):
+        drafts = {}
+        for place, each in enumerate(sequences):
+            coming = self.expected[each.id].ids[each.generated :]
+            pairs = zip(coming, each.pending_draft, strict=False)
+            shared = min(len(list(takewhile(lambda x: x[0] == x[1], pairs))) + 1, each.pending)
+            draft = coming[shared:][: self.rng.randint(0, 9)] + [1] * self.rng.randint(0, 6)
+            most = each.request.max_tokens - each.generated - each.pending - 1
+            drafts[place] = draft[: max(min(room, most), 0)]
+            room -= len(drafts[place])
+        return drafts
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=slow) for n in range(3, 30))])
+def test_drafts_may_follow_drafts_that_are_still_in_flight(gpu, seed):
+    rng = random.Random(seed)
+    requests = [any_request(rng, rng.choices(range(HUNGRY), k=60)) for _ in range(6)]
+    expected = generate(make_engine(drafts=False), requests)
+    engine = make_engine(gpu, blocks=(blocks := rng.randint(7, 14)), sequences=3)
+    engine.scheduler._drafter = Gambler(rng, expected)
+    for pair in zip(generate(engine, requests), expected, strict=True):
+        assert_same(*pair)
+    assert engine.runner.pending_guesses
+    assert engine.scheduler.pool.free == blocks
+
+
+def test_what_overlapped_steps_generated_serves_as_a_prefix(gpu):
     engine = make_engine(gpu, drafts=False)
     (first,) = generate(engine, [request([5], 40)])
     follow_up = [request([5, *first.ids, 6])]
@@ -184,7 +229,6 @@ def test_sequences_that_join_after_a_failed_step_lose_no_token(gpu):
 
 @pytest.mark.parametrize("drafts", [False, True])
 def test_grammars_give_the_tokens_of_the_plain_loop(gpu, drafts):
-    pytest.importorskip("xgrammar")
     from tokenlane.engine.grammar.lowering import compile_grammar
     from tokenlane.engine.grammar.matching import Grammars
 
@@ -215,5 +259,5 @@ def test_grammars_give_the_tokens_of_the_plain_loop(gpu, drafts):
     for result in results[1:]:
         assert json.loads("".join(SPELLINGS[i] for i in result.ids)).keys() == fields.keys()
         assert 1 not in result.ids
-    assert engine.runner.steps_ahead
+    assert overlap(engine) >= 0.9
     assert bool(engine.runner.guesses) == drafts

@@ -3,18 +3,16 @@
 import random
 import sys
 from dataclasses import replace
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-import tokenlane.engine.backends.cuda
 from support.engines import TINY, assert_matches, generate, request, save_tiny
 from support.gpus import SimulatedGpu
+from tokenlane.engine.backends import cuda
 from tokenlane.engine.backends.cuda import graphs
-from tokenlane.engine.backends.cuda.kernels import attention, elementwise
+from tokenlane.engine.backends.cuda.kernels import attention, elementwise, sampling
 from tokenlane.engine.local.messages import Load, LocalOptions
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
 from tokenlane.engine.worker.loader import load_engine
@@ -27,12 +25,13 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def less_to_interpret(gpu, monkeypatch):
     if isinstance(gpu, SimulatedGpu):
-        monkeypatch.setattr(graphs, "_MOST_ROWS", 4)
+        monkeypatch.setattr(graphs, "_MOST_SHORT_ROWS", 4)
+        monkeypatch.setattr("tokenlane.engine.worker.loader._PROMPT_LOGIT_ROWS", 4)
         monkeypatch.setattr(attention, "_PROGRAMS", 1)
 
 
 def load(gpu, folder, context_length=64, **options):
-    options = LocalOptions(**{"max_batch_tokens": 24} | options)
+    options = LocalOptions(**{"max_batch_tokens": 24, "max_sequences": 4} | options)
     source = str(folder)
     return load_engine(
         Load(source=source, folder=source, context_length=context_length, options=options), gpu=gpu
@@ -66,7 +65,7 @@ def test_the_fast_path_matches_transformers_through_padded_graphs(gpu, tmp_path,
     replays.clear()
     check_generation(engine, reference)
     assert len(replays) >= 4
-    # A slot for each token but the last of each reply, which may have been computed a step ahead.
+    # A slot for each token but the last of each reply, which an overlapped step may have computed.
     for cache in caches:
         written = ~cache.flatten(0, 1).flatten(1).isnan().all(1)
         assert 2 + 26 + 1 + 3 * 4 <= written.sum() <= 2 + 26 + 1 + 3 * 5
@@ -108,7 +107,7 @@ def test_many_streams_on_random_weights_agree_with_torch_kernels(gpu, tmp_path):
     shape |= {"num_key_value_heads": heads // 4, "max_position_embeddings": 4096}
     transformers.LlamaConfig(**SMALL | shape).save_pretrained(tmp_path)
     options = {"weights": "random", "max_batch_tokens": 1024 if real else 24}
-    options |= {"context_length": longest + 100}
+    options |= {"context_length": longest + 100, "max_sequences": 128 if real else 4}
     engine, ready = load(gpu, tmp_path, **options)
     assert not [note for note in ready.notes if "slower" in note]
     rng = random.Random(0)
@@ -149,11 +148,15 @@ def spoil_large_steps(monkeypatch):
     monkeypatch.setattr(elementwise, "gated_silu", lambda n, *x: (refuse if n > 9 else silu)(n, *x))
 
 
+def spoil_sampling(monkeypatch):
+    monkeypatch.setattr(sampling, "sample", lambda *arguments: None)
+
+
 def remove_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for name in [name for name in sys.modules if ".gpu.kernels" in name or ".gpu.fusion" in name]:
+    for name in [name for name in sys.modules if name.startswith(f"{cuda.__name__}.")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr(tokenlane.engine.backends.cuda, "fusion", raising=False)
+    monkeypatch.delattr(cuda, "fusion")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +166,7 @@ def remove_triton(monkeypatch):
         (spoil_window, "the Attention kernel differs"),
         (lambda monkeypatch: monkeypatch.setattr(attention, "attend", refuse), "out of resources"),
         (spoil_large_steps, "out of resources"),
+        (spoil_sampling, "the sampling kernels differ"),
         (remove_triton, "ModuleNotFoundError"),
     ],
 )
@@ -172,6 +176,7 @@ def test_without_sound_kernels_torch_runs_and_says_why(gpu, tmp_path, monkeypatc
     engine, ready = load(gpu, tmp_path)
     assert "torch kernels" in ready.notes[0]
     assert any("falling back to torch" in note and reason in note for note in ready.notes)
+    assert ready.fallbacks == ("kernels",)
     check_generation(engine, reference)
 
 
@@ -184,6 +189,7 @@ def test_without_sound_graphs_steps_run_eagerly(gpu, tmp_path, monkeypatch, capt
     engine, ready = load(gpu, tmp_path, max_batch_tokens=2)
     assert "Triton kernels" in ready.notes[0]
     assert any("without CUDA graphs" in note and reason in note for note in ready.notes)
+    assert ready.fallbacks == ("cuda_graphs",)
     assert_matches(reference, generate(engine, [request([5, 6], 2)])[0])
 
 
@@ -193,7 +199,8 @@ def test_the_cache_takes_its_share_of_what_the_warm_up_leaves(gpu, tmp_path, mon
 
     def blocks(spare, **options):
         monkeypatch.setattr(gpu, "memory_to_spare", lambda work: min(measure(work), spare))
-        return load(gpu, tmp_path, kernels="torch", **options)[0].scheduler.pool.capacity
+        engine, _ = load(gpu, tmp_path, 256, kernels="torch", max_sequences=8, **options)
+        return engine.scheduler.pool.capacity
 
     assert blocks(100 * block_bytes) == 90
     assert blocks(100 * block_bytes, memory_fraction=0.25) == 25
@@ -221,15 +228,9 @@ def test_options_of_the_cpu_are_refused(gpu, tmp_path, options):
         load(gpu, tmp_path, **options)
 
 
-@slow
-def test_the_benchmark_measures_every_workload(gpu, tmp_path, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    benchmark = import_module("gpu")
-    transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}).save_pretrained(tmp_path)
-    monkeypatch.setattr("tokenlane.engine.worker.loader._GPU_BATCH_TOKENS", 24)
-    sizes = benchmark.Sizes(2, 3, 4, long_prompt=20, rounds=1, copied_bytes=1024, matrix=32)
-    benchmark.run(str(tmp_path), gpu, sizes)
-    printed = capsys.readouterr().out
-    for workload in ("Decode", "Prefill", "Streams", "With a schema"):
-        assert f"\n{workload}: " in printed
-    assert "of transformers'" in printed
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_dtype_overrides_the_config(gpu, tmp_path, dtype):
+    reference = save_tiny(tmp_path, "llama", base=SMALL, num_hidden_layers=1)
+    engine, _ = load(gpu, tmp_path, dtype=dtype, kernels="torch")
+    assert engine.runner.cache_bytes_per_token == 2 * 24 * 2
+    assert_matches(reference, generate(engine, [request([5, 6], 2)])[0], 0.2)

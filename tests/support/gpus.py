@@ -1,15 +1,24 @@
 """The CPU in place of a GPU."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from huggingface_hub import snapshot_download
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tokenlane.engine.backends.cuda.device import Gpu
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")
+
+
+def real_model():
+    """The folder of a small one, which a machine with no network is told."""
+    return os.environ.get("TOKENLANE_TEST_GPU_MODEL") or snapshot_download(
+        "EleutherAI/pythia-14m", allow_patterns=["*.json", "*.safetensors"]
+    )
 
 
 class NoWaiting(TorchDispatchMode):
@@ -31,8 +40,10 @@ class SimulatedGpu(Gpu):
         self.device, self.memory = torch.device("cpu"), memory
         self._pinned = []
 
-    def host_buffer(self, size):
-        self._pinned.append(torch.full((size,), 0xFF, dtype=torch.uint8))
+    def host_buffer(self, size, dtype):
+        self._pinned.append(
+            torch.full((size * dtype.itemsize,), 0xFF, dtype=torch.uint8).view(dtype)
+        )
         return self._pinned[-1]
 
     def begin_copy(self, target, source):

@@ -10,12 +10,12 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import httpx
 import msgspec
-import openai
 import pytest
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
@@ -37,11 +37,17 @@ class Server:
     executor: Any = None
 
     def __post_init__(self):
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=120)
 
+    @cached_property
+    def client(self):
+        import openai  # The checks for a GPU machine do without it.
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
     def close(self):
-        self.client.close()
+        if "client" in vars(self):
+            self.client.close()
         self.http.close()
 
 

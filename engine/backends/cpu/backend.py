@@ -11,7 +11,7 @@ from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations
 from tokenlane.engine.backends.cpu.arena import Arena
 from tokenlane.engine.backends.cpu.kernels import binding
 from tokenlane.engine.backends.cpu.kernels.binding import GROUP, PANEL
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
 from tokenlane.pipeline.errors import ConfigError
 
@@ -82,7 +82,7 @@ class NativeBackend:
         return LayerCache(spec, *(self._arena.zeros(s, torch.float16) for s in (keys, values)))
 
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
-        return Batch.pack(chunks, self.device)
+        return PackedBatch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         recorder = _Recorder()
@@ -100,6 +100,7 @@ class NativeBackend:
                 raise ValueError(f"{rows} rows do not fit buffers of {recorder.capacity}")
             layout = binding.Batch(rows)
             if batch is not None:
+                assert isinstance(batch, PackedBatch)
                 indexes = (
                     batch.starts,
                     batch.positions,

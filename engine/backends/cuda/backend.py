@@ -9,69 +9,84 @@ import torch
 
 from tokenlane.engine.backends.base import Operations, Program
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.backends.cuda.staging import StagedBatch, Stager, lay_out
-from tokenlane.engine.backends.cuda.transfer import Upload
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.notes import StartupNotes, summary
+from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
+from tokenlane.engine.scheduling.blocks import blocks_for
+from tokenlane.engine.scheduling.scheduler import Budget
 
 if TYPE_CHECKING:
-    from tokenlane.engine.backends.cuda.selfcheck import SelfCheck
+    from tokenlane.engine.backends.cuda.staging import Stager
 
 logger = logging.getLogger(__name__)
 
-_UPLOAD_BYTES = 1 << 22
+_TRIAL_SEQUENCES, _TRIAL_TOKENS = 2, 32  # Start-up's trials need this much, whatever the limits.
 
 
 class GpuBackend(TorchBackend):
     """Weights and caches are in torch's layout, so it can fall back after they are loaded."""
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, notes: list[str], *, triton: bool) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, notes: StartupNotes) -> None:
         super().__init__(gpu.device, dtype)
-        self.gpu, self.stager, self.triton = gpu, Stager(), triton
-        self.name = "Triton" if triton else TorchBackend.name
-        self._notes = notes
-        self._upload = Upload(gpu, _UPLOAD_BYTES)
-        self._check: SelfCheck | None = None
+        self.gpu, self._notes = gpu, notes
+        self.stager: Stager | None = None  # None while it runs on torch's kernels
 
-    def stage(self, chunks: Sequence[Chunk]) -> StagedBatch:
-        return self.stager.send(chunks, lay_out(chunks), self._upload)
+    def use_triton(self, budget: Budget, context_length: int) -> None:
+        """Before any program is recorded."""
+        try:
+            # Imported here, so that a missing or broken Triton is one more reason to fall back.
+            from tokenlane.engine.backends.cuda.selfcheck import SelfCheck
+            from tokenlane.engine.backends.cuda.staging import Stager
+
+            self._check = SelfCheck(self.gpu, self.dtype)
+            blocks = blocks_for(max(context_length, _TRIAL_TOKENS))
+            stager = Stager(
+                self.gpu, max(budget.sequences, _TRIAL_SEQUENCES), blocks, budget.tokens
+            )
+            stager.stage([Chunk(0, [0], 0, 1, [0], 1)])
+        except Exception as error:
+            self.fall_back(error)
+        else:
+            self.stager, self.name = stager, "Triton"
+
+    def stage(self, chunks: Sequence[Chunk]) -> Batch:
+        return self.stager.stage(chunks) if self.stager else super().stage(chunks)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         plain = fused = super().record(describe)
-        if self.triton:
+        if self.stager:
             try:
                 fused = self._fuse(describe)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
                 self.fall_back(error)
 
         def run(rows: int, batch: Batch | None = None) -> None:
-            (fused if self.triton else plain)(rows, batch)
+            if self.stager:
+                fused(rows, batch)
+            elif batch is None or isinstance(batch, PackedBatch):
+                plain(rows, batch)
+            else:  # It has fallen back in the middle of a step.
+                plain(rows, self.stage(batch.chunks))
 
         return run
 
     def fall_back(self, error: Exception) -> None:
-        """For every program, also those recorded before."""
-        self.triton, self.name = False, TorchBackend.name
-        note = f"falling back to torch, which is slower. No Triton kernels: {summary(error)}"
-        self._notes.append(note)
-        logger.debug("The Triton kernels failed", exc_info=error)
+        """For every program, also those recorded before. Raises if torch would fare no better."""
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
+        self.gpu.synchronize()
+        self.stager, self.name = None, TorchBackend.name
+        logger.warning("The Triton kernels failed", exc_info=error)
+        self._notes.fall_back(
+            "kernels",
+            "falling back to torch, which is slower and has no graphs or overlap. "
+            f"No Triton kernels: {summary(error)}",
+        )
 
     def _fuse(self, describe: Callable[[Operations], None]) -> Program:
-        # Imported here, so that a missing or broken Triton is one more reason to fall back.
         from tokenlane.engine.backends.cuda import fusion
-        from tokenlane.engine.backends.cuda.selfcheck import SelfCheck
 
-        self._check = self._check or SelfCheck(self.device, self.dtype)
         launches = fusion.fuse(describe)
         for launch in launches:
             self._check.require(launch)
         return partial(fusion.run, launches)
-
-
-def summary(error: BaseException) -> str:
-    """One line. Triton's own errors quote pages of source, and leave the reason to their cause."""
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

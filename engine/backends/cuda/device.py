@@ -16,9 +16,9 @@ class Gpu:
         self._capture_stream = torch.cuda.Stream()
         self._graph_pool = torch.cuda.graph_pool_handle()
 
-    def host_buffer(self, size: int) -> Tensor:
-        """Pinned bytes. A copy to or from any others would make the host wait."""
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    def host_buffer(self, size: int, dtype: torch.dtype) -> Tensor:
+        """Pinned memory. A copy to or from any other would make the host wait."""
+        return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def begin_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         """Returns what waits for its end. Until then the host must leave both tensors alone."""

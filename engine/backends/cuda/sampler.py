@@ -1,112 +1,150 @@
-"""The device's half of sampling. The host reads nothing until one small copy has come back."""
+"""Sampling on the device. A sequence's settings go there once, and one small copy comes back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Rows
-from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.backends.cuda.sampling_plan import Planner
-from tokenlane.engine.backends.cuda.transfer import Arrays, Download, Upload
-from tokenlane.engine.sampling import sampler
-from tokenlane.engine.speculation.verifier import Turn
-from tokenlane.pipeline.events import Logprobs, Token
+from tokenlane.engine.backends.cuda.kernels import sampling
+from tokenlane.engine.backends.cuda.kernels.sampling import SamplingState
+from tokenlane.engine.backends.cuda.logprobs import LogprobReporter
+from tokenlane.engine.backends.cuda.transfer import Download, Upload
+from tokenlane.engine.grammar.matching import Matcher, mask_words
+from tokenlane.engine.sampling.sampler import is_greedy
+from tokenlane.engine.scheduling.sequence import Sequence
+from tokenlane.engine.speculation.verifier import DraftVerifier
+from tokenlane.pipeline.events import Token
 
-_UPLOAD_BYTES, _DOWNLOAD_BYTES = 1 << 23, 1 << 17
-
-
-@dataclass(frozen=True, slots=True)
-class Draw:
-    ids: Tensor  # on the device, for each row of each turn; in the vocabulary even where it failed
-    # Waits, and gives each turn's tokens, with None where no token is possible.
-    tokens: Callable[[], list[list[Token | None]]]
+_NONE = -1  # for a guess or a mask
+_MOST_REPETITION = 1e30  # so that it is finite in fp32
 
 
 class DeviceSampler:
-    """Draws what `engine.sampler` would. A draw's tokens must be read before the next begins."""
+    """Draws what `HostSampler` would. A draft's rows are drawn at once, as if it were right."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._planner = Planner()
-        self._upload, self._download = Upload(gpu, _UPLOAD_BYTES), Download(gpu, _DOWNLOAD_BYTES)
-        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(gpu.device)
+    def __init__(self, gpu: Gpu, results: Tensor, rows: int, vocabulary: int) -> None:
+        """`results`: the stager's. `rows`: the most that one step samples."""
+        self._vocabulary, self._words = vocabulary, mask_words(vocabulary)
+        self._state = SamplingState.allocate(results, rows, vocabulary)
+        self._admissions = [-1] * len(results)  # whose state each index holds
+        self._plans, self._newcomers = Upload(gpu, torch.float64), Upload(gpu, torch.float64)
+        self._masks = Upload(gpu, torch.int32, rows * self._words)
+        self._download, self._logprobs = Download(gpu, torch.int32), LogprobReporter(gpu)
 
-    def begin(self, logits: Tensor, turns: Rows[Turn]) -> Draw:
-        """`logits` are fp32, and are overwritten. With no turns it only marks the step's end."""
-        if turns:
-            arrays = self._planner.plan(turns, logits.shape[1])
-            most = max(turn.sequence.request.logprobs or 0 for turn in turns)
-            results = self._sample(logits, arrays, most)
-        else:
-            results = {"ids": logits.new_zeros(1, dtype=torch.int64)}
-        return Draw(results["ids"], partial(_tokens, self._download.begin(results), turns))
+    def launch(self, logits: Tensor, verifiers: Rows[DraftVerifier]) -> Callable[[], None]:
+        if not verifiers:  # Waiting for it all the same keeps the host within a step of the device.
+            return partial(_accept, (), self._download.begin(self._state.drawn[:1]), None)
+        held = self._admissions
+        if new := [x.sequence for x in verifiers if held[x.sequence.index] != x.sequence.admission]:
+            self._admit(new)
+        plan, masked = _plan(verifiers)
+        if masked:
+            self._send_masks(masked)
+        logits = logits.contiguous()
+        on_device = self._plans.send(plan)
+        sampling.sample(logits, on_device, self._masks.on_device, self._words, self._state)
+        drawn = self._state.drawn[: len(plan) // sampling.PLAN_WIDTH.value]
+        add_logprobs = self._logprobs.launch(logits, drawn, verifiers)
+        return partial(_accept, verifiers, self._download.begin(drawn), add_logprobs)
 
-    def _sample(self, logits: Tensor, arrays: Arrays, alternatives: int) -> dict[str, Tensor]:
-        plan = self._upload.send(arrays)
-        logits = logits.contiguous() if len(plan["rows"]) == len(logits) else logits[plan["rows"]]
-        reported = plan.get("reported_rows")
-        logprobs = None if reported is None else logits[reported].log_softmax(dim=-1)
-        self._adjust(logits, plan)
-        peaks, ids = logits.max(dim=-1)
-        if (drawn := plan.get("drawn_rows")) is not None:
-            weights = ((logits[drawn] - peaks[drawn][:, None]) / plan["temperatures"]).exp_()
-            if "filters" in plan:
-                _filter(weights, plan, arrays["filters"])
-            # A row that is not a number has no place to find.
-            ids[drawn] = sampler.invert(weights, plan["shares"]).clamp(max=logits.shape[1] - 1)
-        results = {"ids": ids, "sound": peaks.isfinite()}
-        if logprobs is not None:
-            results |= sampler.score_columns(logprobs, ids[reported], alternatives)
-            if "label_places" in plan:
-                results["labels"] = logprobs.view(-1)[plan["label_places"]]
-        return results
+    def _send_masks(self, verifiers: list[DraftVerifier]) -> None:
+        drafts = [each.draft for each in verifiers]
+        matchers = [each.sequence.matcher for each in verifiers if each.sequence.matcher]
+        masks = self._masks.reserve((len(drafts) + sum(map(len, drafts))) * self._words)
+        Matcher.fill_masks(matchers, drafts, masks.view(-1, self._words))
+        self._masks.send_reserved(masks)
 
-    def _adjust(self, logits: Tensor, plan: dict[str, Tensor]) -> None:
-        flat = logits.view(-1)
-        if (places := plan.get("repeated_places")) is not None:
-            flat[places] = sampler.repeated(flat[places], plan["repetition_penalties"])
-        if "shifts" in plan:
-            flat.index_add_(0, plan["shifted_places"], plan["shifts"])
-        if (rows := plan.get("masked_rows")) is not None:
-            barred = (plan["masks"][:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
-            logits[rows] = logits[rows].masked_fill_(barred, -torch.inf)
+    def _admit(self, sequences: list[Sequence]) -> None:
+        settings: list[float] = []
+        marked: list[int] = []
+        marks: dict[int, float] = {}
+        biases: dict[int, float] = {}
+        for sequence in sequences:
+            request, own_marks = sequence.request, _marks(sequence)
+            penalties = (request.presence_penalty, request.frequency_penalty)
+            adjusted = bool(own_marks or request.logit_bias or any(penalties))
+            settings += (0 if is_greedy(request) else request.temperature, request.top_k)
+            repetition = min(
+                max(request.repetition_penalty, 1 / _MOST_REPETITION), _MOST_REPETITION
+            )
+            settings += (request.top_p, request.min_p, repetition, *penalties, adjusted)
+            if adjusted:
+                marked.append(sequence.index)
+                marks |= self._placed(sequence.index, own_marks)
+                biases |= self._placed(sequence.index, dict(request.logit_bias))
+        indexes = [sequence.index for sequence in sequences]
+        integers = (indexes, marked, marks.keys(), biases.keys(), marks.values())
+        parts: tuple[Iterable[float], ...] = (*integers, biases.values(), settings)
+        sent = self._newcomers.send([number for part in parts for number in part])
+        whole, amounts, values = sent.split([sum(map(len, integers)), len(biases), len(settings)])
+        rows, cleared, marks_at, biases_at, sums = whole.long().split(list(map(len, integers)))
+        state = self._state
+        state.settings.index_copy_(0, rows, values.float().view(len(sequences), -1))
+        if marked:
+            state.marks.index_fill_(0, cleared, 0).view(-1).index_copy_(0, marks_at, sums.int())
+            state.biases.index_fill_(0, cleared, 0).view(-1).index_copy_(
+                0, biases_at, amounts.float()
+            )
+        for sequence in sequences:
+            self._admissions[sequence.index] = sequence.admission
+
+    def _placed(self, index: int, by_token: dict[int, float]) -> dict[int, float]:
+        # On the device, an index out of range is a fault that the process cannot recover from.
+        if by_token and not 0 <= min(by_token) <= max(by_token) < self._vocabulary:
+            raise IndexError("a token id is outside the model's vocabulary")
+        return {index * self._vocabulary + token: value for token, value in by_token.items()}
 
 
-def _filter(weights: Tensor, plan: dict[str, Tensor], on_host: np.ndarray) -> None:
-    top_k, top_p, _ = on_host.T
-    rows = plan["filtered_draws"]
-    filtered = weights[rows]
-    # Only the device could tell how many tokens a nucleus takes, so without top_k all are sorted.
-    if ((top_p < 1) & (top_k == 0)).any():
-        best = filtered.sort(descending=True).values
-    else:
-        best = filtered.topk(min(max(int(top_k.max()), 1), weights.shape[1])).values
-    floors, _ = sampler.floors_among(best, filtered, plan["filters"])
-    weights[rows] = filtered.masked_fill_(filtered < floors, 0)
+def _marks(sequence: Sequence) -> dict[int, float]:
+    """Only those that its settings make use of."""
+    request, repeats = sequence.request, sequence.request.repetition_penalty != 1
+    marks: dict[int, float] = dict.fromkeys(
+        request.token_ids if repeats else (), sampling.IN_PROMPT.value
+    )
+    added = [
+        (token, sampling.STOPS.value) for token in request.stop_token_ids if request.min_tokens
+    ]
+    if sequence.matcher:
+        barred = sequence.matcher.stop_token_ids - request.stop_token_ids
+        added += [(token, sampling.BARRED.value) for token in barred]
+    if repeats or request.presence_penalty or request.frequency_penalty:
+        added += [(x, n * sampling.GENERATED.value) for x, n in sequence.output_counts.items()]
+    for token, amount in added:
+        marks[token] = marks.get(token, 0) + amount
+    return marks
 
 
-def _tokens(
-    download: Callable[[], dict[str, list[Any]]], turns: Rows[Turn]
-) -> list[list[Token | None]]:
-    results = download()
-    ids, sound = iter(results["ids"]), iter(results.get("sound", ()))
-    scores: Iterator[Any] = zip(*(results.get(x, ()) for x in sampler.SCORE_COLUMNS), strict=True)
-    label_logprobs = iter(results.get("labels", ()))
+def _plan(verifiers: Rows[DraftVerifier]) -> tuple[list[float], list[DraftVerifier]]:
+    """The kernels' plan, and those of them that need masks."""
+    plan: list[float] = []
+    masked, masks = [], 0
+    for verifier in verifiers:
+        sequence, depth = verifier.sequence, 0
+        too_early = sequence.request.min_tokens - sequence.generated
+        if constrained := sequence.matcher is not None:
+            masked.append(verifier)
+        for guess in (*verifier.draft, _NONE):
+            plan += (
+                verifier.row + depth, sequence.index, depth, guess, masks if constrained else _NONE,
+                depth < too_early, sequence.share(depth),
+            )  # fmt: skip
+            depth, masks = depth + 1, masks + constrained
+    return plan, masked
 
-    def next_token(turn: Turn) -> Token | None:
-        request, logprobs = turn.sequence.request, None
-        if request.logprobs is not None:
-            logprob, rank, best, values = next(scores)
-            top = tuple(zip(best, values, strict=True))[: request.logprobs]
-            if labels := request.label_token_ids:
-                top = tuple(zip(labels, islice(label_logprobs, len(labels)), strict=True))
-            logprobs = Logprobs(logprob, rank, top)
-        token = Token(next(ids), logprobs)
-        return token if next(sound) else None
 
-    return [[next_token(turn) for _ in range(1 + len(turn.draft))] for turn in turns]
+def _accept(
+    verifiers: Rows[DraftVerifier],
+    download: Callable[[], list[int]],
+    add_logprobs: Callable[[list[Token | None]], None] | None,
+) -> None:
+    tokens, end = [Token(drawn) if drawn >= 0 else None for drawn in download()], 0
+    if add_logprobs:
+        add_logprobs(tokens)
+    for verifier in verifiers:
+        row, end = end, end + 1 + len(verifier.draft)
+        if not verifier.sequence.ended:
+            while verifier.accept(tokens[row]):
+                row += 1

@@ -1,56 +1,75 @@
 """Readies a loaded model for a GPU: the warm-up, the memory that is left, and the graphs."""
 
-import torch
+import logging
 
-from tokenlane.engine.backends.cuda.backend import GpuBackend, summary
-from tokenlane.engine.backends.cuda.graphs import GraphRunner
-from tokenlane.engine.backends.cuda.sampler import DeviceSampler
+from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.notes import StartupNotes, summary
+from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.scheduling.sequence import Sequence
-from tokenlane.engine.speculation.verifier import Turn
+from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.pipeline.executor import GenerationRequest
+
+logger = logging.getLogger(__name__)
 
 # Sampling with the settings that take the most memory.
 _HUNGRIEST = GenerationRequest(token_ids=(0,), max_tokens=1, top_p=0.9, logprobs=1)
 
 
-def warm_up(runner: Runner, backend: GpuBackend, budget: Budget, context_length: int) -> int:
-    """Compiles the kernels on the largest step. Returns the bytes that such a step leaves free."""
+def warm_up(
+    runner: Runner, backend: GpuBackend, budget: Budget, context_length: int
+) -> tuple[Sampler, int]:
+    """Compiles the kernels on the largest step. Also returns the bytes that it leaves free."""
+    sampler: Sampler
 
     def largest_step() -> None:
+        nonlocal sampler
         runner.allocate_cache(1)  # Every chunk shares the one block, since no result is used.
         chunks = _largest_step(budget, context_length) if runner.paged else [_chunk(1, 1)]
         logits = runner.forward(chunks)[:1].repeat(budget.logit_rows, 1)
         runner.release(0)
-        turns = [Turn(Sequence(0, _HUNGRIEST), row, ()) for row in range(len(logits))]
-        DeviceSampler(backend.gpu).begin(logits, turns).tokens()
+        sampler = HostSampler()
+        if backend.stager:
+            from tokenlane.engine.backends.cuda.sampler import DeviceSampler
+            from tokenlane.engine.backends.cuda.selfcheck import check_sampler
+
+            sampler = DeviceSampler(backend.gpu, backend.stager.results, *logits.shape)
+            check_sampler(sampler, logits)
+        drafted = DraftVerifier(Sequence(0, _HUNGRIEST), 0, [0] * (len(logits) - 1))
+        sampler.launch(logits, [drafted])()
 
     try:
-        return backend.gpu.memory_to_spare(largest_step)
+        spare = backend.gpu.memory_to_spare(largest_step)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or not backend.triton:
+        if not backend.stager:
             raise
         backend.fall_back(error)
-    return backend.gpu.memory_to_spare(largest_step)
+        spare = backend.gpu.memory_to_spare(largest_step)
+    return sampler, spare
 
 
 def with_graphs(
-    runner: Runner, backend: GpuBackend, budget: Budget, context_length: int, notes: list[str]
+    runner: Runner, backend: GpuBackend, budget: Budget, context_length: int, notes: StartupNotes
 ) -> Runner:
     """The cache must be allocated. Torch's attention has shapes that no graph could follow."""
-    if not (isinstance(runner, LlamaRunner) and backend.triton):
+    if not (isinstance(runner, LlamaRunner) and backend.stager):
         return runner
+    from tokenlane.engine.backends.cuda.graphs import GraphRunner
+
     try:
-        graphs = GraphRunner(runner, backend, budget, context_length)
+        graphs = GraphRunner(runner, backend.gpu, backend.stager, budget, context_length)
+        graphs.check(backend.dtype)
     except Exception as error:
         backend.gpu.synchronize()  # After a fault in a kernel nothing can run, and this raises.
-        notes.append(f"decoding without CUDA graphs, which is slower: {summary(error)}")
+        logger.warning("The CUDA graphs failed", exc_info=error)
+        line = f"running without CUDA graphs, which is slower: {summary(error)}"
+        notes.fall_back("cuda_graphs", line)
         return runner
-    notes.append(f"CUDA graphs for steps of up to {graphs.most_rows} tokens")
+    notes.add(f"CUDA graphs for steps of up to {graphs.most_rows} tokens")
     return graphs
 
 

@@ -106,6 +106,8 @@ def _decode(
     index, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     row = tl.load(short_rows + index)
+    if row < 0:
+        return
     position, reach = tl.load(positions + row).to(tl.int32), tl.load(reaches + row).to(tl.int32)
     first = window_start(position, window)
     share = tl.cdiv(reach + 1 - first, splits * KEYS) * KEYS
@@ -144,6 +146,9 @@ def _join_splits(
     VALUE_SIZE: tl.constexpr, VALUE_TILE: tl.constexpr, SPLITS_TILE: tl.constexpr,
 ):  # fmt: skip
     index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.load(short_rows + index)
+    if row < 0:
+        return
     numbers, dims = tl.arange(0, SPLITS_TILE), tl.arange(0, VALUE_TILE)
     places = (index * tl.num_programs(1) + head) * splits + numbers
     peaks = tl.load(statistics + 2 * places, numbers < splits, NO_PEAK)
@@ -156,7 +161,7 @@ def _join_splits(
     decays = tl.exp(peaks - peak)
     total = normalizer(peak, tl.sum(totals * decays, 0), sinks, head)
     tl.store(
-        out + tl.load(short_rows + index) * out_stride + head * VALUE_SIZE + dims,
+        out + row * out_stride + head * VALUE_SIZE + dims,
         (tl.sum(weighted * decays[:, None], 0) / total).to(out.dtype.element_ty),
         dims < VALUE_SIZE,
     )

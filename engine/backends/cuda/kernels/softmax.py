@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenlane.engine import blocks
+from tokenlane.engine.scheduling import blocks
 
 _BLOCK_TOKENS = tl.constexpr(blocks.BLOCK_TOKENS)
 # The peak of no scores. Not minus infinity, which subtracted from itself is not a number.
@@ -30,7 +30,7 @@ def attend_to_span(
         places = first + tl.arange(0, KEYS)
         # Slots past the end may hold NaN, which even a weight of zero would spread.
         written = places < end
-        block_ids = tl.load(table + places // _BLOCK_TOKENS, written, 0)
+        block_ids = tl.load(table + places // _BLOCK_TOKENS, written, 0).to(tl.int64)
         slots = (block_ids * _BLOCK_TOKENS + places % _BLOCK_TOKENS)[:, None]
         key_tile = tl.load(
             keys + slots * (KV_HEADS * KEY_SIZE) + key_dims[None, :],
