@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenlane.engine.scheduling.batch import Batch, Chunk
+from tokenlane.engine.weights.quantized import Scaling
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Weights:
     data: Tensor
     bias: Tensor | None
     inputs: int = 0  # for layouts that pad them
+    scaling: Scaling | None = None  # if `data` holds codes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +70,9 @@ class Backend(Protocol):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
         """From torch's [outputs, inputs]."""
+
+    def pack_embeddings(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+        """Or the head. These suffer most from quantizing, and must serve for `lookup`."""
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         """Rows of the original matrix, so that tied embeddings are held only once."""

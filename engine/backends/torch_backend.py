@@ -9,6 +9,7 @@ from torch.nn import functional
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
+from tokenlane.engine.weights.quantized import dequantize
 
 # Bounds the memory that attention scores and widened weights take.
 _SCRATCH_ELEMENTS = 1 << 22
@@ -28,6 +29,8 @@ class TorchBackend:
             weight.to(self.device, stored, copy=True),
             None if bias is None else bias.to(self.device, self.dtype, copy=True),
         )
+
+    pack_embeddings = pack
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         return weights.data[ids]
@@ -61,12 +64,13 @@ class _Eager:
 
     def linear(self, x: Tensor, weights: Weights, out: Tensor, *, add: bool = False) -> None:
         x, out = x[: self._rows], out[: self._rows]
-        outputs, inputs = weights.data.shape
-        stride = outputs if weights.data.dtype == x.dtype else max(_SCRATCH_ELEMENTS // inputs, 1)
+        matrix = dequantize(weights.data, weights.scaling) if weights.scaling else weights.data
+        outputs, inputs = matrix.shape
+        stride = outputs if matrix.dtype == x.dtype else max(_SCRATCH_ELEMENTS // inputs, 1)
         for start in range(0, outputs, stride):
             part = slice(start, start + stride)
             bias = None if weights.bias is None else weights.bias[part]
-            product = functional.linear(x, weights.data[part].to(x.dtype), bias)
+            product = functional.linear(x, matrix[part].to(x.dtype), bias)
             if add:
                 out[:, part] += product
             else:

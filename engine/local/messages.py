@@ -19,7 +19,7 @@ _HEADER_BYTES = 8
 class LocalOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
     kernels: Literal["auto", "portable", "torch"] = "auto"
-    weights: Literal["exact", "int8", "random"] = "exact"
+    weights: Literal["exact", "int8", "int4", "fp8", "random"] = "exact"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     threads: Positive | None = None
     kv_cache_memory: int | str = "auto"

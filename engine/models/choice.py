@@ -15,6 +15,7 @@ from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.local.messages import Load
 from tokenlane.engine.models.base import Runner, Unsuited
 from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.models.probe import overflows
 from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.encoder import VisionEncoder
@@ -33,6 +34,10 @@ def choose_runner(
             fast = LlamaRunner(config, checkpoint, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
     except Unsuited as reason:
+        if isinstance(backend, GpuBackend) and (kind := backend.quantization):
+            raise ConfigError(
+                f"on a GPU, `weights: {kind}` needs the fast path: {reason}"
+            ) from None
         notes.fall_back("fast_path", f"no fast path: {reason}")
 
     # Imported late: transformers' model code takes seconds, and the fast path needs none of it.
@@ -42,6 +47,9 @@ def choose_runner(
 
     eager = {"text_config": "eager"} if hasattr(config, "vision_config") else "eager"
     model = _load_model(config, load, backend, attn_implementation=eager).to(backend.device)
+    if model.dtype == torch.float16 and model._supports_sdpa and overflows(model):
+        # Eager attention keeps its scores in 16 bits, where some models' do not fit.
+        model.set_attn_implementation({"text_config": "sdpa"} if eager != "eager" else "sdpa")
     if isinstance(backend, NativeBackend):
         use_native_linears(model, backend)
     try:

@@ -65,8 +65,8 @@ class LlamaRunner(Runner):
             grid_axes(config, self._head_size) if config.model_type in _GRID_FAMILY else None
         )
 
-        self._embeddings = self._linear(f"{self._prefix}.embed_tokens")
-        self._head = self._linear(head) if head else self._embeddings
+        self._embeddings = self._linear(f"{self._prefix}.embed_tokens", embeddings=True)
+        self._head = self._linear(head, embeddings=True) if head else self._embeddings
         self._final_norm = self._vector(f"{self._prefix}.norm")
         self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
 
@@ -177,12 +177,13 @@ class LlamaRunner(Runner):
             down=self._linear(f"{at}.mlp.down_proj"),
         )
 
-    def _linear(self, *names: str) -> Weights:
+    def _linear(self, *names: str, embeddings: bool = False) -> Weights:
         """Layers that read the same input are fused into one."""
+        pack = self._backend.pack_embeddings if embeddings else self._backend.pack
         weight = self._checkpoint.read(*(f"{name}.weight" for name in names))
         if f"{names[0]}.bias" not in self._checkpoint.names:
-            return self._backend.pack(weight)
-        return self._backend.pack(weight, self._checkpoint.read(*(f"{n}.bias" for n in names)))
+            return pack(weight)
+        return pack(weight, self._checkpoint.read(*(f"{n}.bias" for n in names)))
 
     def _vector(self, name: str) -> Tensor:
         weight = self._checkpoint.read(f"{name}.weight")

@@ -41,7 +41,8 @@ class OwnCacheRunner(Runner):
         if not self._steps_are_exact():
             self._use_cache = False
             if not self._steps_are_exact():
-                raise ConfigError("not a causal language model: its tokens see later ones")
+                hint = "" if model.dtype == torch.float32 else ", or it needs `dtype: float32`"
+                raise ConfigError(f"not a causal language model: its tokens see later ones{hint}")
             self.description = "transformers with no cache"
             notes.fall_back("model_cache", "no cache, since the model's own is not exact")
 

@@ -32,7 +32,7 @@ class PagedRunner(Runner):
     description = "transformers with paged attention"
 
     def __init__(self, model: Any, backend: Backend) -> None:
-        """`model` must use eager attention, the reference for soft caps and sinks."""
+        """`model` should use eager attention, the reference for soft caps and sinks."""
         self._model, self._backend = model, backend
         self._config = config = model.config.get_text_config()
         if not model._supports_attention_backend:
@@ -44,10 +44,11 @@ class PagedRunner(Runner):
             raise Unsuited(f"it has layers of the kind {', '.join(sorted(others))}")
         self._specs: list[AttentionSpec] = []
         self._caches: list[LayerCache] = []
+        own_attention = config._attn_implementation
         try:
             self._try_out()
         except Exception as error:
-            self._use("eager")
+            self._use(own_attention)
             if isinstance(error, Unsuited):
                 raise
             raise Unsuited(f"it fails with our attention ({error!r})") from error

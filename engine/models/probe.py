@@ -15,6 +15,11 @@ def probe_tokens(config: Any, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(ordinary, k=PROBE_TOKENS)
 
 
+def overflows(model: Any) -> bool:
+    tokens = torch.tensor([probe_tokens(model.config.get_text_config())], device=model.device)
+    return not model(input_ids=tokens).logits.isfinite().all()
+
+
 def agree(logits: Tensor, reference: Tensor, dtype: torch.dtype) -> bool:
     """Within rounding, measured against the spread of the logits so that any scale works."""
     ours, theirs = (x.float() - x.float().mean(-1, keepdim=True) for x in (logits, reference))

@@ -131,13 +131,15 @@ def choose_device(options: LocalOptions) -> torch.device:
 def _choose_backend(
     options: LocalOptions, config: Any, gpu: Gpu | None, notes: StartupNotes
 ) -> Backend:
-    int8, dtype = options.weights == "int8", choose_dtype(options, config, on_gpu=bool(gpu))
-    if int8 and (gpu or options.kernels == "torch"):
-        raise ConfigError("`weights: int8` needs `device: cpu` and the native kernels")
+    weights, dtype = options.weights, choose_dtype(options, config, on_gpu=bool(gpu))
     if gpu:
         if options.kernels == "portable":
             raise ConfigError("`kernels: portable` needs `device: cpu`")
-        return GpuBackend(gpu, dtype, notes)
+        return GpuBackend(gpu, dtype, notes, None if weights in ("exact", "random") else weights)
+    if weights in ("int4", "fp8"):
+        raise ConfigError(f"`weights: {weights}` needs a GPU; the CPU has `weights: int8`")
+    if (int8 := weights == "int8") and options.kernels == "torch":
+        raise ConfigError("on the CPU, `weights: int8` needs the native kernels")
     if options.kernels != "torch":
         try:
             return NativeBackend(int8=int8, portable=options.kernels == "portable")

@@ -5,10 +5,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from support.gpus import SimulatedGpu
+from support.gpus import SimulatedGpu, packed_weights
 from tokenlane.engine.backends.base import AttentionSpec, Weights
 from tokenlane.engine.backends.cuda import fusion
-from tokenlane.engine.backends.cuda.kernels import sampling
+from tokenlane.engine.backends.cuda.kernels import grouped, linear, recurrent, sampling
 from tokenlane.engine.backends.cuda.staging import Stager
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk
@@ -67,11 +67,11 @@ def layer(dtype, size, extras):
     return run
 
 
-QUICK = {("bfloat16", 128, "plain"), ("float16", 64, "extras"), ("bfloat16", 256, "extras")}
+QUICK = {("bfloat16", 128, "plain"), ("float16", 64, "extras"), ("bfloat16", 512, "plain")}
 SHAPES = [
     pytest.param(*shape, marks=() if shape in QUICK else pytest.mark.slow)
     for dtype in ("bfloat16", "float16", "float32")
-    for size in (64, 80, 128, 256)
+    for size in (64, 80, 128, 256, 512)
     for shape in ((dtype, size, "plain"), (dtype, size, "extras"))
 ]
 
@@ -95,6 +95,46 @@ def test_sampling_compiles_once(compiled, vocabulary):
         logits = torch.zeros(rows, vocabulary, dtype=torch.bfloat16)
         sampling.sample(logits, plan, state.marks, vocabulary // 32 + 1, state)
     assert len({kernel.hash for kernel in compiled}) == 3
+
+
+def assert_fit(compiled, *names):
+    assert {kernel.name for kernel in compiled} >= set(names)
+    for kernel in compiled:
+        assert kernel.metadata.shared <= SHARED_MEMORY, kernel.name
+
+
+KINDS = ["int4", *(pytest.param(x, marks=pytest.mark.slow) for x in ("int8", "table"))]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "fp8", "fp8 groups"])
+def test_quantized_linears_compile_and_fit(compiled, monkeypatch, kind):
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments, **options: None)
+    weights = packed_weights(kind, 128, 512)[0]
+    for rows in (1, 64, 128, 129):
+        linear.linear(torch.zeros(rows, 512, dtype=torch.bfloat16), weights)
+    on_fp8_cores = kind == "fp8" and compiled[0].metadata.target.arch == 90
+    assert_fit(compiled, *["_round_to_fp8"] if on_fp8_cores else ["_packed_linear", "_unpack"])
+
+
+@pytest.mark.parametrize("kind", ["plain", *KINDS])
+def test_grouped_products_compile_and_fit(compiled, kind):
+    weights = packed_weights(kind, 4, 128, 512, dtype=torch.bfloat16)[0]
+    for rows in (2, 1024):
+        x, groups = (
+            torch.zeros(rows, 512).bfloat16(),
+            grouped.Groups.sort(torch.zeros(rows).long(), 4),
+        )
+        grouped.grouped_linear(x, weights, groups, x[:, :128], gather=2, scatter=True, add=True)
+    assert_fit(compiled, "_grouped_linear")
+
+
+def test_recurrent_layers_compile(compiled):
+    x, spans = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=torch.int32)
+    recurrent.convolve(x, x.T.contiguous(), x[0], x[None, :3], spans, x, silu=True)
+    for delta_rule in (False, True):
+        states, gates = torch.zeros(1, 8, 128, 128), torch.zeros(4, 8)
+        recurrent.recur(x, x, x, gates, gates, states, spans, x, delta_rule=delta_rule)
+    assert_fit(compiled, "_convolve", "_recur")
 
 
 def test_no_later_step_compiles_again(compiled):

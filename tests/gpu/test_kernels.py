@@ -127,6 +127,7 @@ RAGGED = [(301, 302), (0, 1), (15, 17), (45, 176), (0, 17), (63, 64)]
         (BF16, 2, spec_of(1, 256, window=37, sinks=torch.tensor([1.0, 200])), False),
         (FP16, 1, spec_of(1, 256, soft_cap=50.0), True),
         (FP32, 2, spec_of(1, 20, window=64), True),
+        (BF16, 2, spec_of(1, 512), True),
         (FP16, 18, spec_of(1, 24, 10), False),
     ],
 )

@@ -15,6 +15,7 @@ from tokenlane.engine.backends.cuda import graphs
 from tokenlane.engine.backends.cuda.kernels import attention, elementwise, sampling
 from tokenlane.engine.local.messages import Load, LocalOptions
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
+from tokenlane.engine.weights.quantized import dequantize, quantize
 from tokenlane.engine.worker.loader import load_engine
 from tokenlane.pipeline.errors import ConfigError
 
@@ -222,10 +223,22 @@ def test_a_model_that_does_not_fit_is_a_clear_error(gpu, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"weights": "int8"}, {"kernels": "portable"}])
-def test_options_of_the_cpu_are_refused(gpu, tmp_path, options):
-    transformers.LlamaConfig(**SMALL).save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match="needs `device: cpu`"):
+def test_options_that_cannot_be_honoured_are_refused(gpu, tmp_path, options):
+    save_tiny(tmp_path, "gpt2", base=SMALL)
+    with pytest.raises(ConfigError, match=r"needs (`device: cpu`|the fast path: `gpt2`)"):
         load(gpu, tmp_path, **options)
+
+
+@pytest.mark.parametrize("kind", ["int4", *(pytest.param(x, marks=slow) for x in ("int8", "fp8"))])
+@torch.no_grad()
+def test_quantized_weights_match_transformers_on_the_rounded_ones(gpu, tmp_path, kind):
+    reference = save_tiny(tmp_path, "qwen2", base=SMALL, num_hidden_layers=1)
+    for layer in reference.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(dequantize(*quantize(layer.weight.to(gpu.device), kind)))
+    engine, ready = load(gpu, tmp_path, weights=kind)
+    assert not ready.fallbacks
+    check_generation(engine, reference)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

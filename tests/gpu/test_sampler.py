@@ -1,12 +1,10 @@
 """The sampling kernels against the host's sampler."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
 from support.engines import request
-from support.gpus import NoWaiting, SimulatedGpu
+from support.gpus import SimulatedGpu, without_waiting
 from tokenlane.engine.backends.cuda.kernels import sampling
 from tokenlane.engine.backends.cuda.sampler import DeviceSampler
 from tokenlane.engine.sampling.sampler import HostSampler
@@ -24,7 +22,7 @@ def draw(gpu, draft, **settings):
     logits = torch.tensor([[0.0, 0, 9]] + [[3, 2.5, 0]] * (1 + len(draft)), device=gpu.device)
     verifier = DraftVerifier(Sequence(0, request([2], 100, **settings)), 1, draft)
     sampler = device_sampler(gpu, logits)
-    with NoWaiting() if isinstance(gpu, SimulatedGpu) else nullcontext():
+    with without_waiting(gpu):
         finish = sampler.launch(logits, [verifier])
     finish()
     return [token.id for token in verifier.tokens]

@@ -1,4 +1,4 @@
-"""The real server on the best device there is: a real model, and random weights on the fast path."""
+"""The real server on the best device there is: a real model, and a random one on the fast path."""
 
 import json
 import os
@@ -32,10 +32,9 @@ def server(tmp_path_factory):
     config = transformers.LlamaConfig(**shape, vocab_size=50304, dtype="bfloat16")
     config.save_pretrained(folder / "random")
     local = {"kind": "local", "kv_cache_memory": "256MiB"}
-    models = [
-        {"name": "real", "source": real_model(), "executor": local | {"dtype": "float32"}},
-        {"name": "random", "source": str(folder / "random"), "executor": local | {"weights": "random"}},
-    ]  # fmt: skip
+    real = {"name": "real", "source": real_model(), "executor": local | {"dtype": "float32"}}
+    made = {"source": str(folder / "random"), "executor": local | {"weights": "random"}}
+    models = [real, made | {"name": "random"}]
     (folder / "models.yaml").write_text(json.dumps({"models": models}))
     with launched(folder, "-c", "models.yaml", path=os.environ.get("PYTHONPATH")) as running:
         yield running

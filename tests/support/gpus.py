@@ -1,6 +1,7 @@
 """The CPU in place of a GPU."""
 
 import os
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,9 @@ import torch
 from huggingface_hub import snapshot_download
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cuda.device import Gpu
+from tokenlane.engine.weights.quantized import Scaling, dequantize, quantize
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")
 
@@ -19,6 +22,40 @@ def real_model():
     return os.environ.get("TOKENLANE_TEST_GPU_MODEL") or snapshot_download(
         "EleutherAI/pythia-14m", allow_patterns=["*.json", "*.safetensors"]
     )
+
+
+def packed_weights(kind, *shape, dtype=torch.float32, device="cpu", bias=False):
+    """Random ones, and the fp32 matrix and bias that they stand for."""
+    matrix = (torch.randn(shape) / shape[-1] ** 0.5).to(device, dtype)
+    added = torch.randn(shape[:-1]).to(device, dtype) if bias else None
+    weights = Weights(matrix, added)
+    if kind != "plain":
+        codes, scaling = quantize(matrix, {"table": "int4", "fp8 groups": "fp8"}.get(kind, kind))
+        if kind in ("table", "fp8 groups"):  # as in NVFP4, and in FP8 with a scale for each block
+            group, table = (16, torch.randn(16).to(device)) if kind == "table" else (128, None)
+            scales = (0.5 + torch.rand(*shape[:-1], -(-shape[-1] // group))).to(device)
+            scaling = Scaling(shape[-1], group, scales * scaling.scales[..., :1], table=table)
+        weights, matrix = Weights(codes, added, scaling=scaling), dequantize(codes, scaling)
+    return weights, matrix.float(), added.float() if bias else torch.zeros_like(matrix[..., 0])
+
+
+def relative_error(ours, expected):
+    """That of the worst row."""
+    return ((ours.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+def without_waiting(gpu):
+    """Fails whatever makes the host wait for the device."""
+    return NoWaiting() if isinstance(gpu, SimulatedGpu) else _synchronizing_refused()
+
+
+@contextmanager
+def _synchronizing_refused():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class NoWaiting(TorchDispatchMode):

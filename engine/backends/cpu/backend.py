@@ -51,6 +51,8 @@ class NativeBackend:
             bias = functional.pad(bias.float(), (0, -outputs % PANEL))
         return Weights(panels, bias, inputs)
 
+    pack_embeddings = pack
+
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         wanted = ids.tolist()
         if not 0 <= min(wanted) <= max(wanted) < len(weights.data) * PANEL:

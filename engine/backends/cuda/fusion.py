@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenlane.engine.backends.base import LayerCache, Operations, Weights
-from tokenlane.engine.backends.cuda.kernels import attention, elementwise
+from tokenlane.engine.backends.cuda.kernels import attention, elementwise, linear
 from tokenlane.engine.backends.cuda.staging import StagedBatch
 from tokenlane.engine.scheduling.batch import Batch
 
@@ -23,13 +21,10 @@ class Linear:
     add: bool
 
     def __call__(self, rows: int, batch: Batch | None) -> None:
-        x, out, matrix, bias = self.x[:rows], self.out[:rows], self.weights.data, self.weights.bias
         if self.add:
-            out += functional.linear(x, matrix, bias)
-        elif bias is None:
-            torch.mm(x, matrix.T, out=out)
+            self.out[:rows] += linear.linear(self.x[:rows], self.weights)
         else:
-            torch.addmm(bias, x, matrix.T, out=out)
+            linear.linear(self.x[:rows], self.weights, self.out[:rows])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +36,8 @@ class Norm:
     residual: Linear | None  # whose product is first added to `x`
 
     def __call__(self, rows: int, batch: Batch | None) -> None:
-        addend = None
-        if linear := self.residual:
-            addend = functional.linear(linear.x[:rows], linear.weights.data, linear.weights.bias)
+        last = self.residual
+        addend = linear.linear(last.x[:rows], last.weights) if last else None
         elementwise.rms_norm(rows, self.x, self.weight, self.epsilon, self.out, addend)
 
 

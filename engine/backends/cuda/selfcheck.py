@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
+from tokenlane.engine.weights.quantized import Scaling
 from tokenlane.pipeline.executor import GenerationRequest
 
 # Of a row's error against its length. Rounding gives under a fifth of this.
@@ -50,6 +51,8 @@ class SelfCheck:
 
     def require(self, launch: fusion.Launch) -> None:
         """Raises `Mismatch`, or whatever keeps the kernel from running."""
+        if isinstance(launch, fusion.Norm) and launch.residual:
+            self.require(launch.residual)
         if (trial := _trial_of(launch)) is None or trial in self._passed:
             return
         rows, staged, packed = _ROWS, None, None
@@ -97,6 +100,21 @@ class _Norm:
 
 
 @dataclass(frozen=True)
+class _QuantizedLinear:
+    """The model's own weights, of which one of each shape and type is tried."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    weights: Weights = field(compare=False)
+    inputs: int
+
+    def __call__(self, ops: Operations, inputs: _Inputs) -> list[Tensor]:
+        out = inputs.normal(inputs.rows, self.shape[0])
+        ops.linear(inputs.normal(inputs.rows, self.inputs), self.weights, out)
+        return [out]
+
+
+@dataclass(frozen=True)
 class _GatedSilu:
     width: int
 
@@ -138,6 +156,8 @@ def _trial_of(launch: fusion.Launch) -> _Trial | None:
     match launch:
         case fusion.Norm():
             return _Norm(launch.x.shape[1], len(launch.weight), launch.residual is not None)
+        case fusion.Linear(weights=Weights(data=codes, scaling=Scaling(inputs=inputs))):
+            return _QuantizedLinear(codes.shape, codes.dtype, launch.weights, inputs)
         case fusion.GatedSilu():
             return _GatedSilu(launch.gate.shape[1])
         case fusion.Attention():
@@ -153,7 +173,7 @@ def _trial_of(launch: fusion.Launch) -> _Trial | None:
                 sinks=spec.sinks is not None,
                 rotary=launch.angles is not None,
             )
-    return None  # Linears are torch's own.
+    return None  # Other linears are torch's own.
 
 
 def _scattered_chunks() -> list[Chunk]:

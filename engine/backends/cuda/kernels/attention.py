@@ -1,11 +1,14 @@
 """Ragged paged attention: tiles of queries for prefill, and split contexts for decoding."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenlane.engine.backends.base import LayerCache
+from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
 from tokenlane.engine.backends.cuda.kernels.softmax import (
     NO_PEAK,
     attend_to_span,
@@ -20,38 +23,57 @@ _LEAST_TILE = 16  # of a matrix product
 _PROGRAMS, _FEWEST_SPLITS, _MOST_SPLITS = 1024, 4, 32
 
 
+class _Tiling(NamedTuple):
+    keys: int  # at a time
+    warps: int
+    stages: int
+
+
 def attend(q: Tensor, cache: LayerCache, out: Tensor, batch: StagedBatch) -> None:
     """The step's keys and values must be in the cache."""
     spec = cache.spec
     heads = q.shape[1] // spec.key_size
     group = heads // spec.kv_heads
     key_tile, value_tile = _tile(spec.key_size), _tile(spec.value_size)
-    # Wider heads get smaller tiles, to stay in the 99 KiB of shared memory that all cards have.
     head_bytes = max(key_tile, value_tile) * q.element_size()
-    keys_at_once = max(min(16384 // head_bytes, 64), _LEAST_TILE)
     scale, soft_cap = float(spec.scale), float(spec.soft_cap) if spec.soft_cap else None
     shared = (
         q, cache.keys, cache.values, batch.positions, batch.reaches, batch.block_tables,
         batch.table_offsets, q.stride(0), scale, spec.window or None, soft_cap,
-        spec.kv_heads, group, spec.key_size, spec.value_size, key_tile, value_tile, keys_at_once,
+        spec.kv_heads, group, spec.key_size, spec.value_size, key_tile, value_tile,
     )  # fmt: skip
     if tiles := len(batch.tiles):
-        rows = min(2 * keys_at_once, TILE_ROWS) if q.element_size() == 2 else _LEAST_TILE
+        rows, tiling = _prefill_tiling(head_bytes, q.element_size())
         _prefill[heads * tiles, TILE_ROWS // rows](
-            *shared, batch.tiles, spec.sinks, out, out.stride(0), rows,
-            num_warps=8 if rows == TILE_ROWS else 4, num_stages=3,
+            *shared, tiling.keys, batch.tiles, spec.sinks, out, out.stride(0), rows,
+            num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
     if rows := len(batch.short_rows):
         splits = min(max(_PROGRAMS // (rows * spec.kv_heads), _FEWEST_SPLITS), _MOST_SPLITS)
         parts = q.new_empty((rows, heads, splits, value_tile), dtype=torch.float32)
         statistics = q.new_empty((rows, heads, splits, 2), dtype=torch.float32)
+        tiling = _decode_tiling(head_bytes)
         _decode[rows, spec.kv_heads, splits](
-            *shared, batch.short_rows, parts, statistics, _tile(group), num_warps=4, num_stages=3
-        )
+            *shared, tiling.keys, batch.short_rows, parts, statistics, _tile(group),
+            num_warps=tiling.warps, num_stages=tiling.stages, **early_launch(),
+        )  # fmt: skip
         _join_splits[rows, heads](
             parts, statistics, batch.short_rows, spec.sinks, out, out.stride(0), splits,
-            spec.value_size, value_tile, _MOST_SPLITS,
+            spec.value_size, value_tile, _MOST_SPLITS, num_warps=2, **early_launch(),
         )  # fmt: skip
+
+
+def _decode_tiling(head_bytes: int) -> _Tiling:
+    """Wider heads get smaller tiles, to stay in the 99 KiB of shared memory that all cards have."""
+    stages = 3 if head_bytes <= 512 else 2 if head_bytes <= 1024 else 1
+    return _Tiling(max(min(16384 // head_bytes, 64), _LEAST_TILE), 4, stages)
+
+
+def _prefill_tiling(head_bytes: int, element_size: int) -> tuple[int, _Tiling]:
+    """After the rows of a program."""
+    tiling = _decode_tiling(head_bytes)
+    rows = min(2 * tiling.keys, TILE_ROWS) if element_size == 2 else _LEAST_TILE
+    return rows, tiling._replace(warps=8 if rows == TILE_ROWS else 4)
 
 
 def _tile(size: int) -> int:
@@ -85,7 +107,7 @@ def _prefill(
         queries, first_position + tl.arange(0, ROWS), row_reaches,
         keys + head // GROUP * KEY_SIZE, values + head // GROUP * VALUE_SIZE,
         tables + tl.load(table_offsets + first_row),
-        window_start(first_position, window), tl.max(row_reaches, 0) + 1,
+        window_start(first_position, window), first_position + 1, tl.max(row_reaches, 0) + 1,
         scale, window, soft_cap, KV_HEADS, KEY_SIZE, VALUE_SIZE, VALUE_TILE, KEYS,
     )  # fmt: skip
     tl.store(
@@ -100,9 +122,10 @@ def _decode(
     q, keys, values, positions, reaches, tables, table_offsets, q_stride, scale, window, soft_cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, KEYS: tl.constexpr,
-    short_rows, parts, statistics, GROUP_TILE: tl.constexpr,
+    short_rows, parts, statistics, GROUP_TILE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One token's heads that share keys, over one part of its context, which may be empty."""
+    wait_for_inputs(EARLY)
     index, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     row = tl.load(short_rows + index)
@@ -131,7 +154,7 @@ def _decode(
     peak, total, weighted = attend_to_span(
         queries, each + position, each + reach,
         keys + kv_head * KEY_SIZE, values + kv_head * VALUE_SIZE,
-        tables + tl.load(table_offsets + row), start, end,
+        tables + tl.load(table_offsets + row), start, None, end,
         scale, window, soft_cap, KV_HEADS, KEY_SIZE, VALUE_SIZE, VALUE_TILE, KEYS,
     )  # fmt: skip
     tl.store(statistics + 2 * places, peak, live)
@@ -144,7 +167,9 @@ def _decode(
 def _join_splits(
     parts, statistics, short_rows, sinks, out, out_stride, splits,
     VALUE_SIZE: tl.constexpr, VALUE_TILE: tl.constexpr, SPLITS_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = tl.load(short_rows + index)
     if row < 0:
@@ -158,7 +183,7 @@ def _join_splits(
         parts + places[:, None] * VALUE_TILE + dims[None, :], (totals != 0)[:, None], 0.0
     )
     peak = tl.max(peaks, 0)
-    decays = tl.exp(peaks - peak)
+    decays = tl.exp2(peaks - peak)
     total = normalizer(peak, tl.sum(totals * decays, 0), sinks, head)
     tl.store(
         out + row * out_stride + head * VALUE_SIZE + dims,

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenlane.engine.backends.base import LayerCache
+from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
 
 _ACTIVATION_COLUMNS = 1024
 
@@ -17,7 +18,7 @@ def rms_norm(
     tile = triton.next_power_of_2(runs), triton.next_power_of_2(size)
     _rms_norm[(rows,)](
         x, addend, weight, out, x.stride(0), out.stride(0), epsilon, runs, size, *tile,
-        num_warps=min(max(tile[0] * tile[1] // 512, 1), 16),
+        num_warps=min(max(tile[0] * tile[1] // 512, 1), 16), **early_launch(),
     )  # fmt: skip
 
 
@@ -25,7 +26,9 @@ def rms_norm(
 def _rms_norm(
     x, addend, weight, out, x_stride, out_stride, epsilon,
     RUNS: tl.constexpr, SIZE: tl.constexpr, RUNS_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     dtype: tl.constexpr = x.dtype.element_ty
     runs, places = tl.arange(0, RUNS_TILE)[:, None], tl.arange(0, SIZE_TILE)[None, :]
@@ -46,14 +49,17 @@ def _rms_norm(
 def gated_silu(rows: int, gate: Tensor, up: Tensor, out: Tensor) -> None:
     width = gate.shape[1]
     _gated_silu[rows, triton.cdiv(width, _ACTIVATION_COLUMNS)](
-        gate, up, out, gate.stride(0), up.stride(0), out.stride(0), width, _ACTIVATION_COLUMNS
-    )
+        gate, up, out, gate.stride(0), up.stride(0), out.stride(0), width, _ACTIVATION_COLUMNS,
+        **early_launch(),
+    )  # fmt: skip
 
 
 @triton.jit
 def _gated_silu(
-    gate, up, out, gate_stride, up_stride, out_stride, WIDTH: tl.constexpr, TILE: tl.constexpr
-):
+    gate, up, out, gate_stride, up_stride, out_stride, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
@@ -79,7 +85,7 @@ def rotate_and_store(
     _rotate_and_store[len(slots), spec.kv_heads](
         q, k, v, cos, sin, cache.keys, cache.values, slots,
         q.stride(0), k.stride(0), v.stride(0), *sizes, *map(triton.next_power_of_2, sizes),
-        num_warps=1,
+        num_warps=1, **early_launch(),
     )  # fmt: skip
 
 
@@ -87,8 +93,9 @@ def rotate_and_store(
 def _rotate_and_store(
     q, k, v, cos, sin, keys, values, slots, q_stride, k_stride, v_stride,
     GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    GROUP_TILE: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr,
+    GROUP_TILE: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + row)
     if slot < 0:

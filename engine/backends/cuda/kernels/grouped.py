@@ -1,0 +1,123 @@
+"""Products in which each row has its own choice of matrix: experts, and LoRA adapters.
+
+The rows are sorted by that choice on the device, and the host never learns it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenlane.engine.backends.base import Weights
+from tokenlane.engine.backends.cuda.kernels import weights as packed
+from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
+from tokenlane.engine.backends.cuda.kernels.linear import tiling_for
+from tokenlane.engine.backends.cuda.kernels.weights import multiply
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    """Choices in the order of their matrices."""
+
+    order: Tensor  # [choices] the place that each had before
+    bounds: Tensor  # int32 [matrices + 1]: where each matrix's choices begin
+
+    @classmethod
+    def sort(cls, choices: Tensor, matrices: int) -> "Groups":
+        """A choice of -1 is in no group."""
+        ordered, order = choices.flatten().sort()
+        numbers = torch.arange(matrices + 1, dtype=choices.dtype, device=choices.device)
+        return cls(order, torch.searchsorted(ordered, numbers, out_int32=True))
+
+
+def mix_experts(
+    x: Tensor,
+    choices: Tensor,
+    shares: Tensor,
+    up: Weights,
+    activate: Callable[[Tensor], Tensor],
+    down: Weights,
+) -> Tensor:
+    """`choices` and `shares` are [rows, experts for each]. Weights are [experts, outputs, ...]."""
+    groups, (rows, each) = Groups.sort(choices, len(up.data)), choices.shape
+    widened = x.new_empty(rows * each, up.data.shape[1])
+    grouped_linear(x, up, groups, widened, gather=each)
+    results = x.new_empty(rows, each, down.data.shape[1])
+    grouped_linear(activate(widened), down, groups, results.flatten(0, 1), scatter=True)
+    return torch.bmm(shares[:, None].to(x.dtype), results)[:, 0]
+
+
+def add_adapters(x: Tensor, groups: Groups, shrink: Weights, expand: Weights, out: Tensor) -> None:
+    """Adds each row's B(Ax). `expand` holds B times its scale. Lower ranks are padded with 0."""
+    low = x.new_empty(len(x), shrink.data.shape[1])
+    grouped_linear(x, shrink, groups, low, gather=1)
+    grouped_linear(low, expand, groups, out, scatter=True, add=True)
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: Weights,
+    groups: Groups,
+    out: Tensor,
+    *,
+    gather: int = 0,
+    scatter: bool = False,
+    add: bool = False,
+) -> None:
+    """`x` and `out` have a row for each choice, in the groups' order.
+
+    With `gather`, `x` is unsorted, and a row serves so many choices. With `scatter`, so is `out`.
+    """
+    (matrices, outputs, _), choices = weights.data.shape, len(groups.order)
+    tiling = tiling_for(choices // matrices, x.element_size())
+    tiles = min(choices // tiling.rows + matrices, choices)  # Each group may end in a part of one.
+    _grouped_linear[tiles, triton.cdiv(outputs, tiling.outputs)](
+        x, x.stride(0), out, out.stride(0), groups.order, groups.bounds, weights.bias,
+        *packed.describe(weights), outputs, matrices, triton.next_power_of_2(matrices),
+        gather, scatter, add, *tiling[:3],
+        num_warps=tiling.warps, num_stages=tiling.stages, **early_launch(),
+    )  # fmt: skip
+
+
+@triton.jit
+def _grouped_linear(
+    x, x_stride, out, out_stride, order, bounds, bias, codes, scales, offsets, table,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, FP8: tl.constexpr, OUTPUTS: tl.constexpr,
+    MATRICES: tl.constexpr, MATRICES_TILE: tl.constexpr,
+    GATHER: tl.constexpr, SCATTER: tl.constexpr, ADD: tl.constexpr,
+    ROWS: tl.constexpr, HEIGHT: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The grid has as many tiles as any choice could need, and each finds its own group."""
+    wait_for_inputs(EARLY)
+    tile, numbers = tl.program_id(0), tl.arange(0, MATRICES_TILE)
+    starts = tl.load(bounds + numbers, numbers < MATRICES, 0)
+    counts = tl.cdiv(tl.load(bounds + 1 + numbers, numbers < MATRICES, 0) - starts, ROWS)
+    earlier = tl.cumsum(counts, 0) <= tile
+    matrix = tl.sum(earlier.to(tl.int32), 0)
+    if matrix >= MATRICES:
+        return
+    first = tl.load(bounds + matrix) + (tile - tl.sum(tl.where(earlier, counts, 0), 0)) * ROWS
+    places = (first + tl.arange(0, ROWS)).to(tl.int64)
+    live = places < tl.load(bounds + matrix + 1)
+    sources, targets, unsorted = places, places, tl.load(order + places, live, 0)
+    if GATHER:
+        sources = unsorted // GATHER
+    if SCATTER:
+        targets = unsorted
+    outputs = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
+    lines = matrix.to(tl.int64) * OUTPUTS + outputs % OUTPUTS
+    total = multiply(
+        x + sources * x_stride, live, codes, scales, offsets, table, lines, 0, INPUTS,
+        INPUTS, GROUP, FP8, DEPTH,
+    )  # fmt: skip
+    if bias is not None:
+        total += tl.load(bias + lines).to(tl.float32)[:, None]
+    written = out + targets[None, :] * out_stride + outputs[:, None]
+    inside = live[None, :] & (outputs < OUTPUTS)[:, None]
+    if ADD:
+        total += tl.load(written, inside, 0.0).to(tl.float32)
+        tl.debug_barrier()  # Warps can hold copies of an element, and all must read it first.
+    tl.store(written, total.to(out.dtype.element_ty), inside)

@@ -1,0 +1,90 @@
+"""Quantized linears, experts and adapters against torch in fp32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from support.gpus import SimulatedGpu, packed_weights, relative_error, without_waiting
+from tokenlane.engine.backends.cuda.kernels import grouped, linear, weights
+from tokenlane.engine.weights.quantized import Scaling
+
+KINDS = ["int4", "int8", "fp8", "fp8 groups", "table"]
+TOLERANCES = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 1e-5}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "outputs", "inputs"),
+    [
+        (torch.bfloat16, 1, 64, 512),
+        (torch.float16, 19, 70, 333),
+        (torch.float32, 3, 33, 72),
+        (torch.bfloat16, 130, 48, 272),
+    ],
+)
+def test_quantized_linears(gpu, kind, dtype, rows, outputs, inputs):
+    packed, matrix, bias = packed_weights(
+        kind, outputs, inputs, dtype=dtype, device=gpu.device, bias=rows > 1
+    )
+    x = torch.randn(rows, inputs + 16).to(gpu.device, dtype)[:, :inputs]
+    out = torch.full((rows + 1, outputs), torch.nan, dtype=dtype, device=gpu.device)
+    linear.linear(x, packed, out[:rows])
+    # FP8's own tensor cores round the activations too.
+    rounded = kind == "fp8" and dtype == torch.bfloat16 and not isinstance(gpu, SimulatedGpu)
+    error = relative_error(out[:rows], functional.linear(x.float(), matrix, bias))
+    assert error < (0.05 if rounded else TOLERANCES[dtype])
+    assert out[rows].isnan().all()
+
+
+def test_every_fp8_code_is_read_exactly(gpu):
+    codes = torch.arange(256, dtype=torch.uint8, device=gpu.device).view(torch.float8_e4m3fn)[None]
+    scaling = Scaling(256, 256, torch.ones(1, 1, device=gpu.device))
+    packed = replace(packed_weights("plain", 1, 1)[0], data=codes, scaling=scaling)
+    numbers = ~codes.float().isnan()
+    assert torch.equal(weights.unpack(packed, torch.float32)[numbers], codes.float()[numbers])
+
+
+def gated(both):
+    gate, up = both.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "rows", "experts"),
+    [
+        ("plain", torch.bfloat16, 1, 7),
+        ("plain", torch.bfloat16, 90, 3),
+        ("plain", torch.float32, 21, 5),
+        ("int4", torch.float16, 40, 3),
+        ("table", torch.bfloat16, 5, 12),
+        ("fp8 groups", torch.float16, 5, 4),
+    ],
+)
+def test_experts_need_no_waiting(gpu, kind, dtype, rows, experts):
+    options = {"dtype": dtype, "device": gpu.device, "bias": kind == "table"}
+    up, up_matrix, up_bias = packed_weights(kind, experts, 2 * 40, 136, **options)
+    down, down_matrix, down_bias = packed_weights(kind, experts, 136, 40, **options)
+    x = torch.randn(rows, 136).to(gpu.device, dtype)
+    shares, choices = torch.randn(rows, experts).to(gpu.device).softmax(-1).topk(2)
+    with without_waiting(gpu):
+        ours = grouped.mix_experts(x, choices, shares, up, gated, down)
+    widened = torch.einsum("ri,rkoi->rko", x.float(), up_matrix[choices]) + up_bias[choices]
+    results = torch.einsum("rki,rkoi->rko", gated(widened), down_matrix[choices])
+    expected = ((results + down_bias[choices]) * shares[..., None]).sum(1)
+    assert relative_error(ours, expected) < 2 * TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 16), (torch.float32, 4)])
+def test_adapters_share_a_batch_with_rows_that_have_none(gpu, dtype, rank):
+    shrink, a, _ = packed_weights("plain", 4, rank, 200, dtype=dtype, device=gpu.device)
+    expand, b, _ = packed_weights("plain", 4, 70, rank, dtype=dtype, device=gpu.device)
+    choices = torch.tensor([3, -1, 0, *[1] * 20, -1, 3], device=gpu.device)
+    x, base = (torch.randn(len(choices), width).to(gpu.device, dtype) for width in (200, 70))
+    out = base.clone()
+    with without_waiting(gpu):
+        grouped.add_adapters(x, grouped.Groups.sort(choices, 4), shrink, expand, out)
+    change = (b[choices] @ a[choices] @ x.float()[..., None])[..., 0] * (choices >= 0)[:, None]
+    assert relative_error(out, base + change) < TOLERANCES[dtype]
+    assert torch.equal(out[choices < 0], base[choices < 0])
