@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig
 
 from support.engines import TINY, generate, load, request
-from tokenlane.engine.local.messages import Load, LocalOptions
-from tokenlane.engine.pooling.engine import load_pooling_engine
+from tokenlane.engine.local.messages import Encode, Load, LocalOptions
+from tokenlane.engine.pooling.engine import PoolingEngine, load_pooling_engine
 from tokenlane.engine.worker.loader import choose_device
 from tokenlane.pipeline.errors import ConfigError
 
@@ -52,3 +52,30 @@ def test_the_loader_imports_neither_triton_nor_xgrammar():
     code = "import sys, tokenlane.engine.worker.loader\n"
     code += "print({'triton', 'xgrammar'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"weights": "fp8"}])
+def test_options_of_a_gpu_are_refused_on_the_cpu(tmp_path, options):
+    AutoConfig.for_model("llama", **TINY).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="needs a GPU"):
+        load(tmp_path, **options)
+
+
+def test_a_model_outside_the_fast_path_says_why(tmp_path):
+    AutoConfig.for_model("gpt2", **TINY).save_pretrained(tmp_path)
+    _, ready = load(tmp_path, weights="random")
+    assert "no fast path: `gpt2` is not of the Llama family" in ready.notes
+    assert ready.fallbacks == ("fast_path",)
+
+
+def test_a_lost_device_ends_the_pooling_engine_but_a_bad_input_does_not():
+    def fail(*_):
+        raise RuntimeError("an illegal memory access")
+
+    engine = PoolingEngine(fail)
+    engine.handle(Encode(7, [1]))
+    assert engine.step().failures == [(7, "the model raised RuntimeError")]
+    engine = PoolingEngine(fail, check_device=fail)
+    engine.handle(Encode(7, [1]))
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        engine.step()
