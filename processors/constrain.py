@@ -6,19 +6,21 @@ from threading import Lock
 
 import msgspec
 from cachetools import LRUCache
-from msgspec.structs import replace
 
 from tokenlane.pipeline.constraint import Constraint, Outcome
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import InputRequest, OutputOptions, ReasoningState
-from tokenlane.processors.constraints.calls import CallableTool, constrain_answer, read_tool
+from tokenlane.processors.constraints.calls import CallableTool, constrain_answer
 from tokenlane.processors.constraints.content import Content, constrain_content, json_fault
+from tokenlane.processors.constraints.tool_grammars import ToolReader, ToolSet
 from tokenlane.processors.constraints.validation import SchemaFault
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
+from tokenlane.processors.formats.tool_format import Tools
 
-_CACHE_BYTES = 16 << 20
+_CACHE_BYTES = 64 << 20
+_GROWTH = 16  # from the bytes that ask for a constraint, to those of its schemas and grammars
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Constrain(InputProcessor):
         # Only formats that the output chain reads: other markers would end up in the content.
         self._tool_format = tool_format_of(model) if model.tool_format else None
         self._reasoning = reasoning_format_of(model) if model.reasoning_format else None
-        self._lock = Lock()
+        self._reader, self._lock = ToolReader(), Lock()
         self._known: LRUCache[bytes, tuple[Constraint, _Check | None, int]] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda entry: min(entry[2], _CACHE_BYTES)
         )
@@ -83,15 +85,13 @@ class Constrain(InputProcessor):
         with self._lock:
             known = self._known.get(key)
         if known is None:
-            constraint, check = self._build(output, state, budget)
-            constraint = replace(constraint, cache_salt=request.cache_salt)
-            known = constraint, check, len(encoded) + sum(map(len, constraint.grammars))
+            known = *self._build(output, state, budget, request.cache_salt), len(encoded) * _GROWTH
             with self._lock:
                 self._known[key] = known
         request.constraint, request.check, _ = known
 
     def _build(
-        self, output: OutputOptions, state: ReasoningState, budget: int | None
+        self, output: OutputOptions, state: ReasoningState, budget: int | None, salt: str
     ) -> tuple[Constraint, _Check | None]:
         param = (
             output.format.param
@@ -104,26 +104,31 @@ class Constrain(InputProcessor):
             content = constrain_content(output.format) if output.format else None
         except SchemaFault as fault:
             raise RequestError(f"Invalid `{param}`: {fault}.", param=param) from None
-        functions = [tool["function"] for tool in output.tools if self._tool_format]
-        tools = [read_tool(f, output.text_grammars.get(f["name"])) for f in functions]
-        grammars = []
-        for looseness in range(3):
+
+        def whole(tools: Tools) -> bytes:
             answer = constrain_answer(
                 self._tool_format,
-                [(tool.name, tool.schemas[looseness]) for tool in tools],
+                tools,
                 content.grammar if content else None,
-                must_call=output.must_call,
-                parallel=output.parallel_tool_calls,
+                must_call=must_call,
+                parallel=parallel,
             )
             thinks = self._reasoning if state != "closed" else None
-            whole = thinks.grammar(answer, state, budget) if thinks else answer.grammar()
-            grammars.append(msgspec.json.encode(whole))
-        promises = bool(content or output.must_call or any(tool.validator for tool in tools))
+            grammar = thinks.grammar(answer, state, budget) if thinks else answer.grammar()
+            return msgspec.json.encode(grammar)
+
+        must_call, parallel, tools = output.must_call, output.parallel_tool_calls, None
+        if self._tool_format and output.tools:
+            alone = msgspec.json.encode(content.grammar) if content else None
+            tools = ToolSet(output, self._tool_format, self._reader, salt, alone, whole)
+        strict = tools.strict if tools else {}
+        promises = bool(content or must_call or strict)
         constraint = Constraint(
-            grammars=tuple(dict.fromkeys(grammars)),
+            grammars=tools.grammars if tools else (whole(()),),
             param=param,
             compact_json=bool(output.format and output.format.compact_json),
             essential=promises or budget is not None,
+            cache_salt=salt,
+            tools=tools,
         )
-        by_name = {tool.name: tool for tool in tools}
-        return constraint, _Check(param, content, by_name, output.must_call) if promises else None
+        return constraint, _Check(param, content, strict, must_call) if promises else None

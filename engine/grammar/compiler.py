@@ -1,86 +1,101 @@
 """The server's side of compiling: limits, fallbacks and the cache."""
 
 import asyncio
-import socket
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from hashlib import blake2b
+from typing import Literal
 
 import msgspec
-from cachetools import LRUCache, TTLCache
+from cachetools import LRUCache
 
+from tokenlane.engine.grammar.process import ForkServer
 from tokenlane.engine.local.messages import Compiled, CompileJob, Grammar
 from tokenlane.pipeline.constraint import Constraint
-from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.errors import RequestError, ServerError
 
-# For a constraint's first grammar, and for each looser one. Together they stay under ten.
+Mode = Literal["masks", "vet", "lazy"]
+
+# Of CPU time: for the first grammar, and for each looser one. Together they stay under ten.
 _SECONDS = (6.0, 1.5, 1.5)
+_PATIENCE = 20  # times a job's CPU time, after which its child counts as stopped from outside
+_ATTEMPTS = 2
 _MOST_AT_ONCE = 8
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
-# A grammar that ran out of time may succeed once the machine is less busy.
-_RETRY_SECONDS = 600
 
 
 class Compiler:
-    def __init__(self, forge: socket.socket, on_load: Callable[[int], None]) -> None:
+    """Keeps what compiled and what was a grammar's own fault, but never the machine's."""
+
+    def __init__(self, forks: ForkServer, on_load: Callable[[int], None] = lambda _: None) -> None:
         """`on_load` is told how many compilations are running, whenever that changes."""
-        self._forge, self._on_load = forge, on_load
+        self._forks, self._on_load = forks, on_load
         self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
         self._active = 0
-        self._too_complex: TTLCache[bytes, Compiled] = TTLCache(1024, _RETRY_SECONDS)
-        self._running: dict[bytes, asyncio.Task[Compiled]] = {}
+        self._running: dict[bytes, asyncio.Task[Compiled | None]] = {}
         self._known: LRUCache[bytes, Compiled] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda x: min(len(x.serialized) + _ENTRY_BYTES, _CACHE_BYTES)
         )
 
     async def compile(self, constraint: Constraint) -> Grammar:
-        for grammar, seconds in zip(constraint.grammars, _SECONDS, strict=False):
-            job = CompileJob(grammar, constraint.compact_json, seconds)
-            named = (grammar, job.compact_json, constraint.cache_salt)
-            key = blake2b(msgspec.msgpack.encode(named)).digest()
-            if (result := self._known.get(key) or self._too_complex.get(key)) is None:
-                if key not in self._running:
-                    self._running[key] = asyncio.create_task(self._compile(key, job))
-                # Shielded, since other requests may be waiting for the same one.
-                result = await asyncio.shield(self._running[key])
-            if not result.fault:
-                return Grammar(key, result.serialized)
-        assert result is not None
-        message = f"Invalid `{constraint.param}`: {result.fault.rstrip('.')}."
-        raise RequestError(message, param=constraint.param)
+        return (await self.first_of(constraint.grammars, constraint, "masks"))[1]
 
-    async def _compile(self, key: bytes, job: CompileJob) -> Compiled:
+    async def first_of(
+        self,
+        grammars: Sequence[bytes],
+        constraint: Constraint,
+        mode: Mode,
+        *,
+        tool: str | None = None,
+        extra_seconds: float = 0,
+    ) -> tuple[int, Grammar]:
+        """The first that compiles, after its place. `tool` is whose grammars they are."""
+        for place, seconds in enumerate(_SECONDS[: len(grammars)]):
+            ready = isinstance(grammars, tuple | list)
+            grammar = (
+                grammars[place] if ready else await asyncio.to_thread(grammars.__getitem__, place)
+            )
+            job = CompileJob(grammar, constraint.compact_json, seconds + extra_seconds, mode)
+            key = blake2b(msgspec.msgpack.encode((job, constraint.cache_salt))).digest()
+            if not (result := self._known.get(key) or await self._shared(key, job)).fault:
+                return place, Grammar(key, result.serialized, lazy=mode == "lazy")
+        param, whose = ("tools", f"the tool `{tool}`: ") if tool else (constraint.param, "")
+        raise RequestError(f"Invalid `{param}`: {whose}{result.fault.rstrip('.')}.", param=param)
+
+    async def _shared(self, key: bytes, job: CompileJob) -> Compiled:
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self._compile(key, job))
+        # Shielded, since other requests may be waiting for the same one.
+        if (result := await asyncio.shield(self._running[key])) is None:
+            raise ServerError(
+                "The process that compiles grammars was ended. Try again.", status=503
+            )
+        return result
+
+    async def _compile(self, key: bytes, job: CompileJob) -> Compiled | None:
         try:
             async with self._slots:
                 self._count(1)
-                started = time.monotonic()
                 try:
-                    answer = await self._ask(job)
+                    for _ in range(_ATTEMPTS):
+                        # A child that is killed from outside says nothing, or not all.
+                        with suppress(OSError, msgspec.DecodeError):
+                            self._known[key] = result = await self._ask(job)
+                            return result
                 finally:
                     self._count(-1)
         finally:
             del self._running[key]
-        if answer:
-            self._known[key] = msgspec.msgpack.decode(answer, type=Compiled)
-            return self._known[key]
-        timed_out = time.monotonic() - started >= job.seconds
-        limit = f"{_SECONDS[0]:g} seconds" if timed_out else "the memory limit"
-        self._too_complex[key] = Compiled(fault=f"it is too complex to compile within {limit}")
-        return self._too_complex[key]
+        return None
 
-    async def _ask(self, job: CompileJob) -> bytes:
-        """Empty if the child died."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._forge, [b"."], [theirs.fileno()])
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        try:
+    async def _ask(self, job: CompileJob) -> Compiled:
+        reader, writer = await asyncio.open_unix_connection(sock=await self._forks.open_job())
+        with closing(writer):
             writer.write(msgspec.msgpack.encode(job))
             writer.write_eof()
-            return await reader.read()
-        finally:
-            writer.close()
+            answer = await asyncio.wait_for(reader.read(), _PATIENCE * job.seconds)
+        return msgspec.msgpack.decode(answer, type=Compiled)
 
     def _count(self, change: int) -> None:
         self._active += change

@@ -2,15 +2,20 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 import xgrammar
 
+from tokenlane.engine.grammar.whitespace import as_printed
+
 # Up to this length, a string's characters and escapes are counted exactly. Each one counted costs
 # 10 to 40 ms of compiling; counting them any other way costs 20 ms or more for every mask.
 _EXACT_LENGTH = 40
 _COUNTING_BUDGET = 6_000_000  # characters counted in one grammar, times the vocabulary's size
+_USUAL_WHITESPACE = 16  # A structural tag that sets another limit gets what it asks for.
 _CHARACTER = r'[^"\\\x00-\x1f]'
 _COUNTED = re.compile(r'^(\w+) ::= \(\("\\"" \w+_characters\{(\d+), (-?\d+)\} "\\""\)\).*$', re.M)
 _ATOM = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\w+\{0, -?\d+\}')
@@ -25,18 +30,35 @@ class Refused(Exception):
 def compile_grammar(
     grammar: bytes, tokenizer: xgrammar.TokenizerInfo, *, compact_json: bool = False
 ) -> xgrammar.CompiledGrammar:
-    try:
-        tag = lower_grammar(grammar, tokenizer.vocab_size, compact_json=compact_json)
-        compiler = xgrammar.GrammarCompiler(tokenizer, max_threads=1, cache_enabled=False)
+    return compile_tag(
+        lower_grammar(grammar, tokenizer.vocab_size, compact_json=compact_json), tokenizer
+    )
+
+
+def compile_tag(
+    tag: str, tokenizer: xgrammar.TokenizerInfo, *, lazy: bool = False
+) -> xgrammar.CompiledGrammar:
+    """Of a mended tag. With `lazy`, each mask is computed when it is first needed."""
+    compiler = xgrammar.GrammarCompiler(
+        tokenizer, max_threads=1, cache_enabled=False, enable_dynamic_compilation=lazy
+    )
+    with _refusing():
         compiled: xgrammar.CompiledGrammar = compiler.compile_structural_tag(tag)
+    return compiled
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise Refused(_SOURCE_PLACE.sub("", str(error)).strip().partition("\n")[0][:300]) from None
-    return compiled
 
 
 def lower_grammar(grammar: bytes, vocab_size: int, *, compact_json: bool = False) -> str:
     """The mended structural tag, in JSON."""
-    lowered = _Lowering(compact_json, vocab_size).lower(msgspec.json.decode(grammar))
+    with _refusing():
+        lowered = _Lowering(compact_json, vocab_size).lower(msgspec.json.decode(grammar))
     return json.dumps({"type": "structural_tag", "format": lowered})
 
 
@@ -45,14 +67,17 @@ class _Lowering:
         self._compact_json = compact_json
         self._countable = _COUNTING_BUDGET // vocab_size
         self._schemas: dict[str, Any] = {}  # A tool's schema stands in several places.
+        self._checked: set[str] = set()
 
     def lower(self, node: Any) -> Any:
         if isinstance(node, list):
             return [self.lower(item) for item in node]
         if not isinstance(node, dict):
             return node
-        if node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf":
-            _check_can_finish(str(xgrammar.Grammar.from_ebnf(str(node.get("grammar")))))
+        is_ebnf = node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf"
+        if is_ebnf and (ebnf := str(node.get("grammar"))) not in self._checked:
+            _check_can_finish(str(xgrammar.Grammar.from_ebnf(ebnf)))
+            self._checked.add(ebnf)
         if node.get("type") == "regex":
             xgrammar.Grammar.from_regex(
                 str(node.get("pattern"))
@@ -81,6 +106,8 @@ class _Lowering:
             )
         )
         _check_can_finish(ebnf)
+        if not compact and node["max_whitespace_cnt"] == _USUAL_WHITESPACE:
+            ebnf = as_printed(ebnf)
         # Our patterns are over JSON text already. xgrammar's own filter would bar their escapes.
         ebnf = re.sub(r", json_string=true\)$", ")", ebnf, flags=re.M)
         # Its length-limited strings forbid `\n` and allow a raw tab.

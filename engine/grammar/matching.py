@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 
 import numpy as np
 import torch
 import xgrammar
 
+from tokenlane.engine.grammar.lowering import compile_tag
 from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
 
 # Two tokens that the model does not have. Where a grammar allows the first but not the second, it
@@ -33,11 +35,12 @@ class Grammars:
     """The compiled grammars that the server has sent to this worker."""
 
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
+        self.threads = ThreadPoolExecutor(_MOST_THREADS)  # xgrammar compiles without the GIL.
         self.tokenizer = xgrammar.TokenizerInfo(
             [*vocabulary.tokens, *_PROBES], stop_token_ids=vocabulary.end_ids or None
         )
-        self._known: dict[bytes, xgrammar.CompiledGrammar] = {}  # The server bounds these.
+        self._known: dict[bytes, Future[xgrammar.CompiledGrammar]] = {}  # The server bounds these.
         control = np.zeros(32 * mask_words(len(vocabulary.tokens)), bool)
         control[vocabulary.control_ids] = True
         words = np.packbits(control, bitorder="little").view(np.uint32)
@@ -47,13 +50,31 @@ class Grammars:
     def forget(self, key: bytes) -> None:
         del self._known[key]
 
+    def load(self, grammar: Grammar) -> Future[xgrammar.CompiledGrammar]:
+        """In a thread. A fork of ours has compiled it within the limits, so this ends too."""
+        if grammar.key not in self._known:
+            self._known[grammar.key] = self.threads.submit(self._read, grammar)
+        return self._known[grammar.key]
+
     def matcher(self, grammar: Grammar, stop_token_ids: Collection[int]) -> "Matcher":
-        if (compiled := self._known.get(grammar.key)) is None:
-            compiled = xgrammar.CompiledGrammar.deserialize_json(
-                grammar.serialized.decode(), self.tokenizer
-            )
-            self._known[grammar.key] = compiled
-        return Matcher(compiled, self._vocabulary, self._control_bits, stop_token_ids)
+        """Waits until the grammar is loaded."""
+        return self.follow(self.load(grammar).result(), stop_token_ids, ())
+
+    def follow(
+        self, compiled: xgrammar.CompiledGrammar, stop_ids: Collection[int], tokens: Sequence[int]
+    ) -> "Matcher":
+        """A matcher that has accepted these tokens."""
+        matcher = Matcher(compiled, self.vocabulary, self._control_bits, stop_ids)
+        for token_id in tokens:
+            matcher.accept(token_id)
+        return matcher
+
+    def _read(self, grammar: Grammar) -> xgrammar.CompiledGrammar:
+        if grammar.lazy:
+            return compile_tag(grammar.serialized.decode(), self.tokenizer, lazy=True)
+        return xgrammar.CompiledGrammar.deserialize_json(
+            grammar.serialized.decode(), self.tokenizer
+        )
 
 
 class Matcher:

@@ -10,11 +10,11 @@ import msgspec
 
 from tokenlane.engine.local.messages import Abort, Load, LoadFailed, Outputs, Ready, Unframer, frame
 from tokenlane.engine.local.process import WorkerProcess
-from tokenlane.pipeline.errors import ConfigError, ServerError
+from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import Statistics, Step
 
 WorkerMessage = Ready | LoadFailed | Outputs | Statistics
-Results = asyncio.Queue[Step | bytes | ServerError]
+Results = asyncio.Queue[Step | bytes | RequestError]
 
 _WATCH_SECONDS = 1
 _FROZEN_SECONDS = 10  # with work to do, and no CPU time used
@@ -29,6 +29,7 @@ class Worker(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._ids = itertools.count()
         self._open: dict[int, Results] = {}
+        self.on_wanted_tools: Callable[[int, list[str]], None] = lambda work_id, names: None
         self._lost = asyncio.Event()
         self._heard = False
 
@@ -84,6 +85,10 @@ class Worker(asyncio.Protocol):
         if self._open.pop(work_id, None):
             self.send(Abort(work_id))
 
+    def fail(self, work_id: int, error: RequestError) -> None:
+        self._deliver(work_id, error, last=False)
+        self.abort(work_id)
+
     def send(self, message: msgspec.Struct) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame(message))
@@ -98,6 +103,8 @@ class Worker(asyncio.Protocol):
                     self._deliver(work_id, vector)
                 for work_id, reason in message.failures:
                     self._deliver(work_id, ServerError(f"Generation failed: {reason}."))
+                for work_id, names in message.wanted_tools:
+                    self.on_wanted_tools(work_id, names)
             elif isinstance(message, Statistics):
                 self._report(message)
             elif not self._loaded.done():
@@ -111,7 +118,9 @@ class Worker(asyncio.Protocol):
         for work_id in list(self._open):
             self._deliver(work_id, gone())
 
-    def _deliver(self, work_id: int, result: Step | bytes | ServerError, last: bool = True) -> None:
+    def _deliver(
+        self, work_id: int, result: Step | bytes | RequestError, last: bool = True
+    ) -> None:
         if results := self._open.pop(work_id, None) if last else self._open.get(work_id):
             results.put_nowait(result)
 

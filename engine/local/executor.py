@@ -10,7 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenlane.engine.grammar.compiler import Compiler
+from tokenlane.engine.grammar.deferral import DeferredTools
 from tokenlane.engine.grammar.delivery import HeldGrammars
+from tokenlane.engine.grammar.process import ForkServer
 from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
 from tokenlane.engine.local.connection import Results, Worker, gone
 from tokenlane.engine.local.messages import (
@@ -18,6 +20,7 @@ from tokenlane.engine.local.messages import (
     Encode,
     Load,
     LocalOptions,
+    NextGrammar,
     Placement,
     Ready,
     Submit,
@@ -25,7 +28,7 @@ from tokenlane.engine.local.messages import (
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.engine.vision.expansion import Expander
 from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
-from tokenlane.pipeline.errors import ConfigError, ServerError
+from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import (
     Capabilities,
     EncodingRequest,
@@ -56,6 +59,10 @@ class LocalExecutor(Executor):
         self._worker: Worker | None = None
         self._keeper: asyncio.Task[None] | None = None
         self.spare_process: WorkerProcess | None = None  # started early, for `start` to take
+        self._forks = ForkServer(model, "tokenlane.engine.grammar.fork_server")
+        self._compiler = Compiler(self._forks, self._make_room)
+        self._deferred: dict[int, DeferredTools] = {}  # by the id of their sequence
+        self._extensions: set[asyncio.Task[None]] = set()
         generates = model.task == "generate"
         self._expander = Expander(model) if model.takes_images and generates else None
         self._preprocess = (
@@ -87,13 +94,17 @@ class LocalExecutor(Executor):
         if self._keeper:
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
+        for task in self._extensions:
+            task.cancel()
+        await self._forks.stop()
         if self._worker:
             await self._worker.stop()
 
     async def _start_worker(self) -> None:
         process, self.spare_process = self.spare_process or WorkerProcess(), None
         worker = self._worker = Worker(process, lambda statistics: self.report(statistics))
-        self._compiler = Compiler(process.forge, lambda count: worker.send(Compiling(count)))
+        await self._forks.use(process.compilations)
+        worker.on_wanted_tools, self._deferred = self._add_tools, {}
         self._held_grammars, model = HeldGrammars(worker.send), self.model
         if self._expander:
             self._expander.forget_all()
@@ -145,12 +156,15 @@ class LocalExecutor(Executor):
 
     async def submit(self, request: GenerationRequest) -> StepStream:
         worker, expander = self._running_worker(), self._expander if request.images else None
-        constraint = request.constraint
-        try:
-            grammar = await self._compiler.compile(constraint) if constraint else None
-        except OSError:  # Its forge has died, and only a new worker brings a new one.
-            worker.process.kill()
-            raise gone() from None
+        constraint, deferring = request.constraint, self._deferred
+        tools = (
+            DeferredTools(self._compiler, constraint) if constraint and constraint.tools else None
+        )
+        grammar, cues = None, dict[str, list[str]]()
+        if tools:
+            grammar, cues = await tools.begin(), await tools.cues()
+        elif constraint:
+            grammar = await self._compiler.compile(constraint)
         ids, placements, keys = (
             request.token_ids,
             list[Placement](),
@@ -167,16 +181,40 @@ class LocalExecutor(Executor):
         plain = replace(request, token_ids=ids, constraint=None, images=())
         work_id, results = worker.open()
         with self._held_grammars.sending(grammar) as needed:
-            worker.send(Submit(work_id, plain, needed, placements))
+            worker.send(Submit(work_id, plain, needed, placements, cues))
+        if tools and cues:
+            deferring[work_id] = tools
         if expander:
             expander.forget(worker.send)
 
         def close(started: bool) -> None:
             worker.abort(work_id)
+            deferring.pop(work_id, None)
             if expander and not started and worker.healthy:
                 expander.forget(worker.send, abandoned=keys)
 
         return _Stream(results, close)
+
+    def _make_room(self, compilations: int) -> None:
+        if self._worker and self._worker.healthy:
+            self._worker.send(Compiling(compilations))
+
+    def _add_tools(self, work_id: int, names: list[str]) -> None:
+        async def extend(worker: Worker, held: HeldGrammars, tools: DeferredTools) -> None:
+            try:
+                with held.sending(await tools.add(names)) as needed:
+                    assert needed is not None
+                    worker.send(NextGrammar(work_id, needed))
+            except RequestError as error:
+                worker.fail(work_id, error)
+            except Exception:  # The sequence would wait for ever.
+                logger.exception("A tool's grammar could not be built")
+                worker.fail(work_id, ServerError("A tool's grammar could not be built."))
+
+        if self._worker and (tools := self._deferred.get(work_id)):
+            task = asyncio.create_task(extend(self._worker, self._held_grammars, tools))
+            self._extensions.add(task)
+            task.add_done_callback(self._extensions.discard)
 
     async def encode(self, requests: Sequence[EncodingRequest]) -> list[bytes]:
         worker = self._running_worker()
@@ -196,7 +234,7 @@ class LocalExecutor(Executor):
 
 
 async def _next(results: Results) -> Any:
-    if isinstance(result := await results.get(), ServerError):
+    if isinstance(result := await results.get(), RequestError):
         raise result
     return result
 

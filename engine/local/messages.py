@@ -42,20 +42,30 @@ class GrammarVocabulary(Struct, kw_only=True):
     control_ids: list[int]  # These have text, but are kept out of quoted strings.
 
 
-class CompileJob(Struct):
+class CompileJob(Struct, frozen=True):
     grammar: bytes
     compact_json: bool
-    seconds: float
+    seconds: float  # of CPU time
+    # `vet`: only to learn whether it compiles. `lazy`: without its masks, to be sent as a tag.
+    mode: Literal["masks", "vet", "lazy"] = "masks"
 
 
 class Compiled(Struct):
     serialized: bytes = b""
-    fault: str = ""
+    fault: str = ""  # the grammar's own
 
 
 class Grammar(Struct):
     key: bytes
     serialized: bytes  # It runs to megabytes, so it is empty if the worker has it already.
+    lazy: bool = False  # It is a structural tag, whose masks are computed as they are needed.
+
+
+class NextGrammar(Struct, tag=True):
+    """For a sequence that has asked for tools: one that has them, and allows all its text."""
+
+    id: int
+    grammar: Grammar
 
 
 class ForgetGrammar(Struct, tag=True):
@@ -108,6 +118,7 @@ class Submit(Struct, tag=True):
     request: GenerationRequest
     grammar: Grammar | None = None
     images: list[Placement] = []
+    cues: dict[str, list[str]] = {}  # of the tools that its grammar lacks
 
 
 class Compiling(Struct, tag=True):
@@ -137,6 +148,7 @@ class Outputs(Struct, tag=True):
     steps: list[tuple[int, Step]] = []
     vectors: list[tuple[int, bytes]] = []
     failures: list[tuple[int, str]] = []
+    wanted_tools: list[tuple[int, list[str]]] = []  # Each of these waits for a `NextGrammar`.
 
 
 def frame(message: Struct) -> bytes:

@@ -15,9 +15,10 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self.link, its_link = socket.socketpair()
-        self.forge, its_forge = socket.socketpair()
-        with its_link, its_forge:
-            descriptors = [its_link.fileno(), its_forge.fileno()]
+        # To the grammar fork server, which it forks.
+        self.compilations, its_compilations = socket.socketpair()
+        with its_link, its_compilations:
+            descriptors = [its_link.fileno(), its_compilations.fileno()]
             # In a session of its own, so that Ctrl-C reaches the server alone, which then stops it.
             self._process = subprocess.Popen(
                 [
@@ -50,4 +51,4 @@ class WorkerProcess:
         self.kill()
         self._process.wait()
         self.link.close()
-        self.forge.close()
+        self.compilations.close()

@@ -79,6 +79,8 @@ class Scheduler:
                 break
             sequence, seen = running[seen], seen + 1
             pending = sequence.pending
+            if sequence.awaits_grammar:
+                continue
             if pending and sequence.generated + pending >= sequence.request.max_tokens:
                 continue  # The step in flight may finish it.
             length = len(sequence.tokens) + pending
@@ -101,6 +103,10 @@ class Scheduler:
             sequence.computed = len(sequence.tokens) - 1
             if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
                 self._publish(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        """After it has waited for a grammar. A device may have counted guesses that it dropped."""
+        sequence.awaits_grammar, sequence.admission = False, next(self._admissions)
 
     def take_statistics(self) -> Statistics:
         waits, self._queue_seconds = tuple(self._queue_seconds), []

@@ -13,6 +13,7 @@ from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 if TYPE_CHECKING:
+    from tokenlane.engine.grammar.cues import ToolCues
     from tokenlane.engine.grammar.matching import Matcher
 
 
@@ -30,6 +31,8 @@ class Sequence:
         self.request = request
         self.arrived = time.monotonic()
         self.matcher = matcher
+        self.cues: ToolCues | None = None
+        self.awaits_grammar = False  # Until it has its next matcher, no step takes it.
         self.images = images or []
         self.tokens = list(request.token_ids)
         self.generated = 0

@@ -36,6 +36,9 @@ class DraftVerifier:
             self.finish_reason = "stop"
         elif sequence.generated >= request.max_tokens:
             self.finish_reason = "length"
+        elif sequence.cues and sequence.cues.feed(token.id):
+            sequence.awaits_grammar = True
+            return False
         return not self.finish_reason and token.id == next(self._guesses, None)
 
     def step(self) -> Step:

@@ -24,6 +24,7 @@ from tokenlane.engine.local.messages import (
     Load,
     LoadFailed,
     NewImage,
+    NextGrammar,
     Ready,
     Submit,
     Unframer,
@@ -35,7 +36,17 @@ if TYPE_CHECKING:
     from tokenlane.engine.pooling.engine import PoolingEngine
     from tokenlane.engine.worker.loop import Engine
 
-ServerMessage = Load | Submit | Encode | Abort | Compiling | NewImage | ForgetImage | ForgetGrammar
+ServerMessage = (
+    Load
+    | Submit
+    | Encode
+    | Abort
+    | Compiling
+    | NewImage
+    | ForgetImage
+    | ForgetGrammar
+    | NextGrammar
+)
 
 _REPORT_SECONDS = 0.5  # The server takes a long silence for a hang.
 
@@ -60,21 +71,23 @@ class _Link:
         self.connection.sendall(b"".join(map(frame, messages)))
 
 
-def _load(load: Load, link: _Link, forge: socket.socket) -> "tuple[Engine | PoolingEngine, Ready]":
+def _load(
+    load: Load, link: _Link, compilations: socket.socket
+) -> "tuple[Engine | PoolingEngine, Ready]":
     if load.vocabulary is None:
         from tokenlane.engine.pooling.engine import load_pooling_engine
 
         return load_pooling_engine(load)
-    from tokenlane.engine.grammar.forge import start_forge
+    from tokenlane.engine.grammar.fork_server import start_fork_server
     from tokenlane.engine.grammar.matching import Grammars
     from tokenlane.engine.worker.loader import load_engine
 
     grammars = Grammars(load.vocabulary)
-    start_forge(forge, grammars.tokenizer, link.connection)
+    start_fork_server(compilations, grammars.tokenizer, link.connection)
     return load_engine(load, grammars)
 
 
-def _serve(link: _Link, forge: socket.socket) -> None:
+def _serve(link: _Link, compilations: socket.socket) -> None:
     with suppress(Exception):  # While the server reads the model's files. `_load` tells of faults.
         import_module("tokenlane.engine.worker.loader")
         import_module("tokenlane.engine.grammar.matching")
@@ -83,7 +96,7 @@ def _serve(link: _Link, forge: socket.socket) -> None:
     (load,) = link.receive(wait=True)
     assert isinstance(load, Load)
     try:
-        engine, ready = _load(load, link, forge)
+        engine, ready = _load(load, link, compilations)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
         link.send(LoadFailed(" ".join(f"{kind}{error}".split())))
@@ -115,10 +128,10 @@ def _end_with_the_server(connection: socket.socket) -> None:
 def main() -> None:
     gc.disable()  # Collecting takes a fifth of the time of the imports.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    connection, forge = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
+    connection, compilations = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
     threading.Thread(target=_end_with_the_server, args=(connection,), daemon=True).start()
     with suppress(ConnectionError):
-        _serve(_Link(connection), forge)
+        _serve(_Link(connection), compilations)
 
 
 if __name__ == "__main__":

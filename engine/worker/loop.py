@@ -14,12 +14,15 @@ from typing import TYPE_CHECKING
 import torch
 from msgspec.structs import replace
 
+from tokenlane.engine.grammar.cues import ToolCues
+from tokenlane.engine.grammar.loading import MatcherLoader
 from tokenlane.engine.local.messages import (
     Abort,
     Compiling,
     ForgetGrammar,
     ForgetImage,
     NewImage,
+    NextGrammar,
     Outputs,
     Submit,
 )
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
     from tokenlane.engine.grammar.matching import Grammars, Matcher
 
 logger = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.001  # between looks for a grammar, while nothing else can run
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +74,11 @@ class Engine:
         self._steps = self._overlapped_steps = 0  # since the last statistics
         self.scheduler = scheduler
         self._grammars, self._vision = grammars, vision
+        self._matchers = MatcherLoader(grammars) if grammars else None
         self._sequences: dict[int, Sequence] = {}
         self._images: dict[bytes, EncodedImage] = {}
-        self._awaiting_images: dict[int, Sequence] = {}  # not yet given to the scheduler
+        # Not yet given to the scheduler, for want of their images or their grammar.
+        self._unready: dict[int, Sequence] = {}
         self._encode_after = 0.0
         # Those of a failed step. They run alone until it is clear which one is at fault.
         self._suspects: set[int] = set()
@@ -88,17 +95,10 @@ class Engine:
 
     def handle(self, message: object) -> None:
         match message:
-            case Submit(sequence_id, request, grammar, placements):
-                grammars = self._grammars
-                matcher = (
-                    grammars.matcher(grammar, request.stop_token_ids)
-                    if grammars and grammar
-                    else None
-                )
-                images = [
-                    PlacedImage(self._images[each.key], each.positions) for each in placements
-                ]
-                self.add(sequence_id, request, matcher, images)
+            case Submit():
+                self._submit(message)
+            case NextGrammar(sequence_id, grammar) if self._matchers:
+                self._matchers.begin(self._sequences.get(sequence_id), grammar)
             case Abort(sequence_id):
                 self.remove(sequence_id)
             case Compiling(count):
@@ -117,27 +117,48 @@ class Engine:
         matcher: "Matcher | None" = None,
         images: list[PlacedImage] | None = None,
     ) -> None:
-        sequence = self._sequences[sequence_id] = Sequence(sequence_id, request, matcher, images)
-        if any(placed.image.pending for placed in sequence.images):
-            self._awaiting_images[sequence_id] = sequence
-        else:
-            self.scheduler.add(sequence)
+        self._enter(Sequence(sequence_id, request, matcher, images))
+
+    def _submit(self, message: Submit) -> None:
+        images = [PlacedImage(self._images[each.key], each.positions) for each in message.images]
+        sequence = Sequence(message.id, message.request, None, images)
+        if message.grammar and self._grammars and self._matchers:
+            self._matchers.begin(sequence, message.grammar)
+            if message.cues:
+                sequence.cues = ToolCues(message.cues, self._grammars.vocabulary.tokens)
+        self._enter(sequence)
+
+    def _enter(self, sequence: Sequence) -> None:
+        self._sequences[sequence.id] = self._unready[sequence.id] = sequence
+        self._pass_on([sequence])
+
+    def _pass_on(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if not (sequence.awaits_grammar or any(x.image.pending for x in sequence.images)):
+                self.scheduler.add(self._unready.pop(sequence.id))
 
     def remove(self, sequence_id: int) -> None:
         """An abort may cross with the sequence's end, so an unknown id is no fault."""
-        sequence = self._sequences.pop(sequence_id, None)
-        if sequence and not self._awaiting_images.pop(sequence_id, None):
+        if sequence := self._sequences.pop(sequence_id, None):
             sequence.ended = True
-            self.scheduler.remove(sequence)
             self._suspects.discard(sequence_id)
+            if not self._unready.pop(sequence_id, None):
+                self.scheduler.remove(sequence)
 
     @torch.inference_mode()
     def step(self) -> Outputs:
         outputs = Outputs()
-        if self._awaiting_images and time.monotonic() >= self._encode_after:
-            self._encode_some(outputs)
+        for sequence, fault in self._matchers.finished() if self._matchers else ():
+            self.scheduler.resume(sequence)
+            if fault:
+                self._fail(sequence.id, fault, outputs)
+        encoded = bool(self._unready) and self._encode_some(outputs)
+        self._pass_on(list(self._unready.values()))
+        had_step = self._in_flight is not None
         if not self._advance(outputs):
             self._encode_after = 0
+            if self._sequences and not (encoded or had_step):
+                time.sleep(_IDLE_SECONDS)
         return outputs
 
     def _advance(self, outputs: Outputs) -> bool:
@@ -152,19 +173,21 @@ class Engine:
                 break
         return True
 
-    def _encode_some(self, outputs: Outputs) -> None:
-        assert self._vision is not None
-        first, started = next(iter(self._awaiting_images.values())), time.monotonic()
+    def _encode_some(self, outputs: Outputs) -> bool:
+        """False if there was nothing to encode now."""
+        unencoded = ((s, x.image) for s in self._unready.values() for x in s.images)
+        found = next((pair for pair in unencoded if pair[1].pending), None)
+        if not (found and self._vision) or (started := time.monotonic()) < self._encode_after:
+            return False
+        first, image = found
         try:
-            self._vision.advance(next(x.image for x in first.images if x.image.pending))
+            self._vision.advance(image)
         except Exception as error:
             logger.error("An image could not be encoded", exc_info=error)
             self._fail(first.id, f"the vision encoder raised {type(error).__name__}", outputs)
         # One call can take as long as a hundred steps, so sequences that run get equal time.
         self._encode_after = 2 * time.monotonic() - started
-        for sequence in list(self._awaiting_images.values()):
-            if not any(placed.image.pending for placed in sequence.images):
-                self.scheduler.add(self._awaiting_images.pop(sequence.id))
+        return True
 
     def _launch_step(self, chunks: list[Chunk], outputs: Outputs) -> bool:
         """False if it failed, or the step before it did, which voids this one too."""
@@ -211,8 +234,9 @@ class Engine:
         verifiers, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_rows
-            if (sequence := self._sequences.get(chunk.sequence_id)) is None:
-                continue  # The step before has ended it.
+            sequence = self._sequences.get(chunk.sequence_id)
+            if sequence is None or sequence.awaits_grammar:
+                continue  # The step before has ended it, or made it wait.
             samples = chunk.pending or chunk.end >= len(sequence.tokens)
             first_sampled = end - 1 - len(chunk.draft) if samples else end
             if start < first_sampled:
@@ -233,6 +257,8 @@ class Engine:
             self._fail(sequence.id, constrained or "no token is possible", outputs)
         elif verifier.finish_reason:
             self.remove(sequence.id)
+        elif sequence.awaits_grammar and sequence.cues:
+            outputs.wanted_tools.append((sequence.id, sequence.cues.wanted))
 
     def _score_prompt(self, sequence: Sequence, logits: torch.Tensor) -> None:
         # In slices, since a model that takes prompts whole gives all their logits at once.

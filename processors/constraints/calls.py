@@ -1,6 +1,5 @@
 """The grammar of a reply's tool calls."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +9,19 @@ from tokenlane.processors.constraints.free_text import text_input_schema
 from tokenlane.processors.constraints.simplify import simplify
 from tokenlane.processors.constraints.validation import SchemaFault, Validator
 from tokenlane.processors.formats.grammar import Answer, Grammar, one_of
-from tokenlane.processors.formats.tool_format import ToolFormat
+from tokenlane.processors.formats.tool_format import Layout, ToolFormat, Tools
 
 _OBJECT: dict[str, Any] = {"type": "object"}
 _OPENING_KEYWORDS = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_ANY_OBJECT = {"type": "object", "properties": {}, "additionalProperties": True}
+ANY_OBJECT = {"type": "object", "properties": {}, "additionalProperties": True}
 
 
 @dataclass(frozen=True)
 class CallableTool:
     name: str
     validator: Validator | None  # for a strict tool
-    # From the most exact to the loosest. A tool that is not strict is never refused.
-    schemas: tuple[Any, Any, Any]
+    schemas: tuple[Any, ...]  # from the most exact to the loosest; one only, if it is strict
 
 
 def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> CallableTool:
@@ -50,32 +48,37 @@ def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> Cal
             raise RequestError(
                 f"Invalid `tools`: the {kind} tool `{name}`: {fault}.", param="tools"
             ) from None
-        return CallableTool(name, validator, (schema, schema, schema))
+        return CallableTool(name, validator, (schema,))
     try:
         repaired = Validator(parameters, repair=True)
         exact, plain = (
             simplify(repaired, shape, lenient=True, plain=p).schema for p in (False, True)
         )
     except (SchemaFault, RecursionError):
-        exact = plain = _ANY_OBJECT
-    return CallableTool(name, None, (exact, plain, _ANY_OBJECT))
+        exact = plain = ANY_OBJECT
+    return CallableTool(name, None, (exact, plain, ANY_OBJECT))
+
+
+def enforced_layouts(tool_format: ToolFormat) -> list[Layout]:
+    """Of the layouts that open alike, the template's comes first."""
+    by_opening: dict[str, Layout] = {}
+    for layout in tool_format.layouts:
+        by_opening.setdefault(layout.first_word, layout)
+    return list(by_opening.values())
 
 
 def constrain_answer(
     tool_format: ToolFormat | None,
-    tools: Sequence[tuple[str, Any]],
+    tools: Tools,
     content: Grammar | None,
     *,
     must_call: bool,
     parallel: bool,
 ) -> Answer:
-    """`tools` are names with simplified schemas."""
     triggers: dict[str, Grammar] = {}
     bare_triggers: dict[str, Grammar] = {}
     runs: dict[str, Grammar] = {}
-    for layout in tool_format.layouts if tool_format and tools else ():
-        if layout.first_word in runs:  # Of the layouts that open alike, the template's comes first.
-            continue
+    for layout in enforced_layouts(tool_format) if tool_format and tools else ():
         runs[layout.first_word] = layout.grammar(tools, parallel=parallel)
         (bare_triggers if layout.bare else triggers).update(
             layout.triggers(tools, parallel=parallel)

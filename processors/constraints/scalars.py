@@ -65,7 +65,9 @@ def string(schemas: list[Schema], gaps: set[str]) -> Schema | None:
     if known:
         return {"type": "string", "format": known[0], BARE_PATTERN: _FORMATS[known[0]]}
     if least := min(lengths.get("minLength", 0), _EXACT_LENGTH):
-        lengths[BARE_START] = patterns.before_tag(rf"[\s\S]{{{least}}}")
+        # `before_tag` counts `<` and the character after it as one, which a limit cannot allow.
+        start = "[^<]" if "maxLength" in lengths else r"[\s\S]"
+        lengths[BARE_START] = patterns.before_tag(f"{start}{{{least}}}")
     return {"type": "string", **lengths}
 
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import jsonschema_rs
 import regex
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
 from jsonschema.exceptions import UnknownType, ValidationError, best_match
@@ -60,10 +61,25 @@ def _dialect(schema: Any) -> Any:
     if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
         named = validators.validator_for(schema, default=named)
     candidates = (named, Draft202012Validator, Draft7Validator, Draft4Validator)
-    return next((each for each in candidates if _first_fault(schema, each) is None), named)
+    return next((each for each in candidates if _surely_follows(schema, each)), named)
+
+
+def _surely_follows(schema: Any, dialect: Any) -> bool:
+    """Hundreds of times as fast as `jsonschema`, which an agent's tools would wait seconds for."""
+    try:
+        return bool(_meta_validator(dialect).is_valid(schema))
+    except ValueError:  # It has no draft 3, and refuses some values that Python has.
+        return bool(dialect(dialect.META_SCHEMA).is_valid(schema))
+
+
+@cache
+def _meta_validator(dialect: Any) -> Any:
+    return jsonschema_rs.validator_for(dialect.META_SCHEMA, validate_formats=False, offline=True)
 
 
 def _first_fault(schema: Any, dialect: Any) -> ValidationError | None:
+    if _surely_follows(schema, dialect):
+        return None
     fault: ValidationError | None = best_match(dialect(dialect.META_SCHEMA).iter_errors(schema))
     return fault
 

@@ -1,15 +1,18 @@
 """Builds grammars in xgrammar's structural tag notation, which remote engines take too."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 from typing import Any
 
 Grammar = dict[str, Any]
 
 # In a string's simplified schema: its grammar as JSON text, and as bare text.
 TEXT_GRAMMARS = "x-text-grammars"
-# Enough for indentation, and too little for a model to loop on.
+# In JSON, the engine narrows this further, to what a printer would write.
 _MOST_WHITESPACE = 16
+_DEEPEST_TRIE = 12
 
 
 def text(value: str) -> Grammar:
@@ -47,6 +50,38 @@ def sequence(*parts: Grammar | str | None) -> Grammar:
 def one_of(*choices: Grammar | None) -> Grammar:
     elements = [choice for choice in choices if choice]
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": elements}
+
+
+def branches(choices: Sequence[tuple[str, Grammar]], depth: int = 0) -> Grammar:
+    """One of the texts, and then its grammar. They share their beginnings, as in a trie.
+
+    A mask takes time by the square of the alternatives that are open at once.
+    """
+    if len(choices) == 1 or depth == _DEEPEST_TRIE:
+        return one_of(*(sequence(head, rest) for head, rest in choices))
+    start = _shared_start([head for head, _ in choices])
+    rests = sorted(((head[len(start) :], rest) for head, rest in choices), key=lambda x: x[0])
+    groups = groupby(rests, lambda choice: choice[0][:1])
+    return sequence(start, one_of(*(branches(list(group), depth + 1) for _, group in groups)))
+
+
+def one_of_texts(texts: Iterable[str]) -> Grammar:
+    """Like `branches`, but as a single rule, which compiles ten times as fast."""
+
+    def trie(words: list[str]) -> str:
+        start = _shared_start(words)
+        literal = json.dumps(start, ensure_ascii=False)
+        if len(words) == 1:
+            return literal
+        groups = groupby((word[len(start) :] for word in words), lambda word: word[:1])
+        return f"{literal} ({' | '.join([trie(list(group)) for _, group in groups])})"
+
+    return {"type": "grammar", "grammar": f"root ::= {trie(sorted(set(texts)))}"}
+
+
+def _shared_start(words: list[str]) -> str:
+    pairs = zip(min(words), max(words), strict=False)
+    return "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def optional(part: Grammar) -> Grammar:

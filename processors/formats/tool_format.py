@@ -7,15 +7,25 @@ from functools import cached_property
 
 from tokenlane.pipeline.prompt import MarkedText, Span
 from tokenlane.pipeline.request import ToolCall
-from tokenlane.processors.formats.arguments import fixed
+from tokenlane.processors.formats.arguments import dump, fixed
 from tokenlane.processors.formats.bodies import Body
 from tokenlane.processors.formats.framing import words
-from tokenlane.processors.formats.grammar import Grammar, one_of, repeated, sequence
+from tokenlane.processors.formats.grammar import (
+    Grammar,
+    branches,
+    one_of,
+    one_of_texts,
+    repeated,
+    sequence,
+)
 from tokenlane.processors.formats.parameters import Schema
 
 _MOST_LISTED_TOOLS = 12
 
-Tools = Sequence[tuple[str, Schema]]  # names, with simplified schemas
+_NOT_YET = "\0"  # No reply gets to write it: after a cue, it waits for another grammar.
+
+# Names, with simplified schemas. None: a call of it may go only as far as its name.
+Tools = Sequence[tuple[str, Schema | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +66,9 @@ class Layout:
             rest = sequence(self._further_calls(tools, listed), self.call_close + self.close)
             return {
                 trigger: sequence(body, rest)
-                for (name, _), (head, body) in zip(tools, self._bodies(tools), strict=True)
+                for name, schema in tools
+                if schema is not None
+                for head, body in [self.call_grammar(name, schema)]
                 for trigger in self.body.unmarked_openings(opening, name, head)
             }
         # Where each call brings its own marker, the next one is triggered afresh.
@@ -64,12 +76,28 @@ class Layout:
         remainder = opening.partition(self.first_word)[2]
         return {self.first_word: sequence(remainder, self._after_opening(tools, repeats))}
 
-    def _bodies(self, tools: Tools) -> list[tuple[str, Grammar]]:
-        ends = (self.call_close, self.close)
-        return [self.body.grammar(name, schema, ends) for name, schema in tools]
+    def call_grammar(self, name: str, schema: Schema) -> tuple[str, Grammar]:
+        """The fixed text with which a call of this tool begins, and the rest of its body."""
+        return self.body.grammar(name, schema, (self.call_close, self.close))
+
+    def cues(self, name: str) -> list[str]:
+        """Each way in which the grammar lets a call of this tool begin, up to the name's end."""
+        opening, head = self.open + self.call_open, self.call_grammar(name, {})[0]
+        first = opening[
+            max(opening.find(self.first_word), 0) :
+        ]  # Free text may leave out the rest.
+        later = self.call_close + self.separator + self.call_open
+        unmarked = self.body.unmarked_openings(opening, name, head) if self.bare else []
+        marked = [before + _through_name(head, name) for before in (first, later)]
+        return marked + [_through_name(trigger, name) for trigger in unmarked]
 
     def _any_body(self, tools: Tools) -> Grammar:
-        return one_of(*(sequence(head, body) for head, body in self._bodies(tools)))
+        whole = [self.call_grammar(name, schema) for name, schema in tools if schema is not None]
+        named = [_through_name(self.call_grammar(n, {})[0], n) for n, s in tools if s is None]
+        return one_of(
+            branches(whole) if whole else None,
+            sequence(one_of_texts(named), _NOT_YET) if named else None,
+        )
 
     def _after_opening(self, tools: Tools, parallel: bool) -> Grammar:
         further = self._further_calls(tools, parallel)
@@ -92,6 +120,12 @@ class Layout:
                 spans += (Span(call.id), fixed(after)) if slot else ()
             spans.append(fixed(self.call_close))
         return MarkedText((*spans, fixed(self.close)))
+
+
+def _through_name(head: str, name: str) -> str:
+    """Tokenizers cut where a word ends, so no token of a call reaches across that place."""
+    spelled = next((each for each in (dump(name)[:-1], name) if each in head), head)
+    return head[: head.index(spelled) + len(spelled)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,9 @@ from support.engines import generate, request
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.backends.cuda.sampler import DeviceSampler
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
+from tokenlane.engine.grammar.lowering import compile_grammar, lower_grammar
+from tokenlane.engine.grammar.matching import Grammars
+from tokenlane.engine.local.messages import Grammar, GrammarVocabulary, NextGrammar, Submit
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.sampling.sampler import HostSampler
@@ -60,17 +62,17 @@ class FakeModel(Runner):
         return torch.cat(rows).to(self.backend.device)
 
 
-def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True):
+def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True, grammars=None):
     budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=24)
     scheduler = Scheduler(BlockPool(blocks), budget, drafter=Drafter() if drafts else None)
     scheduler.costs.observe = lambda rows, seconds: None  # The clock must not steer a test.
     if gpu is None:
         model = FakeModel(TorchBackend(torch.device("cpu"), torch.float32))
-        return Engine(model, scheduler, HostSampler())
+        return Engine(model, scheduler, HostSampler(), grammars)
     backend = GpuBackend(gpu, torch.float32, StartupNotes())
     backend.use_triton(budget, 256)
     sampler = DeviceSampler(gpu, backend.stager.results, budget.logit_rows, VOCABULARY)
-    return Engine(FakeModel(backend), scheduler, sampler, overlap=True)
+    return Engine(FakeModel(backend), scheduler, sampler, grammars, overlap=True)
 
 
 def overlap(engine):
@@ -227,13 +229,36 @@ def test_sequences_that_join_after_a_failed_step_lose_no_token(gpu):
     assert [index for index, _ in engine.step().steps] == [8, 9, 1, 2]
 
 
+def make_grammars():
+    spellings = [text.encode() for text in (*SPELLINGS, "", "")]
+    return Grammars(GrammarVocabulary(tokens=spellings, end_ids=[0], control_ids=[1]))
+
+
+def test_a_sequence_waits_at_a_cue_for_its_next_grammar(gpu):
+    def grammar(rest):
+        source = {"type": "grammar", "grammar": f'root ::= "{"c1" * 6}d" {rest}'}
+        return Grammar(rest.encode(), lower_grammar(json.dumps(source).encode(), 99).encode(), True)
+
+    def run(engine, first, cues):
+        asked, ids = request([2], 40, frequency_penalty=1.0, stop_token_ids=frozenset({0})), []
+        engine.handle(Submit(0, asked, grammar(first), cues=cues))
+        while engine.busy:
+            outputs = engine.step()
+            ids += [token.id for _, step in outputs.steps for token in step.tokens]
+            if outputs.wanted_tools:
+                assert (outputs.wanted_tools, len(ids)) == ([(0, ["tool"])], 7)
+                assert not any(engine.step().steps for _ in range(3))
+                engine.handle(NextGrammar(0, grammar("[c1de]{20}")))
+        return ids
+
+    ours = run(make_engine(gpu, grammars=make_grammars()), '"e"', {"tool": ["1c1c1c"]})
+    assert ours == run(make_engine(drafts=False, grammars=make_grammars()), "[c1de]{20}", {})
+    assert len(ours) == 34
+
+
 @pytest.mark.parametrize("drafts", [False, True])
 def test_grammars_give_the_tokens_of_the_plain_loop(gpu, drafts):
-    from tokenlane.engine.grammar.lowering import compile_grammar
-    from tokenlane.engine.grammar.matching import Grammars
-
-    spellings = [text.encode() for text in (*SPELLINGS, "", "")]
-    grammars = Grammars(GrammarVocabulary(tokens=spellings, end_ids=[0], control_ids=[1]))
+    grammars = make_grammars()
     fields = {"name": {"type": "string"}, "flags": {"enum": ["transfer", 12]}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     source = {"type": "json_schema", "json_schema": schema, "style": "json"}

@@ -8,7 +8,7 @@ import pytest
 
 from support.conversations import TIDE, tool
 from support.models import THINKING_TEMPLATE, constrained, served, variant
-from support.walks import Walker
+from support.walks import Walker, accepts_deferred
 from tokenlane.apis.responses.items import read_items
 from tokenlane.apis.responses.request import read_body
 from tokenlane.apis.responses.turn import Turn
@@ -96,6 +96,33 @@ def test_under_auto_text_is_free_until_a_call_opens(smol, name):
         assert walker.accepts(said + layout.lead + written(good, good))
         single = Walker(constrained(model, tools=TOOLS, parallel_tool_calls=False))
         assert single.accepts(written(good)) and not single.accepts(written(good, good))
+
+
+AWKWARD = ["n", "name", "lookup", "lookup_tide_2", "é.b-c"]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_grammar_that_gains_tools_as_they_are_called_allows_the_same(smol, name, choice):
+    tools = [TIDE, *(tool(each, days={"type": "integer"}) for each in AWKWARD), tool("unused")]
+    request = constrained(with_format(smol, name), tools=tools, tool_choice=choice)
+    whole, layout = Walker(request), find_format(name, ToolFormat).layouts[0]
+    good = [(each, {"days": 3}) for each in AWKWARD] + [("lookup_tide", {"harbor": "Osk"})]
+    bad = [("lookup", {"days": "three"}), ("lookup_tide", {}), ("look", {})]
+    verdicts = []
+    for calls in [*([call] for call in good + bad), good[1:3], [good[0], bad[0]]]:
+        text = str(layout.write([ToolCall(id="a1B2c3D4e", name=n, arguments=a) for n, a in calls]))
+        accepted, compiled = accepts_deferred(request, text)
+        assert accepted == whole.accepts(text), text
+        assert "unused" not in compiled
+        verdicts.append(accepted)
+    assert verdicts[:8] == [True] * 6 + [False] * 2
+
+
+def test_naming_tools_in_plain_text_compiles_none(thinker):
+    request = constrained(thinker, tools=TOOLS)
+    accepted, compiled = accepts_deferred(request, "<think>ring?</think>I have lookup_tide, ring.")
+    assert accepted and not compiled
 
 
 def test_tool_choice_narrows_the_grammar(thinker):

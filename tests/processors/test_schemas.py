@@ -228,3 +228,25 @@ def test_a_schema_in_a_structural_tag_is_rewritten_and_checked_too(model):
     )
     with pytest.raises(RequestError, match="uniqueItems"):
         request.check(Outcome('It is {"a": 1, "b": [1, 1]}', [], False))
+
+
+NESTED = {"a, b": [1, {"c": [], "whitespace{0, 16}": {}}], ":": "x : y , z"}
+LISTED = {"a, b": {"type": "array", "minItems": 1, "maxItems": 3}, ":": {"type": "string"}}
+
+
+@pytest.mark.parametrize("schema", [{}, {"type": "object", "properties": LISTED}])
+def test_whitespace_is_what_a_printer_would_write(smol, schema):
+    walker = Walker(constrained(served(smol), guided_json=schema))
+    styles = [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}]
+    for style in styles:
+        assert walker.accepts(json.dumps(NESTED, **style)), style
+    usual = json.dumps(NESTED)
+    paddings = [
+        ('": [1', '":  [1'),
+        ('": [1', '" : [1'),
+        ("1,", "1 ,"),
+        ("[1", "[ 1"),
+        ("[]", "[\n]"),
+    ]
+    for tight, padded in [*paddings, ("1, ", "1,\n\n"), ('z"}', 'z"  }'), ('": [1', '":\n[1')]:
+        assert not walker.accepts(usual.replace(tight, padded)), padded

@@ -3,6 +3,7 @@
 import numpy as np
 import xgrammar
 
+from tokenlane.engine.grammar.cues import ToolCues
 from tokenlane.engine.grammar.lowering import compile_grammar
 
 END = 256
@@ -11,6 +12,21 @@ _WEIGHTS = np.array([1.0 if 32 <= byte < 127 else 0.05 for byte in range(256)] +
 _WEIGHTS[list(b"\"'}]),<\\\n")] = 8
 # xgrammar allows ill-formed UTF-8 after these, which the server would decode as U+FFFD.
 _WEIGHTS[[0xC0, 0xC1, 0xE0, 0xED, 0xF0, *range(0xF4, 256)]] = 0
+
+
+def accepts_deferred(request, text):
+    """As the engine would: with a grammar that gains each tool at its cue. Also gives those."""
+    tools, data = request.constraint.tools, text.encode()
+    cues, chosen = ToolCues(tools.cues(), [bytes([byte]) for byte in range(256)]), {}
+    matcher = xgrammar.GrammarMatcher(compile_grammar(tools.whole({}), _BYTES))
+    for place, byte in enumerate(data):
+        if not matcher.accept_token(byte):
+            return False, chosen.keys()
+        if cues.feed(byte):
+            chosen |= dict.fromkeys(cues.wanted, 0)
+            matcher = xgrammar.GrammarMatcher(compile_grammar(tools.whole(chosen), _BYTES))
+            assert matcher.accept_string(data[: place + 1])
+    return matcher.accept_token(END), chosen.keys()
 
 
 class Walker:

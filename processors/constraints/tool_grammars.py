@@ -1,0 +1,127 @@
+"""A request's tools, read and written into grammars only as far as an executor asks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from threading import Lock
+from typing import Any, overload
+
+import msgspec
+from cachetools import LRUCache
+
+from tokenlane.pipeline.request import OutputOptions, TextGrammar
+from tokenlane.processors.constraints.calls import (
+    ANY_OBJECT,
+    CallableTool,
+    enforced_layouts,
+    read_tool,
+)
+from tokenlane.processors.formats.grammar import one_of
+from tokenlane.processors.formats.tool_format import ToolFormat, Tools
+
+_MOST_FIRST = 4  # strict tools that are compiled at once, so that a runaway one gets a 400
+_LOOSENESS = 3
+_CACHE_BYTES = 16 << 20  # of the tools as they were sent
+
+
+class ToolReader:
+    """Keeps each tool alone, so that a list in which one has changed costs that one."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._known: LRUCache[bytes, tuple[CallableTool, int]] = LRUCache(
+            _CACHE_BYTES, getsizeof=lambda entry: min(entry[1], _CACHE_BYTES)
+        )
+
+    def read(self, function: dict[str, Any], text: TextGrammar | None, salt: str) -> CallableTool:
+        key = blake2b(encoded := msgspec.json.encode((function, text, salt))).digest()
+        with self._lock:
+            known = self._known.get(key)
+        if known is None:
+            known = read_tool(function, text), len(encoded)
+            with self._lock:
+                self._known[key] = known
+        return known[0]
+
+
+class ToolSet:
+    """The `ToolGrammars` of one constraint. Only strict tools are read at once, to be refused."""
+
+    def __init__(
+        self,
+        output: OutputOptions,
+        tool_format: ToolFormat,
+        reader: ToolReader,
+        salt: str,
+        content: bytes | None,
+        build: Callable[[Tools], bytes],
+    ) -> None:
+        # A copy, since it outlives the request, whose processors may still change theirs.
+        given = msgspec.json.decode(msgspec.json.encode(output.tools))
+        self._functions = functions = {x["function"]["name"]: x["function"] for x in given}
+        self._texts = texts = dict(output.text_grammars)
+        self._reader, self._salt, self._layouts = reader, salt, enforced_layouts(tool_format)
+        self._build, self._whole = build, lru_cache(8)(self._with_chosen)
+        self._cues: dict[str, list[str]] = {}
+        self.strict = {
+            n: self._read(n) for n, f in functions.items() if f.get("strict") or n in texts
+        }
+        self.count, self.content = len(functions), content
+        self.first: Sequence[str] = list(self.strict) if len(self.strict) <= _MOST_FIRST else []
+        self.grammars = _Built(self._with_all, 1 if len(self.strict) == self.count else _LOOSENESS)
+
+    def cues(self) -> Mapping[str, Sequence[str]]:
+        self._cues = self._cues or {
+            name: list(dict.fromkeys(cue for layout in self._layouts for cue in layout.cues(name)))
+            for name in self._functions
+        }
+        return self._cues
+
+    def alone(self, name: str) -> Sequence[bytes]:
+        return [
+            msgspec.json.encode(one_of(*(x.call_grammar(name, schema)[1] for x in self._layouts)))
+            for schema in self._schemas(name)
+        ]
+
+    def whole(self, chosen: Mapping[str, int]) -> bytes:
+        return self._whole(frozenset(chosen.items()))
+
+    def _read(self, name: str) -> CallableTool:
+        return self._reader.read(self._functions[name], self._texts.get(name), self._salt)
+
+    def _schemas(self, name: str) -> list[Any]:
+        schemas = list(self._read(name).schemas)
+        # Once the reply has begun it is too late to refuse one, but its call is still checked.
+        if name in self.strict and name not in self.first and name not in self._texts:
+            schemas.append(ANY_OBJECT)
+        return [each for place, each in enumerate(schemas) if each not in schemas[:place]]
+
+    def _with_chosen(self, chosen: frozenset[tuple[str, int]]) -> bytes:
+        schemas = {name: self._schemas(name)[place] for name, place in chosen}
+        return self._build([(name, schemas.get(name)) for name in self._functions])
+
+    def _with_all(self, looseness: int) -> bytes:
+        return self._build(
+            [(x, self._read(x).schemas[: looseness + 1][-1]) for x in self._functions]
+        )
+
+
+class _Built(Sequence[bytes]):
+    """Each item is built when it is first read."""
+
+    def __init__(self, build: Callable[[int], bytes], count: int) -> None:
+        self._build, self._places = lru_cache(build), range(count)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, place: int) -> bytes: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> Sequence[bytes]: ...
+
+    def __getitem__(self, place: int | slice) -> bytes | Sequence[bytes]:
+        if isinstance(place, slice):
+            return tuple(map(self._build, self._places[place]))
+        return self._build(self._places[place])
