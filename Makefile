@@ -3,16 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
+SERVING := $(VENV)/installed-serving
 INSTALLED := $(VENV)/installed
-# The GPU targets install nothing, since a GPU machine often has its own torch and no network.
-GPU_PYTHON := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON))
+INPUTS := pyproject.toml setup.py constraints.txt $(wildcard engine/backends/cpu/kernels/*.[ch])
 GPU_TESTS := -q --confcutdir=tests/gpu
 COMPILATION := tests/gpu/test_compilation.py
+# Any Python can run this, however old.
+CHECK_PYTHON := import sys; sys.version_info >= (3, 11) or sys.exit("Tokenlane needs Python 3.11 \
+	or later, and $(PYTHON) is %d.%d. Name another: make run PYTHON=python3.12" % sys.version_info[:2])
+RESOLVE := $(BIN)/uv pip compile -q pyproject.toml --all-extras
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin
 
-.PHONY: run test test-full lint install
+.PHONY: run test test-full lint install pins check-pins
 .PHONY: test-kernels interpret-kernels compile-kernels test-gpu bench-gpu
 
-run: $(INSTALLED)
+run: $(SERVING)
 	$(BIN)/tokenlane serve $(MODEL) $(ARGS)
 
 # One thread each: kernels that share a core stall at every barrier.
@@ -33,11 +38,12 @@ interpret-kernels:
 compile-kernels:
 	$(BIN)/pytest $(GPU_TESTS) $(COMPILATION) $(ARGS)
 
+# These install nothing, since a GPU machine often has its own torch and no network.
 test-gpu:
-	$(GPU_PYTHON) -m pytest $(GPU_TESTS) tests/gpu --ignore=$(COMPILATION) -m "" $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tools/check_gpu.py kernels model server
 
 bench-gpu:
-	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tools/check_gpu.py benchmark
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -45,9 +51,29 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# It keeps the versions that still fit. To move one on: make pins ARGS='--upgrade-package torch'
+pins:
+	$(RESOLVE) --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make pins' -o constraints.txt $(ARGS)
+
+# Installs nothing. It takes only wheels, so that no platform needs to build a dependency.
+check-pins: $(INSTALLED)
+	@set -e; for platform in $(PLATFORMS); do for version in 3.11 3.12 3.13; do \
+		echo "Resolving the pins for Python $$version on $$platform"; \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(RESOLVE) -c constraints.txt --only-binary :all: \
+			--python-version $$version --python-platform $$platform >/dev/null; \
+	done; done
+
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/backends/cpu/kernels/*.[ch])
+$(BIN)/pip:
+	@$(PYTHON) -c '$(CHECK_PYTHON)'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+
+$(SERVING): $(INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
+
+$(INSTALLED): $(INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@ $(SERVING)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tokenlane.apis.body import convert, invalid, refuse_unsupported
 from tokenlane.pipeline.request import OutputFormat
@@ -61,7 +62,15 @@ def read_output_format(
         return None
     switch = "disable_any_whitespace"
     compact = convert(structured.get(switch) or fields.get(switch, False), bool, switch)
-    return _read(*found, compact_json=compact)
+    wanted = _read(*found, compact_json=compact)
+    return wanted if explicit else replace(wanted, **_labels(given))
+
+
+def _labels(response_format: Mapping[str, Any]) -> dict[str, str]:
+    """They stand beside the schema: in `json_schema` on Chat, and at the top on Responses."""
+    wrapper = response_format.get("json_schema") or {}
+    beside = wrapper if "schema" in wrapper else response_format
+    return {key: beside[key] for key in ("name", "description") if isinstance(beside.get(key), str)}
 
 
 _OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")

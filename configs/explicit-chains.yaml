@@ -5,7 +5,7 @@ models:
     name: assistant
     executor: {kind: local, device: auto}
     input:
-      chat: [normalize_text, adapt_history, chat_template, tokenize]
+      chat: [normalize_text, describe_schema, adapt_history, chat_template, tokenize]
       completion: [raw_prompt, tokenize]
     output:
       - detokenize

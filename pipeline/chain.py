@@ -3,7 +3,7 @@
 import inspect
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from enum import IntEnum
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeGuard, get_args
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.events import Event, Finished, FinishReason
+from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.plugin_loop import wait_for
 from tokenlane.pipeline.processor import (
@@ -39,6 +40,8 @@ class StepSpec(NamedTuple):
 class InputChain:
     def __init__(self, kind: ChainKind, specs: Sequence[StepSpec], model: ModelInfo) -> None:
         self.steps: list[tuple[str, InputProcessor]] = []
+        # The executor's, which alone knows how many tokens an image becomes.
+        self.prompt_length: Callable[[Sequence[int], Sequence[Image]], int] | None = None
         for step, options in specs:
             name, processor = (
                 registry.name_of(step),
@@ -60,7 +63,8 @@ class InputChain:
 
     def _count_tokens(self, start: int, request: InputRequest) -> int:
         self.run(trial := deepcopy(request), start)
-        return len(trial.token_ids or ())
+        ids, measure = trial.token_ids or (), self.prompt_length
+        return measure(ids, trial.images) if measure and trial.images else len(ids)
 
 
 def run_processor(name: str, processor: InputProcessor, request: InputRequest) -> None:

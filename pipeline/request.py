@@ -126,6 +126,8 @@ class OutputFormat(Struct, frozen=True, kw_only=True):
     value: Any  # a JSON Schema, the choices, a pattern, EBNF, or a structural tag's format
     param: str  # the request field that asked for it
     compact_json: bool = False
+    name: str = ""
+    description: str = ""
 
 
 class TextGrammar(Struct, frozen=True):

@@ -20,6 +20,11 @@ def fits(request: InputRequest, room: int, count: Callable[[InputRequest], int])
         raise
 
 
+def prompt_room(request: InputRequest, context: int) -> int:
+    """The tokens that a prompt may have and still leave enough for its reply."""
+    return context - (request.sampling.max_tokens or min(_REPLY_ROOM, context // 4))
+
+
 def drop_oldest_turns(
     request: InputRequest, context: int, count: Callable[[InputRequest], int]
 ) -> None:
@@ -42,7 +47,7 @@ def drop_oldest_turns(
         ]
         return replace(request, payload=replace(chat, messages=kept))
 
-    room = context - (wanted or min(_REPLY_ROOM, context // 4))
+    room = prompt_room(request, context)
     if cuts:
         fitting = bisect_left(
             cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(from_cut(cut), room, count)

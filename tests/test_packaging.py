@@ -1,6 +1,7 @@
 """The project as others install it. The dependencies are borrowed from this environment."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -67,6 +68,26 @@ def test_a_git_url_with_no_compiler(checkout, tmp_path):
     assert "falling back to torch" in install_and_chat(
         f"git+file://{checkout}", tmp_path, CC="false"
     )
+
+
+def test_make_run_installs_only_what_serving_needs(checkout):
+    plan = subprocess.check_output(["make", "-n", "run"], cwd=checkout, text=True)
+    (install,) = [line for line in plan.splitlines() if "pip install" in line]
+    assert install.endswith("-c constraints.txt -e .")
+
+
+def test_an_old_python_gets_one_line(checkout):
+    (checkout / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 9, 2)")
+    done = subprocess.run(
+        ["make", "-s", "run", f"PYTHON={sys.executable}"],
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": str(checkout)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode
+    assert re.match(r"Tokenlane needs Python 3.11 or later, and \S+ is 3.9. ", done.stderr)
+    assert not (checkout / ".venv").exists()
 
 
 def test_a_checkout_without_symlinks_does_not_build(checkout):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _THREADS = 4
 _TRIES = 3
 _WAIT_SECONDS = 10
+_OLDEST_SQLITE = (3, 35)  # the first with RETURNING, without which nothing would be deleted
 
 
 def resolve_url(url: str | None, base: Path = Path()) -> URL:
@@ -89,6 +91,11 @@ class Database:
 
 
 def _open_sqlite(url: URL) -> Engine:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise ConfigError(
+            f"it needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}; use "
+            "another build of Python, or PostgreSQL"
+        )
     file = Path(str(url.database))
     file.parent.mkdir(parents=True, exist_ok=True)
     if not file.exists():

@@ -1,5 +1,6 @@
 """Loads a model into the fastest runner that is exact for it."""
 
+import re
 from contextlib import closing
 from copy import deepcopy
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from tokenlane.engine.vision.encoder import VisionEncoder
 from tokenlane.engine.weights.checkpoint import Checkpoint, load_pretrained
 from tokenlane.engine.weights.random import RandomCheckpoint, model_class, random_model
 from tokenlane.pipeline.errors import ConfigError
+
+_LANGUAGE_LAYER = re.compile(r"(language_model|text_model|^model)\.(model\.)?layers\.\d")
 
 
 def choose_runner(
@@ -88,12 +91,12 @@ def _open_checkpoint(
 def _load_model(
     config: Any, load: Load, backend: Backend, *, own_config: bool = False, **options: Any
 ) -> Any:
-    """`own_config`: it differs from the folder's."""
+    """`own_config`: it has fewer language layers than the folder's."""
     options["trust_remote_code"] = load.trust_remote_code
     if load.options.weights == "random":
         return random_model(config, backend.dtype, backend.device, **options)
     if own_config:
-        options["config"] = config
+        options |= {"config": config, "may_be_unused": _LANGUAGE_LAYER.search}
     # Without accelerate, transformers can load only through the host's memory.
     if isinstance(backend, GpuBackend) and find_spec("accelerate"):
         options["device_map"] = backend.device

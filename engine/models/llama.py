@@ -18,6 +18,7 @@ from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.placed import grid_offsets
 from tokenlane.engine.weights.checkpoint import Checkpoint
 from tokenlane.engine.weights.random import RandomCheckpoint
+from tokenlane.engine.weights.validation import check_unused, quantization_of
 
 # The Qwen-VL language models differ only in their positions.
 _GRID_FAMILY = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
@@ -69,6 +70,9 @@ class LlamaRunner(Runner):
         self._head = self._linear(head, embeddings=True) if head else self._embeddings
         self._final_norm = self._vector(f"{self._prefix}.norm")
         self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
+        # A model with several parts keeps its others under other prefixes.
+        own = ("",) if config is whole_config else (f"{self._prefix}.", f"{head}.")
+        check_unused((name for name in checkpoint.unread if name.startswith(own)), whole_config)
 
         def buffer(width: int, rows: int = budget.tokens) -> Tensor:
             return torch.empty(rows, width, dtype=backend.dtype, device=backend.device)
@@ -199,7 +203,7 @@ def _find_names(
         raise Unsuited(f"`{config.model_type}` is not of the Llama family")
     if config.hidden_act not in ("silu", "swish"):
         raise Unsuited(f"its activation is `{config.hidden_act}`")
-    if getattr(config, "quantization_config", None):
+    if quantization_of(whole_config):
         raise Unsuited("it is quantized")
     if not getattr(config, "is_causal", True):
         raise Unsuited("its attention is not causal")

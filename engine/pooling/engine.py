@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
-from tokenlane.engine.weights.checkpoint import download_weights
+from tokenlane.engine.weights.checkpoint import fetch_weights
 from tokenlane.engine.worker.loader import choose_device, choose_dtype
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
@@ -94,7 +94,7 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
         raise ConfigError("`weights: random` is only for models that generate")
     folder, device = Path(load.folder), choose_device(load.options)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
-    download_weights(load.source, folder)
+    fetch_weights(load.source, folder, config)
     kind: Callable[..., Head] = SentenceHead
     if load.task == "rerank":
         kind = CrossEncoderHead

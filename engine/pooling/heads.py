@@ -1,5 +1,6 @@
 """From a batch of inputs to one vector each, for the kinds of model that give one."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,6 +35,12 @@ _OLDER_NAMES = {
     "mean": "mean_tokens",
     "weightedmean": "weightedmean_tokens",
 }
+
+
+def _load(kind: Any, folder: Path, dtype: torch.dtype, **loading: Any) -> Any:
+    """Such checkpoints often keep the heads of the task that they were first trained for."""
+    matters = re.compile(r"(^|\.)(layers?|h|blocks?)\.\d|_scale|lora_").search
+    return load_pretrained(kind, folder, dtype, may_be_unused=lambda x: not matters(x), **loading)
 
 
 class Head(ABC):
@@ -72,7 +79,7 @@ class SentenceHead(Head):
             if config.model_type in ("t5", "mt5")
             else transformers.AutoModel
         )
-        self.model = load_pretrained(kind, folder, dtype, optional="pooler.", **loading).to(device)
+        self.model = _load(kind, folder, dtype, optional="pooler.", **loading).to(device)
         self._poolings, self._after = [_POOLINGS["mean"]], list[Callable[[Tensor], Tensor]]()
         modules: Any = read_json(folder / "modules.json")
         for module in modules:
@@ -138,7 +145,7 @@ class CrossEncoderHead(Head):
     ) -> None:
         if config.num_labels != 1:
             raise ConfigError(f"it has {config.num_labels} labels, and reranking needs one score")
-        self.model = load_pretrained(
+        self.model = _load(
             transformers.AutoModelForSequenceClassification, folder, dtype, **loading
         ).to(device)
         named = (
@@ -160,7 +167,7 @@ class TextAndImageHead(Head):
     def __init__(
         self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
     ) -> None:
-        self.model = load_pretrained(transformers.AutoModel, folder, dtype, **loading).to(device)
+        self.model = _load(transformers.AutoModel, folder, dtype, **loading).to(device)
 
     def __call__(self, items: Sequence[Encode]) -> Tensor:
         model, found = self.model, list[tuple[list[int], Any]]()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +12,9 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from tqdm import tqdm
 
+from tokenlane.engine.foreign_files import refuse_foreign_files
 from tokenlane.engine.quotas import memory_quota
+from tokenlane.engine.weights import validation
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 
@@ -19,24 +22,31 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
-def download_weights(source: str, folder: Path) -> None:
-    """Into `folder`, the hub snapshot that already holds the model's other files."""
-    if Path(source).is_dir():
-        return
-    if (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
+def fetch_weights(source: str, folder: Path, config: Any) -> None:
+    """Into `folder`, which holds the model's other files. Refuses those that it cannot read."""
+    validation.check_quantization(folder, config)
+    files = _weight_files(source, folder)
+    if not validation.quantization_of(config):
+        validation.check_dtypes(files)
+
+
+def _weight_files(source: str, folder: Path) -> list[Path]:
+    on_hub = not Path(source).is_dir()
+    if on_hub and (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
         snapshot_download(source, revision=folder.name, allow_patterns=["*Dense/*.safetensors"])
     for single, index in ((_SINGLE, _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")):
-        files = _shards(folder / index) or [single]
-        if not all((folder / name).is_file() for name in files):
-            snapshot_download(source, revision=folder.name, allow_patterns=files)
-        if (folder / files[0]).is_file():
-            return
+        names = _file_names(folder, single, index)
+        if on_hub and not all((folder / name).is_file() for name in names):
+            snapshot_download(source, revision=folder.name, allow_patterns=names)
+        if (folder / names[0]).is_file():
+            return [folder / name for name in names]
+    refuse_foreign_files(source)
     raise ConfigError(f"`{source}` has neither safetensors nor PyTorch weights")
 
 
 def check_memory(folder: Path, *, int8: bool) -> None:
     """Or the kernel would kill the process without a word. It errs toward trying."""
-    files = _shards(folder / _INDEX) or [_SINGLE]
+    files = _file_names(folder)
     size = sum((folder / name).stat().st_size for name in files if (folder / name).is_file())
     needed = size // 4 if int8 else size
     free = min(memory_quota(), psutil.virtual_memory().available) + psutil.swap_memory().free
@@ -48,9 +58,15 @@ def check_memory(folder: Path, *, int8: bool) -> None:
 
 
 def load_pretrained(
-    kind: Any, folder: Path, dtype: torch.dtype, optional: str = "\0", **options: Any
+    kind: Any,
+    folder: Path,
+    dtype: torch.dtype,
+    *,
+    optional: str = "\0",
+    may_be_unused: Callable[[str], object] = lambda _: False,
+    **options: Any,
 ) -> Any:
-    """A model of transformers, which would fill missing weights with random numbers."""
+    """A model of transformers, which would make up missing weights and drop unknown ones."""
     model, report = kind.from_pretrained(
         folder, dtype=dtype, output_loading_info=True, **{"trust_remote_code": False} | options
     )
@@ -58,13 +74,15 @@ def load_pretrained(
         raise ConfigError(
             f"it is not a whole {type(model).__name__}: its weights lack `{missing[0]}`"
         )
+    unused = (name for name in report["unexpected_keys"] if not may_be_unused(name))
+    validation.check_unused(unused, model.config)
     return model
 
 
-def _shards(index: Path) -> list[str]:
-    if not index.is_file():
-        return []
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+def _file_names(folder: Path, single: str = _SINGLE, index: str = _INDEX) -> list[str]:
+    if (folder / single).is_file() or not (folder / index).is_file():
+        return [single]
+    return sorted(set(json.loads((folder / index).read_bytes())["weight_map"].values()))
 
 
 class Checkpoint:
@@ -73,11 +91,11 @@ class Checkpoint:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._device = device
         self._files: dict[str, Path] = {}
-        for name in [_SINGLE] if (folder / _SINGLE).is_file() else _shards(folder / _INDEX):
-            with safe_open(folder / name, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), folder / name)
+        for path in filter(Path.is_file, map(folder.joinpath, _file_names(folder))):
+            with safe_open(path, "pt") as file:
+                self._files |= dict.fromkeys(file.keys(), path)
         self.names = self._files.keys()
-        self._unread = set(self.names)
+        self.unread = set(self.names)
         self._progress: tqdm[NoReturn] | None = None
 
     def read(self, *names: str) -> torch.Tensor:
@@ -94,8 +112,8 @@ class Checkpoint:
             # Opened anew each time, or every page read so far would stay resident.
             with safe_open(self._files[name], "pt") as file:
                 tensors.append(file.get_tensor(name).to(self._device))
-        self._progress.update(len(self._unread.intersection(names)))
-        self._unread.difference_update(names)
+        self._progress.update(len(self.unread.intersection(names)))
+        self.unread.difference_update(names)
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ class RandomCheckpoint:
         outline = random_model(config, self._dtype, torch.device("meta"))
         self._shapes = {name: parameter.shape for name, parameter in outline.named_parameters()}
         self.names = self._shapes.keys()
+        self.unread = frozenset[str]()
 
     def read(self, *names: str) -> torch.Tensor:
         return torch.cat([self._make(name) for name in names])

@@ -22,7 +22,7 @@ from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
-from tokenlane.engine.weights.checkpoint import check_memory, download_weights
+from tokenlane.engine.weights.checkpoint import check_memory, fetch_weights
 from tokenlane.engine.worker.cache_size import count_blocks
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.pipeline.errors import ConfigError
@@ -59,7 +59,7 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     if options.weights == "random":
         notes.add("the weights are random, so the output means nothing")
     else:
-        download_weights(load.source, folder)
+        fetch_weights(load.source, folder, config)
         if not gpu:
             check_memory(folder, int8=options.weights == "int8")
     step_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from tokenlane.pipeline.image import ImagePart
 from tokenlane.pipeline.request import Message, Role, TextPart, ToolCall
 from tokenlane.processors.templates.profile import THINKING_PART, Profile, unprotected
 from tokenlane.processors.templates.renderer import Bounds, OverLimit, Template, TemplateError
+from tokenlane.processors.templates.response_format import VARIABLE, FormatShape, spell_format
 
 SAMPLE_CALL = ToolCall(id="a1B2c3D4e", name="probe_tool", arguments={"place": "Probe-value"})
 _PLACE = {"place": {"type": "string", "description": "Where."}}
@@ -47,6 +48,7 @@ class ProbedTemplate:
         self._probe_results()
         self._probe_reasoning()
         self._probe_images()
+        self._probe_response_format()
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], bounds: Bounds = _PROBING, /, **variables: Any
@@ -200,6 +202,13 @@ class ProbedTemplate:
             if any(tag in with_image(*trial)[1] for tag in placeholders[:1])
         )
         self._learn(image_roles=frozenset(shows))
+
+    def _probe_response_format(self) -> None:
+        schema = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
+        for shape in get_args(FormatShape) if VARIABLE in self.template.source else ():
+            if '"probe_key"' in self._try(_turns("user"), {VARIABLE: spell_format(shape, schema)}):
+                self._learn(response_format=shape)
+                return
 
     def _probe_reasoning(self) -> None:
         thinking = dict.fromkeys(self.profile.switches, True)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Message
+from tokenlane.processors.templates.response_format import FormatShape
 
 THINKING_PART = "a `thinking` content part"
 
@@ -41,6 +42,7 @@ class Profile:
     reasoning_key: str | None = None
     reasoning_beside_text: bool = True  # in a turn with calls
     switches: tuple[str, ...] = ()  # the variables that turn thinking on and off
+    response_format: FormatShape | None = None  # if it has a place for the reply's schema
 
     def spell(self, message: Message, protect: Protect) -> dict[str, Any]:
         """The message as the template takes it."""

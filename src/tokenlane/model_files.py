@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
+from tokenlane.engine.foreign_files import refuse_foreign_files
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
 
@@ -51,9 +52,11 @@ def load_model_info(
                 f"`{source}` needs its own Python code, which runs only with `trust_remote_code`"
             )
             raise ConfigError(message) from None
+        refuse_foreign_files(source)
         raise ConfigError(f"cannot read the model `{source}`: {_first_line(error)}") from error
     if tokenizer.get_vocab_size(with_added_tokens=False) <= len(wrapper.all_special_ids):
         # With no files to go by, transformers makes up an empty tokenizer.
+        refuse_foreign_files(source)
         raise ConfigError(f"the model `{source}` has no tokenizer files")
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -120,6 +123,8 @@ def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
 def _locate(source: str, patterns: list[str]) -> Path:
     folder = Path(source)
     if not folder.is_dir():
+        if folder.exists() or folder.suffix == ".gguf" or ":" in source:
+            refuse_foreign_files(source)
         try:
             folder = Path(_download(source, patterns))
         except HFValidationError:
@@ -127,6 +132,7 @@ def _locate(source: str, patterns: list[str]) -> Path:
         except Exception as error:
             raise ConfigError(f"`{source}` is not a folder, and {_hub_fault(error)}") from error
     if not (folder / "config.json").is_file():
+        refuse_foreign_files(source)
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
 

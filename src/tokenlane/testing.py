@@ -85,7 +85,8 @@ class Harness:
     """
 
     def __init__(self, *, input: Sequence[Any] = (), output: Sequence[Any] = ()) -> None:
-        chat = ["normalize_text", "adapt_history", "describe_tools", "chat_template", "tokenize"]
+        chat = ["normalize_text", "describe_schema", "adapt_history", "describe_tools"]
+        chat += ["chat_template", "tokenize"]
         self._chat = _by_stage([*input, *_not_replaced(chat, input)])
         reply = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
         self._output = _by_stage([*_not_replaced(reply, output), *output])

@@ -1,5 +1,6 @@
 """Builds the served models of a deployment. Nothing here loads weights."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -62,6 +63,7 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
             shared = type(executor)(executor.options, replace(infos[0], markers=markers))
             for place in group:
                 models[place] = replace(models[place], executor=shared)
+                _count_images(models[place].input, shared)
     return models
 
 
@@ -86,6 +88,7 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         executor_name = str(options.pop("kind", "local"))
         executor_type = registry.find(registry.EXECUTORS, executor_name, Executor)
         executor = registry.build(executor_name, executor_type, options, info)
+    _count_images(chains, executor)
     return ServedModel(
         name=name,
         info=info,
@@ -96,13 +99,18 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
     )
 
 
+def _count_images(chains: Mapping[ChainKind, InputChain], executor: Executor) -> None:
+    for chain in chains.values():
+        chain.prompt_length = executor.prompt_length
+
+
 def _default_chains(info: ModelInfo) -> dict[ChainKind, Chain]:
     images: Chain = ["decode_images"] if info.takes_images else []
     if info.task != "generate":
         return {"embedding": images + _RAW}
     tools = ["describe_tools"] if ignores_tools(info) else []
-    chat: Chain = [*images, "normalize_text", "adapt_history", *tools, "chat_template", "tokenize"]
-    return {"chat": chat, "completion": _RAW}
+    messages = ["normalize_text", "describe_schema", "adapt_history", *tools]
+    return {"chat": [*images, *messages, "chat_template", "tokenize"], "completion": _RAW}
 
 
 def open_store(config: StoreConfig) -> Store:

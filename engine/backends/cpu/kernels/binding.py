@@ -114,7 +114,7 @@ def _open(module: str) -> ctypes.CDLL:
     spec = find_spec(f"tokenlane.engine.backends.cpu.kernels.{module}")
     if spec is None or spec.origin is None:
         raise Unavailable(
-            "they were not built at installation, which needs a C compiler with OpenMP"
+            "building them needs a C compiler with OpenMP; install one, then reinstall Tokenlane"
         )
     try:
         return ctypes.CDLL(spec.origin)
