@@ -14,6 +14,7 @@ from tokenlane.apis.completions.route import create_completion
 from tokenlane.apis.embeddings import create_embeddings
 from tokenlane.apis.errors import error_response
 from tokenlane.apis.gate import Gate
+from tokenlane.apis.home import home
 from tokenlane.apis.inspect.routes import inspect_router
 from tokenlane.apis.metrics import Metrics, metrics
 from tokenlane.apis.models import health, list_models, retrieve_model
@@ -62,6 +63,7 @@ def create_app(
     }
     app = Litestar(
         route_handlers=[
+            home,
             create_chat_completion,
             create_completion,
             responses_router(),

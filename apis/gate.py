@@ -101,7 +101,7 @@ class Gate:
         if (owner := self._keys.owner(method, headers)) is None:
             message = "A valid API key is needed, as `Authorization: Bearer KEY`."
             # A browser then asks for a password, which is the key.
-            scheme = b'Basic realm="Tokenlane"' if path == "/inspect" else b"Bearer"
+            scheme = b'Basic realm="Tokenlane"' if path in ("/", "/inspect") else b"Bearer"
             refusal = RequestError(message, code="invalid_api_key", status=401)
             return refusal, [(b"www-authenticate", scheme)]
         call.owner = owner

@@ -36,7 +36,7 @@ def _document(app: Litestar) -> Json:
     handlers = [
         (route, method.lower(), handler)
         for route in app.routes
-        if isinstance(route, HTTPRoute) and not route.path.startswith("/inspect")
+        if isinstance(route, HTTPRoute) and route.path.split("/")[1] not in ("", "inspect")
         for handler in route.route_handlers
         for method in set(handler.http_methods) - {"OPTIONS"}
     ]

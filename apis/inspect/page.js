@@ -1,7 +1,9 @@
 // Everything from a request or a model goes in as text, never as markup.
 const $ = (id) => document.getElementById(id);
-const OUTPUTS = ["steps", "count", "prompt", "constraint", "raw", "reasoning", "content", "calls"];
+const OUTPUT_PANES = ["raw", "reasoning", "content", "calls"];
+const RESULTS = ["notes", "steps", "count", "prompt", "constrained", "constraint", ...OUTPUT_PANES];
 let running = null;
+let following = false; // until the user scrolls
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -12,10 +14,31 @@ function element(tag, className, ...children) {
 
 const show = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
+const note = (text) => $("notes").append(element("li", "", text));
+
 function readRequest() {
   const text = $("request").value.trim();
-  const body = text.startsWith("{") ? JSON.parse(text) : { messages: [{ role: "user", content: text }] };
-  return JSON.stringify({ ...body, model: $("model").value });
+  if (!text.startsWith("{")) {
+    note("Read as a user message, since it does not begin with {.");
+    return JSON.stringify({ model: $("model").value, messages: [{ role: "user", content: text }] });
+  }
+  note("Read as a request body.");
+  let body;
+  try {
+    body = JSON.parse(text);
+  } catch (error) {
+    throw new Error(`It begins with {, like a request body, but is not JSON: ${error.message}`);
+  }
+  if (body.n > 1) note(`n is ${body.n}, but only the first choice is run.`);
+  if ([...$("model").options].some(({ value }) => value === body.model)) {
+    if (body.model !== $("model").value) note(`The body names ${body.model}, so that model runs.`);
+    $("model").value = body.model;
+    return text;
+  }
+  if (body.model != null) note(`${show(body.model)} is not served here, so ${$("model").value} runs.`);
+  // Added to the text, where the last key wins: JSON.stringify would round a long seed.
+  const comma = Object.keys(body).length ? "," : "";
+  return `${text.slice(0, -1)}${comma}"model":${JSON.stringify($("model").value)}}`;
 }
 
 async function post(path, body, signal) {
@@ -25,8 +48,8 @@ async function post(path, body, signal) {
 }
 
 function showStep({ name, milliseconds, changes }) {
-  const note = `${milliseconds.toFixed(2)} ms, ${changes.length ? `changed ${changes.length}` : "no change"}`;
-  const step = element("details", "", element("summary", "", `${name} `, element("small", "", note)));
+  const summary = `${milliseconds.toFixed(2)} ms, ${changes.length ? `changed ${changes.length}` : "no change"}`;
+  const step = element("details", "", element("summary", "", `${name} `, element("small", "", summary)));
   for (const { path, before, after } of changes) {
     step.append(element("h3", "", path));
     if (before !== null) step.append(element("pre", "before", show(before)));
@@ -48,12 +71,20 @@ function showExplanation({ steps, tokens, constraint }) {
   $("constraint").textContent = constraint ? JSON.stringify(constraint, null, 1) : "";
 }
 
+function write(pane, text) {
+  if (!text) return;
+  $(pane).append(text);
+  if (!following) return;
+  $(pane).scrollTop = $(pane).scrollHeight;
+  if (pane !== "raw") $(pane).scrollIntoView({ block: "nearest" });
+}
+
 function showEvent({ type, text, name, reason, usage }) {
-  if (type === "Text") $("content").append(text);
-  if (type === "Reasoning" && text) $("reasoning").append(text);
-  if (type === "ToolCallStart") $("calls").append(`${name} `);
-  if (type === "ToolCallArguments") $("calls").append(text);
-  if (type === "ToolCallEnd") $("calls").append("\n");
+  if (type === "Text") write("content", text);
+  if (type === "Reasoning") write("reasoning", text);
+  if (type === "ToolCallStart") write("calls", `${name} `);
+  if (type === "ToolCallArguments") write("calls", text);
+  if (type === "ToolCallEnd") write("calls", "\n");
   if (type === "Finished") $("status").textContent = `Finished: ${reason}, ${usage.completion_tokens} tokens`;
 }
 
@@ -66,7 +97,7 @@ async function showOutput(response) {
     for (const block of blocks.filter((block) => block.startsWith("data: {"))) {
       const { raw, events, error } = JSON.parse(block.slice("data: ".length));
       if (error) throw new Error(error.message);
-      $("raw").append(raw);
+      write("raw", raw);
       events.forEach(showEvent);
     }
   }
@@ -75,7 +106,8 @@ async function showOutput(response) {
 async function run() {
   if (running) return;
   running = new AbortController();
-  OUTPUTS.forEach((id) => $(id).replaceChildren());
+  following = true;
+  RESULTS.forEach((id) => $(id).replaceChildren());
   [$("error").hidden, $("run").disabled, $("stop").disabled] = [true, true, false];
   $("status").textContent = "Running…";
   try {
@@ -91,5 +123,13 @@ async function run() {
 
 $("run").onclick = run;
 $("stop").onclick = () => running?.abort();
-$("request").onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && run();
+$("request").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  run();
+});
+// In the capturing phase, so that the key or click that starts a run comes first.
+for (const input of ["wheel", "touchmove", "pointerdown", "keydown"]) {
+  addEventListener(input, () => (following = false), { capture: true, passive: true });
+}
 for (const { id } of (await (await fetch("/v1/models")).json()).data) $("model").append(new Option(id, id));

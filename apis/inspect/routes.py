@@ -36,13 +36,17 @@ def is_loopback(host: str | None) -> bool:
     return host == "localhost"
 
 
-def _guard(connection: ASGIConnection[Any, Any, Any, Any], _: Any) -> None:
+def may_inspect(connection: ASGIConnection[Any, Any, Any, Any]) -> bool:
     setting = connection.app.state.settings.inspect
     if setting == "auto":  # Another name means a proxy, or a foreign page whose DNS points here.
         with suppress(ValueError):
             setting = is_loopback(urlsplit(f"//{connection.headers.get('host')}").hostname)
         setting = setting is True and "x-forwarded-for" not in connection.headers
-    if not setting:
+    return bool(setting)
+
+
+def _guard(connection: ASGIConnection[Any, Any, Any, Any], _: Any) -> None:
+    if not may_inspect(connection):
         raise NotFoundException("Not Found (see `server.inspect`)")
 
 

@@ -25,12 +25,12 @@ _INDEX = "model.safetensors.index.json"
 def fetch_weights(source: str, folder: Path, config: Any) -> None:
     """Into `folder`, which holds the model's other files. Refuses those that it cannot read."""
     validation.check_quantization(folder, config)
-    files = _weight_files(source, folder)
+    files = download_weights(source, folder)
     if not validation.quantization_of(config):
         validation.check_dtypes(files)
 
 
-def _weight_files(source: str, folder: Path) -> list[Path]:
+def download_weights(source: str, folder: Path) -> list[Path]:
     on_hub = not Path(source).is_dir()
     if on_hub and (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
         snapshot_download(source, revision=folder.name, allow_patterns=["*Dense/*.safetensors"])

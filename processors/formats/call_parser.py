@@ -32,7 +32,7 @@ class _Parser(ABC):
         self._events: list[Event] = []
         self._call_events = self._events
         self._fragments: list[str] = []
-        self._started = False
+        self._started = self._after_call = self._cut_off = False
         self._reader = self._read()
 
     def feed(self, text: str, tokens: tuple[Token, ...] = ()) -> list[Event]:
@@ -73,7 +73,9 @@ class _Parser(ABC):
         source = self._source
         character = yield from source.peek()
         for layout in layouts:
-            if layout.first_word[0] == character and (yield from self._read_call(layout, True)):
+            if layout.first_word[0] != character:
+                continue
+            if (yield from self._read_call(layout, True)) or self._cut_off:
                 while (yield from self._read_call(layout, False)):
                     pass
                 yield from accept(source, layout.close, or_end=True)
@@ -83,6 +85,7 @@ class _Parser(ABC):
     def _read_call(self, layout: Layout, first: bool) -> Reading[bool]:
         source = self._source
         start, self._started = source.hold(), False
+        source.ran_out = False
         if not first:
             yield from accept(source, layout.separator)
         if (yield from read_framing(source, (layout.open if first else "") + layout.call_open)):
@@ -90,12 +93,23 @@ class _Parser(ABC):
             self.unparsed += first and not (self._started or layout.bare or source.cut)
         if not self._started:
             source.rewind(start)
+            if source.cut and source.ran_out:
+                yield from self._drop_cut_call(layout, first)
             return False
+        if source.cut and source.ran_out:  # in the markup between two arguments
+            source.skip_rest()
         self._flush_arguments()
         self._call_events.append(ToolCallEnd(self.calls))
         self.calls += 1
         yield from accept(source, layout.call_close, or_end=True)
         return True
+
+    def _drop_cut_call(self, layout: Layout, first: bool) -> Reading[None]:
+        """The token limit came before its name was whole, and its markup is no answer."""
+        source, follows_call = self._source, self._after_call or not first
+        if follows_call or (not layout.bare and (yield from source.accept(layout.first_word))):
+            source.skip_rest()
+            self._cut_off = True
 
     def _until_opener(self, extra: str = "") -> Callable[[Callable[[str], None]], Reading[str]]:
         ordinary = all_but("".join(x.first_word[0] for x in self._format.layouts) + extra)
@@ -109,7 +123,7 @@ class AnswerParser(_Parser):
         source, layouts = self._source, self._format.layouts
         marked = [layout for layout in layouts if not layout.bare]
         stream = self._until_opener("`" if len(marked) < len(layouts) else "")
-        self._space, self._line_start, self._after_call = TrailingSpace(), True, False
+        self._space, self._line_start = TrailingSpace(), True
         self._has_text, fenced = False, False
         while (yield from stream(self._text)):
             if (

@@ -68,6 +68,8 @@ class Harmony(ReasoningFormat):
         while (yield from source.peek()):
             header = yield from _read_header(source)
             sink.framing(header)
+            if not (yield from source.peek()) and source.cut:  # A name may be only part of one.
+                return
             if recipient := re.search(r"to=functions\.([^\s<]+)", header):
                 sink.answer(CALL_OPEN + recipient[1] + CALL_AFTER_NAME)
                 if (yield from source.peek()) == "{":  # Markers inside its strings are data.

@@ -26,6 +26,7 @@ class Source:
     def __init__(self) -> None:
         self.ended = False
         self.cut = False  # ended by the token limit
+        self.ran_out = False  # whether a reader has asked for more than there was
         self._text = ""
         self._at = 0
         self._base = 0  # the offset of `_text` in the whole
@@ -85,10 +86,14 @@ class Source:
         self._at += len(taken)
         return taken
 
+    def skip_rest(self) -> None:
+        self._at = len(self._text)
+
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
+        self.ran_out |= self._at == len(self._text)
         return self._text[self._at : self._at + 1]
 
     def accept(self, literal: str, *, or_end: bool = False) -> Reading[bool]:
@@ -97,6 +102,7 @@ class Source:
             if not literal.startswith(self._text[self._at : self._at + len(literal)]):
                 return False
             if self.ended:
+                self.ran_out = True
                 if not or_end:
                     return False
                 break
@@ -110,8 +116,11 @@ class Source:
             if run := characters.match(self._text, self._at):
                 self._at = run.end()
                 emit(run[0])
-            if self._at < len(self._text) or self.ended:
-                return self._text[self._at : self._at + 1]
+            if self._at < len(self._text):
+                return self._text[self._at]
+            if self.ended:
+                self.ran_out = True
+                return ""
             yield
 
     def read(self, characters: re.Pattern[str]) -> Reading[str]:

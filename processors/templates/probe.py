@@ -41,6 +41,7 @@ class ProbedTemplate:
         self._constants = {**special_tokens, "documents": None}
         self._tools: list[dict[str, Any]] | None = None
         self._call = SAMPLE_CALL
+        self._last_error = TemplateError("it renders nothing for a user's message")
         self._probe_content()
         self._probe_roles()
         self._probe_tools()

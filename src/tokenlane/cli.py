@@ -9,7 +9,15 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.errors import ConfigError
+
+_MODEL_FLAGS = (
+    ("--served-model-name", "NAME", str, "what clients call the model; default: MODEL"),
+    ("--max-model-len", "TOKENS", int, "the context length; default: the model's own"),
+    ("--device", "DEVICE", str, "auto, cpu, cuda or cuda:N"),
+    ("--chat-template", "FILE", str, "replaces the model's own template"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,8 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Requests have threads of their own. In the tokenizer's pool, huge ones would block the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        # Imported on demand, so that --help is instant.
-        status: int = import_module(f"tokenlane.commands.{options.command}").run(options)
+        with gc_paused():  # Imported on demand, so that --help is instant.
+            command = import_module(f"tokenlane.commands.{options.command}")
+        status: int = command.run(options)
     except ConfigError as error:
         print(f"tokenlane: {error}", file=sys.stderr)
         return 1
@@ -42,17 +51,29 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
         command.add_argument("-c", "--config", type=Path, metavar="FILE", help="deployment YAML")
+        for flag, metavar, kind, meaning in _MODEL_FLAGS:
+            command.add_argument(flag, metavar=metavar, type=kind, help=meaning)
         command.add_argument(
-            "--chat-template", type=Path, metavar="FILE", help="replaces the model's own template"
+            "--trust-remote-code",
+            action="store_const",
+            const=True,
+            help="run Python code that a model brings",
         )
         command.add_argument(
-            "--trust-remote-code", action="store_true", help="run Python code that a model brings"
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY.PATH=VALUE",
+            help="any key of the deployment file, such as executor.weights=int8",
         )
         return command
 
     serve = add("serve", "Serve models over HTTP.")
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: 8000; 0 takes any free one")
+    serve.add_argument(
+        "--api-key", action="append", default=[], metavar="KEY", help="clients must send it"
+    )
     check = add("check", "Validate a deployment and print its chains. Loads no weights.")
     check.add_argument("--json", action="store_true", help="print JSON")
     check.add_argument("--schema", action="store_true", help="print the file's JSON Schema")
@@ -62,5 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     render.add_argument("--explain", action="store_true", help="also what each processor changed")
     commands.add_parser("processors", help="List the installed processors and their options.")
     summary = "Read raw model output a line, and write its reasoning, content and tool calls."
-    commands.add_parser("parse", help=summary, description=summary)
+    parse = commands.add_parser("parse", help=summary, description=summary, allow_abbrev=False)
+    for each in (render, parse):
+        each.add_argument("--strict", action="store_true", help="exit with 1 if a line fails")
     return parser

@@ -1,6 +1,8 @@
 """The deployment YAML."""
 
 import os
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from tokenlane.apis.settings import ApiSettings
-from tokenlane.apis.store.database import resolve_url
+from tokenlane.overrides import Override
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
@@ -57,6 +59,10 @@ class ModelConfig(Options, frozen=True):
     input: InputChains = field(default_factory=InputChains)
     output: Chain | None = None
 
+    @property
+    def is_local(self) -> bool:
+        return bool(self.executor.get("kind", "local") == "local")
+
 
 class PreprocessConfig(Options, frozen=True):
     workers: Annotated[int, Meta(ge=0, le=256)] = 0  # 0: threads
@@ -71,48 +77,88 @@ class Deployment(Options, frozen=True):
 
 def load_deployment(
     file: Path | None,
-    model: str | None,
-    chat_template: Path | None,
-    trust_remote_code: bool = False,
+    model: str | None = None,
+    overrides: Sequence[Override] = (),
+    api_keys: Sequence[str] = (),
 ) -> Deployment:
     """The file, with the command line on top. Every model in the result has a name."""
     deployment = Deployment() if file is None else _read(file)
-    models = deployment.models
-    if model is not None:
-        listed = [entry for entry in models if model in (entry.name, entry.source)]
-        if models and not listed:
-            raise ConfigError(f"{file} lists its own models, and `{model}` is not among them")
-        models = listed or [ModelConfig(source=model, name=model)]
+    if model is not None and not deployment.models:
+        deployment = replace(deployment, models=[ModelConfig(source=model, name=model)])
+    left_out = {
+        index
+        for index, entry in enumerate(deployment.models)
+        if model not in (None, entry.name, entry.source)
+    }
+    if left_out and len(left_out) == len(deployment.models):
+        raise ConfigError(f"{file} lists its own models, and `{model}` is not among them")
+    for override in overrides:
+        for within in _places(override, deployment, left_out):
+            deployment = override.apply(deployment, within)
+    models = [
+        replace(entry, name=entry.name or entry.source)
+        for index, entry in enumerate(deployment.models)
+        if index not in left_out
+    ]
     if not models:
         raise ConfigError("name a MODEL, or give a deployment file that lists `models` with -c")
-    for entry in models:
-        if deployment.server.workers > 1 and entry.executor.get("kind", "local") == "local":
+    deployment = replace(_with_keys(deployment, api_keys), models=models)
+    with blaming(str(file)) if file and not overrides else nullcontext():
+        _validate(deployment)
+    return deployment
+
+
+def _places(override: Override, deployment: Deployment, left_out: set[int]) -> list[list[str]]:
+    """A model's key, named alone, is set in every model that is served."""
+    if override.path[0] not in ModelConfig.__struct_fields__:
+        return [[]]
+    served = [index for index in range(len(deployment.models)) if index not in left_out]
+    if override.path == ("executor", "device"):
+        served = [index for index in served if deployment.models[index].is_local] or served
+    return [["models", str(index)] for index in served]
+
+
+def _with_keys(deployment: Deployment, given: Sequence[str]) -> Deployment:
+    """Keys from all three places are valid together."""
+    listed = deployment.server.api_keys
+    keys = [*listed, *given, *os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()]
+    if KEYS_VARIABLE in os.environ and not keys:
+        raise ConfigError(f"{KEYS_VARIABLE} is set but empty; unset it to serve without a key")
+    flag = "--api-key" if given else KEYS_VARIABLE
+    return Override(flag, ("server", "api_keys"), (keys,)).apply(deployment)
+
+
+def _validate(deployment: Deployment) -> None:
+    """What types cannot say. A fault must show in `check` too."""
+    names = [entry.name for entry in deployment.models]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ConfigError(f"two models are called `{repeated}`; give each its own `name`")
+    for entry in deployment.models:
+        if deployment.server.workers > 1 and entry.is_local:
             raise ConfigError(
-                f"{file}: `server.workers` needs remote executors: each worker would load its own "
+                "`server.workers` needs remote executors: each worker would load its own "
                 f"copy of `{entry.name}`. For heavy input chains, set `preprocess.workers`"
             )
-    if chat_template is not None:
-        models = [replace(entry, chat_template=str(chat_template)) for entry in models]
-    if trust_remote_code:
-        models = [replace(entry, trust_remote_code=True) for entry in models]
-    keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
-    if KEYS_VARIABLE in os.environ and not (keys or deployment.server.api_keys):
-        raise ConfigError(f"{KEYS_VARIABLE} is set but empty; unset it to serve without a key")
-    server = replace(deployment.server, api_keys=[*deployment.server.api_keys, *keys])
-    return replace(deployment, server=server, models=models)
+    deployment.store.max_bytes()
+    deployment.server.limits.body_bytes()
+    _anchor_store(deployment.store, Path())
 
 
 def _read(file: Path) -> Deployment:
     deployment = read_yaml(file, Deployment)
     models = [_anchor(entry, file.parent) for entry in deployment.models]
-    names = [entry.name for entry in models]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise ConfigError(f"{file}: two models are called `{repeated}`; give each its own `name`")
     with blaming(str(file)):
-        deployment.store.max_bytes()  # A fault must show in `check` too.
-        deployment.server.limits.body_bytes()
-        url = resolve_url(deployment.store.url, file.parent).render_as_string(hide_password=False)
-    return replace(deployment, models=models, store=replace(deployment.store, url=url))
+        return replace(
+            deployment, models=models, store=_anchor_store(deployment.store, file.parent)
+        )
+
+
+def _anchor_store(store: StoreConfig, base: Path) -> StoreConfig:
+    if store.url is None:
+        return store
+    from tokenlane.apis.store.database import resolve_url  # SQLAlchemy is slow to import.
+
+    return replace(store, url=resolve_url(store.url, base).render_as_string(hide_password=False))
 
 
 def _at_home(path: str) -> Path:

@@ -1,7 +1,10 @@
 """Reads a model's configuration, tokenizer and templates. Never its weights."""
 
 import json
-from contextlib import suppress
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,29 @@ _TEXT_AND_IMAGE = ("clip", "siglip")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _HUB_SECONDS = 3
 _ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
+
+
+@contextmanager
+def transformers_without_torch() -> Iterator[None]:
+    """Reading a model's files needs no torch, which would be most of the time and the memory.
+
+    transformers looks for it only once, so it is forgotten afterwards: a plugin that imports it
+    later gets the whole library.
+    """
+    if {"torch", "transformers"} & sys.modules.keys():
+        yield
+        return
+    logger = logging.getLogger("transformers")
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's mark for "not there"
+    logger.addFilter(quiet := lambda record: "PyTorch" not in record.getMessage())
+    try:
+        yield
+    finally:
+        logger.removeFilter(quiet)
+        logger.handlers.clear()
+        for name in list(sys.modules):
+            if name.partition(".")[0] in ("torch", "transformers"):
+                del sys.modules[name]
 
 
 def load_model_info(

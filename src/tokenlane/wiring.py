@@ -5,12 +5,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
-from tokenlane.apis.store.database import resolve_url
-from tokenlane.apis.store.store import Store
 from tokenlane.deployment import Chain, Deployment, ModelConfig, StoreConfig
-from tokenlane.model_files import load_model_info
+from tokenlane.model_files import load_model_info, transformers_without_torch
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.chain import InputChain, OutputChain, StepSpec
 from tokenlane.pipeline.errors import ConfigError
@@ -21,17 +19,20 @@ from tokenlane.pipeline.served import ServedModel
 from tokenlane.processors.constrain import Constrain
 from tokenlane.processors.describe_tools import ignores_tools
 
+if TYPE_CHECKING:
+    from tokenlane.apis.store.store import Store
+
 _RAW: Chain = ["raw_prompt", "tokenize"]
 _OUTPUT: Chain = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
 
 
 def build_models(deployment: Deployment, file: Path | None = None) -> list[ServedModel]:
     """Entries that differ only in their names, templates and chains share one executor."""
-    read = cache(load_model_info)
+    read, entries = cache(load_model_info), deployment.models
+    own_code = any(entry.trust_remote_code for entry in entries)
     with registry.blaming(str(file)) if file else nullcontext():
-        models = [
-            build_model(
-                x,
+        with nullcontext() if own_code else transformers_without_torch():
+            infos = [
                 read(
                     x.source,
                     x.chat_template,
@@ -39,10 +40,10 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
                     x.task,
                     x.images,
                     x.trust_remote_code,
-                ),
-            )
-            for x in deployment.models
-        ]
+                )
+                for x in entries
+            ]
+        models = list(map(build_model, entries, infos))
     keys = [
         (
             model.info.folder.resolve(),
@@ -113,7 +114,11 @@ def _default_chains(info: ModelInfo) -> dict[ChainKind, Chain]:
     return {"chat": [*images, *messages, "chat_template", "tokenize"], "completion": _RAW}
 
 
-def open_store(config: StoreConfig) -> Store:
+def open_store(config: StoreConfig) -> "Store":
+    # Imported late, since only `serve` needs SQLAlchemy.
+    from tokenlane.apis.store.database import resolve_url
+    from tokenlane.apis.store.store import Store
+
     seconds = config.max_age_days * 24 * 3600
     return Store(resolve_url(config.url), max_age=seconds, max_size=config.max_bytes())
 

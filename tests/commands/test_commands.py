@@ -64,6 +64,30 @@ def test_render_goes_on_after_a_bad_line(monkeypatch, capsys, smol, tmp_path):
     assert good == {"prompt": "a\u2028\n!", "token_ids": smol.tokenizer.encode("a\u2028\n!").ids}
 
 
+@pytest.mark.parametrize("command", ["render", "parse"])
+def test_strict_fails_with_a_line_but_answers_all(monkeypatch, capsys, smol, command):
+    arguments = [command, "--strict", *[str(smol.folder)] * (command == "render")]
+    good = json.dumps({"messages": [user("a")], "output": "a"})
+    assert run(monkeypatch, capsys, *arguments, lines=[good, ""])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"\n{{\n{good}".encode())))
+    assert main(arguments) == 1
+    output, errors = capsys.readouterr()
+    assert (len(output.splitlines()), errors) == (2, "tokenlane: line 2 failed\n")
+
+
+def test_check_needs_no_torch_and_leaves_transformers_whole_for_plugins(smol):
+    program = f"""
+import sys
+from tokenlane.cli import main
+assert main(["check", {str(smol.folder)!r}]) == 0
+assert not {{"torch", "sqlalchemy"}} & set(sys.modules)
+import transformers
+assert transformers.is_torch_available()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_parse_and_help_do_not_import_torch():
     program = (
         "import sys; from tokenlane.cli import main; main(['parse']); "
@@ -110,7 +134,7 @@ def test_a_faulty_deployment_is_refused_in_words(capsys, smol, tmp_path, keys, m
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.name)
 def test_example_deployments_load(file):
-    for entry in load_deployment(file, None, None).models:
+    for entry in load_deployment(file).models:
         assert build_model(entry, load_model_info(entry.source, entry.chat_template)).name
 
 

@@ -34,7 +34,7 @@ ROOT = Path(__file__).parents[2]
 def read(tmp_path):
     def reading(text, encoding="utf-8"):
         (tmp_path / "d.yaml").write_bytes(text.encode(encoding))
-        return load_deployment(tmp_path / "d.yaml", None, None)
+        return load_deployment(tmp_path / "d.yaml")
 
     return reading
 

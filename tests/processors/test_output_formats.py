@@ -137,7 +137,24 @@ def test_arbitrary_text_never_raises_and_cuts_never_matter(name):
         whole = parse(text, name, reasoning, finish=finish)
         assert parse(cut(text, rng), name, reasoning, finish=finish) == whole, text
         if not whole["tool_calls"] and reasoning == "none" and name != "harmony":
-            assert (whole["content"] or "") == text
+            content = whole["content"] or ""
+            if content != text:  # Only the start of a call that the limit has cut may go.
+                assert finish == "length" and text.startswith(content)
+                openers = tuple(layout.first_word for layout in tool_format.layouts)
+                assert text[len(content) :].lstrip().startswith(openers)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_cut_by_the_limit_leaves_no_markup(name):
+    call = ToolCall(id="a1B2c3D4e", name="f_long", arguments={"count": 3})
+    for layout in find_format(name, ToolFormat).layouts:
+        text = str(layout.write([call] * (1 + layout.parallel)))
+        # Until then it may be an answer.
+        sure = text.index("3") if layout.bare else len(layout.first_word)
+        for end in range(text.index(layout.first_word) + sure, len(text)):
+            result = parse(text[:end], name, finish="length")
+            assert result["content"] is None, text[:end]
+            assert {found["name"] for found in result["tool_calls"]} <= {"f_long"}
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -4,8 +4,9 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.schema import deployment_schema
-from tokenlane.deployment import load_deployment
+from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.served import ServedModel
 from tokenlane.wiring import build_models
 
@@ -14,10 +15,8 @@ def run(options: Namespace) -> int:
     if options.schema:
         print(json.dumps(deployment_schema(), indent=2))
         return 0
-    deployment = load_deployment(
-        options.config, options.model, options.chat_template, options.trust_remote_code
-    )
-    reports = [_report(model) for model in build_models(deployment, options.config)]
+    with gc_paused():
+        reports = [_report(x) for x in build_models(deployment_of(options), options.config)]
     if options.json:
         print(json.dumps({"models": reports}, indent=2, ensure_ascii=False))
     else:

@@ -1,15 +1,13 @@
 """tokenlane parse"""
 
-import json
-import sys
 from argparse import Namespace
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.apis.body import convert, parse_fields
+from tokenlane.apis.body import convert
 from tokenlane.apis.chat.tools import read_tools
-from tokenlane.apis.errors import error_body
+from tokenlane.commands.lines import answer_lines
 from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ConfigError, RequestError
@@ -35,14 +33,7 @@ class _Case(Struct):
 
 
 def run(options: Namespace) -> int:
-    for line in sys.stdin.buffer:
-        if line.strip():
-            try:
-                result = replay(parse_fields(line))
-            except RequestError as error:
-                result = error_body(error)
-            print(json.dumps(result), flush=True)
-    return 0
+    return answer_lines(replay, strict=options.strict)
 
 
 def replay(fields: dict[str, Any]) -> dict[str, Any]:

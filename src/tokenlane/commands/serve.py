@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import json
 import os
 import resource
-import shlex
 import signal
 import socket
 import sys
@@ -16,17 +14,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import indent
 
 import msgspec
 import uvloop
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.gate import Gate
+from tokenlane.apis.home import sample_request
 from tokenlane.apis.http_server import HttpServer
 from tokenlane.apis.inspect.routes import is_loopback
 from tokenlane.apis.logs import configure_logging, stderr_has_room
 from tokenlane.apis.metrics import SHARED_FOLDER_VARIABLE
-from tokenlane.deployment import KEYS_VARIABLE, Deployment, load_deployment
+from tokenlane.apis.settings import ApiSettings
+from tokenlane.commands.flags import deployment_of
+from tokenlane.deployment import KEYS_VARIABLE, Deployment
 from tokenlane.engine.local.executor import LocalExecutor
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
@@ -40,17 +42,14 @@ _COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many stream
 
 
 def run(options: Namespace) -> int:
-    deployment = load_deployment(
-        options.config, options.model, options.chat_template, options.trust_remote_code
-    )
-    host = options.host or deployment.server.host
-    port = deployment.server.port if options.port is None else options.port
+    deployment = deployment_of(options)
+    host, port = deployment.server.host, deployment.server.port
     # Bound first, so that a taken port shows before minutes of loading.
     with _bind(host, port) as listener:
         if not (deployment.server.api_keys or is_loopback(listener.getsockname()[0])):
             _say(
                 f"Warning: listening on {host} with no API key, so anyone who reaches it can use "
-                f"it. Set {KEYS_VARIABLE} or `server.api_keys`."
+                f"it. Set --api-key, {KEYS_VARIABLE} or `server.api_keys`."
             )
         _allow_many_connections()
         serve = partial(_run_server, deployment, options.config, listener)
@@ -76,7 +75,7 @@ def _run_server(
     with ExitStack() as resources:
         store = resources.enter_context(closing(open_store(deployment.store)))
         # The first engine does its imports while this process does its own.
-        local = any(entry.executor.get("kind", "local") == "local" for entry in deployment.models)
+        local = any(entry.is_local for entry in deployment.models)
         spare = resources.enter_context(closing(WorkerProcess())) if local else None
         say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
         models, settings = build_models(deployment, file), deployment.server
@@ -137,27 +136,19 @@ async def _serve(
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
             gc.set_threshold(_COLLECT_AFTER_OBJECTS)
             gc.enable()
-            greet(_greeting(models[0], listener, keyed=bool(app.settings.api_keys)))
+            greet(_greeting(models[0], listener, app.settings))
             await HttpServer(app).serve([listener])
     except asyncio.CancelledError:
         say("Stopped.")
 
 
-def _greeting(model: ServedModel, listener: socket.socket, *, keyed: bool) -> str:
+def _greeting(model: ServedModel, listener: socket.socket, settings: ApiSettings) -> str:
     host, port = listener.getsockname()[:2]
-    base = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-    route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
-    if model.info.task == "embed":
-        route, body = "embeddings", {"input": "Hello!"}
-    elif model.info.task == "rerank":
-        route, body = "rerank", {"query": "Tides?", "documents": ["The moon pulls.", "Cats purr."]}
-    elif model.info.chat_templates:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    data = shlex.quote(json.dumps({"model": model.name, **body}))
-    key = " -H 'Authorization: Bearer KEY'" if keyed else ""
-    return (
-        f"Tokenlane is ready at {base}. Try:\n"
-        f"  curl {base}/{route} -H 'Content-Type: application/json'{key} \\\n    -d {data}"
+    origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    request = sample_request(model, origin, keyed=bool(settings.api_keys))
+    inspector = f"\nSee what each step does to a request at {origin}/inspect"
+    return f"Tokenlane is ready at {origin}/v1. Try:\n{indent(request, '  ')}" + (
+        inspector if settings.inspect else ""
     )
 
 
