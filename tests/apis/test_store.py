@@ -228,6 +228,14 @@ def test_migrations_run_in_order_and_a_newer_store_is_refused(url, monkeypatch):
         open_store(config)
 
 
+def test_an_sqlite_without_returning_is_refused_in_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(ConfigError, match=r"^.*needs SQLite 3\.35 or later.* has 3\.34\.1.*$"):
+        open_store(StoreConfig(url=f"sqlite:///{tmp_path}/store.db"))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch):
     data = Path(__file__).parents[1] / "data"
     with closing(sqlite3.connect(tmp_path / "old.db")) as connection:

@@ -8,7 +8,7 @@ import pytest
 from support.conversations import TIDE, assistant, system, tool_loop, user
 from support.models import prepare, render, seeing, served, variant
 from support.pictures import data_url, noise
-from support.shared import template_names, template_source
+from support.shared import NO_MESSAGES, template_names, template_source
 from tokenlane.apis.output_format import read_output_format
 
 SCHEMA = {
@@ -138,7 +138,7 @@ def test_a_templates_own_place_is_used(smol, place):
     assert told == SCHEMA | {"title": "sum", "description": "It."}
 
 
-@pytest.mark.parametrize("name", template_names())
+@pytest.mark.parametrize("name", template_names(NO_MESSAGES))
 def test_every_publishers_template_shows_the_schema_once(smol, name):
     source = template_source(name)
     prompt = render(served(variant(smol, source)), ASK, **wanted())

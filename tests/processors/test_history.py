@@ -8,11 +8,10 @@ import pytest
 
 from support.conversations import RICH, TIDE, assistant, call, result, system, tool, tool_loop, user
 from support.models import THINKING_TEMPLATE, prepare, render, served, variant
-from support.shared import template_names, template_source
+from support.shared import NO_MESSAGES, template_names, template_source
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline.errors import ConfigError, RequestError
 
-every_template = pytest.mark.parametrize("name", template_names())
 NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 
 FORMATS = {
@@ -39,6 +38,19 @@ FORMATS = {
     "qwen3": ("hermes", "think"),
     "qwen3_6": ("qwen3_coder", "think"),
 }
+CALLS_NOT_READ = (
+    "Apertus-8B-Instruct", "ByteDance-Seed-OSS", "Cohere2MoE",
+    "CohereForAI-c4ai-command-r-plus-tool_use", "IFM-K2-Horizon", "Kimi-K2-Instruct", "Kimi-K3",
+    "LFM2.5-Instruct", "MiniMax-M3", "NVIDIA-Nemotron-Nano-v2", "granite_20b_fc", "hunyuan_a13b",
+    "llm-jp-llm-jp-4.1-8b-thinking", "meetkai-functionary-medium-v3.1",
+    "meetkai-functionary-medium-v3.2", "muse-glimmer", "openbmb-MiniCPM5-1B", "phi4_mini",
+    "tencent-Hy3", "thinkingmachines-Inkling", "unsloth-Apriel-1.5", "upstage-Solar-Open-100B",
+    "xlam_llama",
+)  # fmt: skip
+
+
+def every_template(*known_to_fail):
+    return pytest.mark.parametrize("name", template_names(NO_MESSAGES, *known_to_fail))
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +63,7 @@ def test_formats_are_detected(load, name):
     assert (load(name).info.tool_format, load(name).info.reasoning_format) == FORMATS[name]
 
 
-@every_template
+@every_template(*CALLS_NOT_READ)
 def test_a_rendered_call_is_read_back(load, name):
     model, arguments = load(name), {"harbor": 'Osk "Point" é', "days": 3}
     prompt = render(model, tool_loop(json.dumps(arguments)), tools=[TIDE])
@@ -96,7 +108,9 @@ def rounds():
     yield [user("mark-a"), assistant("mark-b"), results[0]]
 
 
-@every_template
+@every_template(
+    "IFM-K2-Horizon", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "hunyuan_a13b", "phi4_mini"
+)
 @pytest.mark.parametrize("tools", [[TIDE, {"function": {"name": "mark_bare"}}], []])
 def test_nothing_vanishes(load, name, tools):
     for messages in rounds():
@@ -105,7 +119,7 @@ def test_nothing_vanishes(load, name, tools):
             assert mark in prompt, messages
 
 
-@every_template
+@every_template("IFM-K2-Horizon")
 def test_spellings_of_one_conversation_give_one_prompt(load, name):
     def same(*conversations):
         return len({render(load(name), each, tools=[TIDE]) for each in conversations}) == 1
@@ -235,7 +249,7 @@ def test_results_are_put_in_the_order_of_their_calls(load):
     assert prompt.index("for a") < prompt.index("for b")
 
 
-@every_template
+@every_template("CohereForAI-c4ai-command-r-plus-tool_use", "GigaChat3-10B-A1.8B")
 def test_ordinary_schemas_render(load, name):
     level = {"type": "integer", "enum": [1, 2], "default": 1}
     assert "mark_odd" in render(

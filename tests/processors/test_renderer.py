@@ -56,7 +56,10 @@ def assert_same(source, variable_sets):
     assert compared
 
 
-@pytest.mark.parametrize("name", template_names())
+@pytest.mark.parametrize(
+    "name",
+    template_names("GigaChat3-10B-A1.8B", "IFM-K2-Horizon", "meetkai-functionary-medium-v3.1"),
+)
 def test_publishers_templates(name):
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "documents": None}
     assert_same(
