@@ -2,8 +2,8 @@
 
     python benchmarks/compare.py http://127.0.0.1:8000 llama.cpp=http://127.0.0.1:8080
 
-Each server must hold one model. Ratios are above 1 where Tokenlane is ahead. Leave `describe_schema`
-out of Tokenlane's chain, or its prompts for `json8` are longer than its peers':
+Each server must hold one model. Ratios are above 1 where Tokenlane is ahead. Leave
+`describe_schema` out of Tokenlane's chain, or its prompts for `json8` are longer than its peers':
 
     --set 'input.chat=[normalize_text, adapt_history, chat_template, tokenize]'
 """
