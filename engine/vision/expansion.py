@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import NamedTuple
 
-import transformers
 from cachetools import LRUCache
 from msgspec import Struct
 
@@ -24,8 +23,10 @@ class Prepared(NamedTuple):
 
 class Expander:
     def __init__(self, model: ModelInfo) -> None:
+        from transformers import AutoConfig  # late, as in `Preprocessor`
+
         self._model = model
-        self._config = config = transformers.AutoConfig.from_pretrained(
+        self._config = config = AutoConfig.from_pretrained(
             model.folder, trust_remote_code=model.trust_remote_code
         )
         self._family, self._preprocess = family_of(config), Preprocessor(model.folder)

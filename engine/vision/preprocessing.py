@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import transformers
 
 from tokenlane.engine.local.messages import Array
 from tokenlane.pipeline.errors import ConfigError, RequestError
@@ -21,6 +20,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 class Preprocessor:
     def __init__(self, folder: Path) -> None:
+        import transformers  # It takes a second, which only vision should pay.
+
         settings = read_json(folder / "processor_config.json").get("image_processor") or read_json(
             folder / "preprocessor_config.json"
         )

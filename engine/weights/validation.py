@@ -39,7 +39,7 @@ def quantization_of(config: Any) -> dict[str, Any]:
 def check_quantization(folder: Path, config: Any) -> None:
     """Before the weights are fetched. What transformers can unpack here is left to it."""
     if declared := quantization_of(config):
-        from transformers.quantizers import AutoHfQuantizer
+        from transformers.quantizers.auto import AutoHfQuantizer
 
         try:
             quantizer = AutoHfQuantizer.from_config(declared, pre_quantized=True)

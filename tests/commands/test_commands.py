@@ -80,7 +80,7 @@ def test_check_needs_no_torch_and_leaves_transformers_whole_for_plugins(smol):
 import sys
 from tokenlane.cli import main
 assert main(["check", {str(smol.folder)!r}]) == 0
-assert not {{"torch", "sqlalchemy"}} & set(sys.modules)
+assert not {{"torch", "transformers", "sqlalchemy"}} & set(sys.modules)
 import transformers
 assert transformers.is_torch_available()
 """
