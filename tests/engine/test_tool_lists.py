@@ -72,6 +72,13 @@ def test_a_runaway_tool_is_loosened_when_called_or_refused_if_it_is_strict(engin
         run(calls(model, tools))
 
 
+def slow_to_compile(name):
+    """So that its child lives long enough to be found, on a fast machine too."""
+    slow = tool(name, **{f"k{n}": {"type": "string", "pattern": r"^\w{1,6}$"} for n in range(4)})
+    slow["function"]["strict"] = True
+    return slow
+
+
 async def first_child(fork_server):
     while not (children := fork_server.children()):
         await asyncio.sleep(0.001)
@@ -79,30 +86,28 @@ async def first_child(fork_server):
 
 
 def test_time_in_which_a_child_does_not_run_is_not_counted(engine, monkeypatch):
-    monkeypatch.setattr(compiler, "_SECONDS", (1.0, 0, 0))
+    monkeypatch.setattr(compiler, "_SECONDS", (2.0, 0, 0))
     model, run, worker = engine
 
     async def held_up():
-        task = asyncio.create_task(calls(model, listed(1, "slow")))
+        task = asyncio.create_task(calls(model, [slow_to_compile("slow")]))
         (child := await first_child(*worker.children())).suspend()
-        await asyncio.sleep(1.5)
+        await asyncio.sleep(2.5)
         child.resume()
         return await task
 
-    assert run(held_up())[0][0] == "slow0"
+    assert run(held_up())[0][0] == "slow"
 
 
 def test_a_child_that_is_killed_is_not_the_grammars_fault(engine):
     model, run, worker = engine
-    (strict,) = listed(1, "killed")
-    strict["function"]["strict"] = True
 
     async def killed():
-        task = asyncio.create_task(calls(model, [strict]))
+        task = asyncio.create_task(calls(model, [slow_to_compile("killed")]))
         (await first_child(*worker.children())).kill()
         return await task
 
-    assert run(killed())[0][0] == "killed0"
+    assert run(killed())[0][0] == "killed"
 
 
 def test_the_engine_outlives_its_fork_server(engine):

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -111,9 +112,8 @@ def rounds():
 @every_template(
     "IFM-K2-Horizon", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "hunyuan_a13b", "phi4_mini"
 )
-@pytest.mark.parametrize("tools", [[TIDE, {"function": {"name": "mark_bare"}}], []])
-def test_nothing_vanishes(load, name, tools):
-    for messages in rounds():
+def test_nothing_vanishes(load, name):
+    for tools, messages in product([[TIDE, {"function": {"name": "mark_bare"}}], []], rounds()):
         prompt = render(load(name), messages, tools=tools)
         for mark in re.findall(r"mark[-_]\w+", json.dumps([messages, tools])):
             assert mark in prompt, messages
