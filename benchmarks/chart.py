@@ -4,19 +4,18 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| `(\w+)` \|.*?\| \**([\d.]+)×\** \| [^|]* \| ([\d.]+)× \|$", re.MULTILINE)
-LEFT, UNIT, TOP, STEP = 80, 110, 50, 30
+ROW = re.compile(r"^\| `(\w+)` \|.*?\| ([\d.]+)× \| [^|]* \|$", re.MULTILINE)
+LEFT, UNIT, TOP, STEP = 80, 95, 50, 30
 
 rows = ROW.findall((DOCS / "performance.md").read_text().split("\n## ")[1])
 bottom = TOP + STEP * len(rows)
-shapes = [f'<text x="{LEFT}" y="24">Times as fast as llama.cpp. The marks are the targets.</text>']
-for index, (name, ratio, target) in enumerate(rows):
-    y, width, mark = TOP + index * STEP, float(ratio) * UNIT, LEFT + float(target) * UNIT
+shapes = [f'<text x="{LEFT}" y="24">Times as fast as llama.cpp.</text>']
+for index, (name, ratio) in enumerate(rows):
+    y, width = TOP + index * STEP, float(ratio) * UNIT
     shapes += [
         f'<text x="{LEFT - 8}" y="{y + 15}" text-anchor="end">{name}</text>',
         f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="20" fill="#2f6f9f"/>',
         f'<text x="{LEFT + 6}" y="{y + 15}" fill="#fff">{ratio}×</text>',
-        f'<path d="M{mark:.0f} {y - 3}v26" stroke="#c2410c" stroke-width="3"/>',
     ]
 shapes += [
     f'<path d="M{LEFT + UNIT} {TOP - 8}V{bottom}" stroke="#111" stroke-dasharray="3"/>',

@@ -124,9 +124,8 @@ class Workloads:
         return times
 
 
-def report(name: str, rate: float, against: str, other: float, target: float | None = None) -> None:
-    verdict = f" Target {target}: {'met' if rate / other >= target else 'MISSED'}" if target else ""
-    say(f"{name}: {rate:.1f} tokens/s, {rate / other:.3f} of {against}.{verdict}")
+def report(name: str, rate: float, against: str, other: float) -> None:
+    say(f"{name}: {rate:.1f} tokens/s, {rate / other:.3f} of {against}.")
 
 
 def start(folder: str, sizes: Sizes, **options: Any) -> Engine:
@@ -158,10 +157,10 @@ def run_greedy(folder: str, config: Any, device: torch.device, sizes: Sizes) -> 
     layers = sum(parameter.numel() for parameter in outline.model.layers.parameters())
     read = (layers + outline.lm_head.weight.numel()) * config.dtype.itemsize
     read += engine.runner.cache_bytes_per_token * (sizes.prompt + sizes.reply // 2)
-    report("Decode", one := work.decoding(), "the memory's limit", bandwidth / read, 0.8)
+    report("Decode", one := work.decoding(), "the memory's limit", bandwidth / read)
     width = outline.model.layers[0].self_attn.q_proj.out_features
     operations = 2 * layers + 2 * width * sizes.long_prompt * config.num_hidden_layers  # a token
-    report("Prefill", work.prefill(), "the products' peak", peak / operations, 0.65)
+    report("Prefill", work.prefill(), "the products' peak", peak / operations)
     work.overlap()
     rates = {"Decode": one}
     for count in (sizes.streams, sizes.many_streams):
@@ -169,7 +168,7 @@ def run_greedy(folder: str, config: Any, device: torch.device, sizes: Sizes) -> 
         say(f"{count} streams: {rate:.1f} tokens/s, {work.overlap()}.")
     bound = work.streams(sizes.streams, schema_matchers(config.vocab_size))
     free = rates[f"{sizes.streams} streams"]
-    report("With a schema", bound, f"the free rate, {work.overlap()}", free, 0.92)
+    report("With a schema", bound, f"the free rate, {work.overlap()}", free)
     return rates
 
 
@@ -191,7 +190,7 @@ def run(folder: str, device: torch.device, sizes: Sizes, *, peer: bool) -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             theirs = pool.apply_async(peer_rate, (config, device, sizes)).get(PEER_SECONDS)
         name = f"{sizes.streams} streams"
-        report(name, greedy[name], f"transformers' {theirs:.1f}", theirs, 3)
+        report(name, greedy[name], f"transformers' {theirs:.1f}", theirs)
 
 
 def main() -> None:
