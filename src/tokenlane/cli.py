@@ -1,6 +1,7 @@
 """The `tokenlane` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -22,6 +23,8 @@ _MODEL_FLAGS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     # Requests have threads of their own. In the tokenizer's pool, huge ones would block the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
