@@ -162,7 +162,8 @@ def test_a_special_token_cannot_enter_a_string(real):
 
 
 def test_a_runaway_pattern_is_stopped_while_others_are_served(real):
-    runaway = {"type": "string", "pattern": r"^(\w+\s?){1,64}$"}
+    patterns = [rf"^(\w+\s?){{1,{most}}}$" for most in range(50, 65)]  # A fast core can do one.
+    runaway = {"anyOf": [{"type": "string", "pattern": pattern} for pattern in patterns]}
     with ThreadPoolExecutor() as pool:
         refused = pool.submit(post, real, guided_json=runaway)
         lenient = pool.submit(post, real, tools=[tool("f", a=runaway)], max_tokens=2)
