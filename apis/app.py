@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""Puts the APIs together: their routes, their dialects, and the state that they share."""
 
 import asyncio
 import time
@@ -9,27 +9,35 @@ from contextlib import asynccontextmanager
 from litestar import Litestar
 from litestar.datastructures import State
 
-from tokenlane.apis.chat.route import create_chat_completion
-from tokenlane.apis.completions.route import create_completion
-from tokenlane.apis.embeddings import create_embeddings
-from tokenlane.apis.errors import error_response
-from tokenlane.apis.gate import Gate
-from tokenlane.apis.home import home
-from tokenlane.apis.inspect.routes import inspect_router
-from tokenlane.apis.metrics import Metrics, metrics
-from tokenlane.apis.models import health, list_models, retrieve_model
-from tokenlane.apis.openapi import openapi
-from tokenlane.apis.responses.background import Background
-from tokenlane.apis.responses.routes import responses_router
-from tokenlane.apis.responses.sealing import Sealer
-from tokenlane.apis.scoring import rerank, score
+from tokenlane.apis.extensions.home import PageDialect, home
+from tokenlane.apis.extensions.inspect.routes import inspect_router
+from tokenlane.apis.extensions.monitoring import health, metrics
+from tokenlane.apis.extensions.openapi import openapi
+from tokenlane.apis.extensions.scoring import rerank, score
+from tokenlane.apis.extensions.tokens import detokenize, tokenize
+from tokenlane.apis.http.admission import AdmissionMiddleware
+from tokenlane.apis.http.dialect import Dialect
+from tokenlane.apis.http.errors import error_response
+from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.apis.openai.chat.route import create_chat_completion
+from tokenlane.apis.openai.completions.route import create_completion
+from tokenlane.apis.openai.dialect import OpenAiDialect
+from tokenlane.apis.openai.embeddings import create_embeddings
+from tokenlane.apis.openai.models import list_models, retrieve_model
+from tokenlane.apis.openai.responses.background import Background
+from tokenlane.apis.openai.responses.routes import responses_router
+from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.responses.store.store import Store
 from tokenlane.apis.settings import ApiSettings
-from tokenlane.apis.store.store import Store
-from tokenlane.apis.tokens import detokenize, tokenize
-from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.served_model import ServedModel
 
 _THREADS = 256
-_UNLIMITED = 1 << 62  # `read_fields` applies the limit, and names it.
+_UNLIMITED = 1 << 62  # `read_json` applies the limit, and names it.
+_OPENAI, _PAGES = OpenAiDialect(), PageDialect()
+
+
+def dialect_for(path: str) -> Dialect:
+    return _PAGES if path in ("/", "/inspect") else _OPENAI
 
 
 def create_app(
@@ -37,7 +45,7 @@ def create_app(
     store: Store,
     settings: ApiSettings,
     encryption_key: str | None = None,
-) -> Gate:
+) -> AdmissionMiddleware:
     background, measured = Background(store), Metrics(models)
     keys = [encryption_key.encode()] if encryption_key else []
 
@@ -50,7 +58,7 @@ def create_app(
             yield
         finally:
             sweeping.cancel()
-            await background.stop(gate.seconds_to_drain())
+            await background.stop(admission.seconds_to_drain())
 
     shared = {
         "models": models,
@@ -86,5 +94,7 @@ def create_app(
         openapi_config=None,
         logging_config=None,
     )
-    gate = Gate(app, models, settings, measured, store.encryption_key, background)
-    return gate
+    admission = AdmissionMiddleware(
+        app, dialect_for, models, settings, measured, store.encryption_key, background
+    )
+    return admission

@@ -70,7 +70,7 @@ class NullGpu(Gpu):
 
 
 class FixedCosts(StepCosts):
-    """Those of an 8B model on an H100, so that as many guesses are tried as there."""
+    """Those of an 8B model on an H100, so that as many draft tokens are tried as there."""
 
     def __init__(self) -> None:
         self._floor, self._per_row = 6e-3, 2.5e-5

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from tokenlane.engine.grammar.lowering import compile_grammar
-from tokenlane.engine.grammar.matching import Grammars
+from tokenlane.engine.grammar.compilation.lowering import compile_grammar
+from tokenlane.engine.grammar.worker.matching import Grammars
 from tokenlane.engine.local.messages import Grammar, GrammarVocabulary
 from tokenlane.processors.formats.grammar import json_value
 

@@ -13,7 +13,7 @@ import msgspec
 from loadgen import WORDS
 from transformers import AutoTokenizer
 
-from tokenlane.apis.chat.request import read_chat
+from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.deployment import ModelConfig
 from tokenlane.model_files import load_model_info
 from tokenlane.wiring import build_model

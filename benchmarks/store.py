@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 from sqlalchemy import create_engine, insert
 
-from tokenlane.apis.store import chains, schema
-from tokenlane.apis.store.database import resolve_url
-from tokenlane.apis.store.store import Store
+from tokenlane.apis.openai.responses.store import chains, schema
+from tokenlane.apis.openai.responses.store.database import resolve_url
+from tokenlane.apis.openai.responses.store.store import Store
 from tokenlane.deployment import StoreConfig
 from tokenlane.wiring import open_store
 
@@ -48,12 +48,12 @@ def fill(url: str, count: int) -> list[str]:
     """In bulk: one commit per response would take minutes. Returns each conversation's end."""
     items, responses, ends = [], [], []
     for _ in range(count // TURNS):
-        chain: list[chains.Link] = []
+        chain: list[chains.ChainNode] = []
         for _ in range(TURNS):
             made = response()
             chain = chains.extend(chain, [message("user"), *made["output"]])
             body = msgspec.json.encode(made)
-            links = {"last_input": chain[-2].key, "last_output": chain[-1].key}
+            nodes = {"last_input": chain[-2].key, "last_output": chain[-1].key}
             responses.append(
                 {
                     "id": made["id"],
@@ -61,7 +61,7 @@ def fill(url: str, count: int) -> list[str]:
                     "status": "completed",
                     "size": len(body),
                     "body": body,
-                    **links,
+                    **nodes,
                 }
             )
         items += map(chains.as_row, chain)

@@ -17,7 +17,7 @@ from tool_lists import made_up_tools
 
 from tokenlane.deployment import Deployment, ModelConfig
 from tokenlane.pipeline.request import Chat, InputRequest, Message, OutputOptions, Sampling
-from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_models
 
 ROUNDS = 5

@@ -9,15 +9,14 @@ import msgspec
 
 from tokenlane.pipeline.chain import run_processor
 from tokenlane.pipeline.image import Image, ImagePart
+from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import InputRequest
-from tokenlane.pipeline.served import ServedModel
-
-Json = dict[str, Any]
+from tokenlane.pipeline.served_model import ServedModel
 
 
 def explain(model: ServedModel, request: InputRequest) -> Json:
-    """Prepares the request, here rather than in a pool of workers."""
+    """Prepares the request, here rather than in the preprocess pool."""
     model.stamp(request)
     steps, before = [], _plain(request)
     for name, processor in [*model.chain_for(request).steps, ("constrain", model.constrain)]:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 
-from tokenlane.pipeline.caller import Caller
 from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.constraint import Outcome
@@ -20,6 +19,7 @@ from tokenlane.pipeline.events import (
     Usage,
 )
 from tokenlane.pipeline.executor import Step, StepStream
+from tokenlane.pipeline.observer import RequestObserver
 from tokenlane.pipeline.request import InputRequest
 
 
@@ -32,9 +32,9 @@ class Choice:
         prompt_tokens: int,
         chain: OpenChain,
         steps: StepStream,
-        caller: Caller,
+        observer: RequestObserver,
     ) -> None:
-        self._caller = caller
+        self._observer = observer
         self._stepped: float | None = None
         self._reported = False
         self._prompt_tokens = prompt_tokens
@@ -67,7 +67,7 @@ class Choice:
                 self._stepped,
                 time.perf_counter(),
             )
-            self._caller.stepped(before and self._stepped - before)
+            self._observer.stepped(before and self._stepped - before)
             events = (
                 self._process(step)
                 if self._chain.inline
@@ -107,7 +107,7 @@ class Choice:
     def _report(self, ending: str) -> None:
         if not self._reported:
             self._reported = True
-            self._caller.ended(ending, self.usage, self._chain.timings(), self._chain.unparsed)
+            self._observer.ended(ending, self.usage, self._chain.timings(), self._chain.unparsed)
 
     def _outcome(self) -> Outcome:
         answer = collect(self._to_check)

@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenlane.engine.grammar.compiler import Compiler
-from tokenlane.engine.grammar.deferral import DeferredTools
-from tokenlane.engine.grammar.delivery import HeldGrammars
-from tokenlane.engine.grammar.process import ForkServer
-from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
-from tokenlane.engine.local.connection import Results, Worker, gone
+from tokenlane.engine.grammar.server.compiler import Compiler
+from tokenlane.engine.grammar.server.deferral import DeferredTools
+from tokenlane.engine.grammar.server.delivery import HeldGrammars
+from tokenlane.engine.grammar.server.fork_client import ForkServerClient
+from tokenlane.engine.grammar.server.vocabulary import grammar_vocabulary
+from tokenlane.engine.local.client import Results, WorkerClient, gone
 from tokenlane.engine.local.messages import (
     Compiling,
     Encode,
@@ -26,8 +26,8 @@ from tokenlane.engine.local.messages import (
     Submit,
 )
 from tokenlane.engine.local.process import WorkerProcess
-from tokenlane.engine.vision.expansion import Expander
-from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
+from tokenlane.engine.vision.server.expansion import PlaceholderExpander
+from tokenlane.engine.vision.server.preprocessing import Preprocessor, pack_arrays
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import (
     Capabilities,
@@ -56,15 +56,15 @@ class LocalExecutor(Executor):
         options.cache_bytes()  # A fault must show before any weights load.
         self._options = options
         self._ready = Ready(model.context_length, [])
-        self._worker: Worker | None = None
+        self._worker: WorkerClient | None = None
         self._keeper: asyncio.Task[None] | None = None
         self.spare_process: WorkerProcess | None = None  # started early, for `start` to take
-        self._forks = ForkServer(model, "tokenlane.engine.grammar.fork_server")
+        self._forks = ForkServerClient(model, "tokenlane.engine.grammar.compilation.fork_server")
         self._compiler = Compiler(self._forks, self._make_room)
         self._deferred: dict[int, DeferredTools] = {}  # by the id of their sequence
         self._extensions: set[asyncio.Task[None]] = set()
         generates = model.task == "generate"
-        self._expander = Expander(model) if model.takes_images and generates else None
+        self._expander = PlaceholderExpander(model) if model.takes_images and generates else None
         self._preprocess = (
             Preprocessor(model.folder) if model.takes_images and not generates else None
         )
@@ -102,7 +102,7 @@ class LocalExecutor(Executor):
 
     async def _start_worker(self) -> None:
         process, self.spare_process = self.spare_process or WorkerProcess(), None
-        worker = self._worker = Worker(process, lambda statistics: self.report(statistics))
+        worker = self._worker = WorkerClient(process, lambda statistics: self.report(statistics))
         await self._forks.use(process.compilations)
         worker.on_wanted_tools, self._deferred = self._add_tools, {}
         self._held_grammars, model = HeldGrammars(worker.send), self.model
@@ -144,7 +144,7 @@ class LocalExecutor(Executor):
             except (ConfigError, OSError) as error:
                 fault = str(error)
 
-    def _running_worker(self) -> Worker:
+    def _running_worker(self) -> WorkerClient:
         if not (self._worker and self._worker.healthy):
             raise gone()
         return self._worker
@@ -200,7 +200,7 @@ class LocalExecutor(Executor):
             self._worker.send(Compiling(compilations))
 
     def _add_tools(self, work_id: int, names: list[str]) -> None:
-        async def extend(worker: Worker, held: HeldGrammars, tools: DeferredTools) -> None:
+        async def extend(worker: WorkerClient, held: HeldGrammars, tools: DeferredTools) -> None:
             try:
                 with held.sending(await tools.add(names)) as needed:
                     assert needed is not None

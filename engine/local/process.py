@@ -14,11 +14,11 @@ class WorkerProcess:
     """It begins its imports at once, which take seconds, and then waits to be told its model."""
 
     def __init__(self) -> None:
-        self.link, its_link = socket.socketpair()
+        self.connection, its_connection = socket.socketpair()
         # To the grammar fork server, which it forks.
         self.compilations, its_compilations = socket.socketpair()
-        with its_link, its_compilations:
-            descriptors = [its_link.fileno(), its_compilations.fileno()]
+        with its_connection, its_compilations:
+            descriptors = [its_connection.fileno(), its_compilations.fileno()]
             # In a session of its own, so that Ctrl-C reaches the server alone, which then stops it.
             self._process = subprocess.Popen(
                 [
@@ -50,5 +50,5 @@ class WorkerProcess:
         """Blocks until its memory is free."""
         self.kill()
         self._process.wait()
-        self.link.close()
+        self.connection.close()
         self.compilations.close()

@@ -17,11 +17,11 @@ from tokenlane.engine.local.messages import Load
 from tokenlane.engine.models.base import Runner, Unsuited
 from tokenlane.engine.models.llama import LlamaRunner
 from tokenlane.engine.models.probe import overflows
-from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.scheduling.scheduler import Budget
-from tokenlane.engine.vision.encoder import VisionEncoder
+from tokenlane.engine.vision.worker.encoder import VisionEncoder
 from tokenlane.engine.weights.checkpoint import Checkpoint, load_pretrained
 from tokenlane.engine.weights.random import RandomCheckpoint, model_class, random_model
+from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
 
 _LANGUAGE_LAYER = re.compile(r"(language_model|text_model|^model)\.(model\.)?layers\.\d")

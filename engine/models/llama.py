@@ -15,7 +15,7 @@ from tokenlane.engine.models.base import Runner, Unsuited
 from tokenlane.engine.models.rope import frequencies, grid_axes
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.scheduler import Budget
-from tokenlane.engine.vision.placed import grid_offsets
+from tokenlane.engine.vision.worker.placed import grid_offsets
 from tokenlane.engine.weights.checkpoint import Checkpoint
 from tokenlane.engine.weights.random import RandomCheckpoint
 from tokenlane.engine.weights.validation import check_unused, quantization_of

@@ -10,8 +10,8 @@ from torch import Tensor
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
-from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

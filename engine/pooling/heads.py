@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.local.messages import Encode
-from tokenlane.engine.vision.placed import as_tensors
-from tokenlane.engine.vision.preprocessing import read_json
+from tokenlane.engine.vision.server.preprocessing import read_json
+from tokenlane.engine.vision.worker.placed import as_tensors
 from tokenlane.engine.weights.checkpoint import load_pretrained
 from tokenlane.pipeline.errors import ConfigError
 

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from tokenlane.engine.grammar.compiler import Compiler
-from tokenlane.engine.grammar.deferral import DeferredTools
-from tokenlane.engine.grammar.process import ForkServer
+from tokenlane.engine.grammar.server.compiler import Compiler
+from tokenlane.engine.grammar.server.deferral import DeferredTools
+from tokenlane.engine.grammar.server.fork_client import ForkServerClient
 from tokenlane.pipeline.constraint import Constraint
 from tokenlane.pipeline.model import ModelInfo
 
@@ -18,7 +18,9 @@ class Translator:
     """Each grammar is also compiled here, under limits, so that none can hang a shared engine."""
 
     def __init__(self, model: ModelInfo, notation: Notation) -> None:
-        self._forks = ForkServer(model, "tokenlane.engine.remote.translating", notation)
+        self._forks = ForkServerClient(
+            model, "tokenlane.engine.grammar.compilation.translating", notation
+        )
         self._compiler = Compiler(self._forks)
 
     async def translate(self, constraint: Constraint) -> str:

@@ -7,8 +7,8 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from tokenlane.engine.remote.link import EngineFault, Link, RemoteOptions, Stalled
-from tokenlane.engine.remote.reading import Reading
+from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
+from tokenlane.engine.remote.stream_parser import StreamParser
 from tokenlane.pipeline.executor import Step
 
 _RETRY_PAUSES = (0.0, 0.25)  # The first is for a pooled connection that the engine had closed.
@@ -16,11 +16,13 @@ _DRAIN_SECONDS = 1
 _MOST_FRAME_BYTES = 256 << 20
 
 
-class Exchange:
+class UpstreamResponse:
     """One attempt. Its methods raise `EngineFault`."""
 
-    def __init__(self, link: Link, response: aiohttp.ClientResponse, reading: Reading) -> None:
-        self._link, self._response, self._reading = link, response, reading
+    def __init__(
+        self, client: UpstreamClient, response: aiohttp.ClientResponse, parser: StreamParser
+    ) -> None:
+        self._client, self._response, self._parser = client, response, parser
         self._streamed = response.content_type != "application/json"
         self._loop = asyncio.get_running_loop()
         self._unread = bytearray()
@@ -29,31 +31,31 @@ class Exchange:
 
     @classmethod
     async def open(
-        cls, link: Link, route: str, body: bytes, reading: Reading
-    ) -> "tuple[Exchange, Step]":
-        exchange = cls(link, await link.send(route, body), reading)
+        cls, client: UpstreamClient, route: str, body: bytes, parser: StreamParser
+    ) -> "tuple[UpstreamResponse, Step]":
+        upstream = cls(client, await client.send(route, body), parser)
         try:
-            return exchange, await exchange.step()
+            return upstream, await upstream.step()
         except BaseException:
-            exchange.close()
+            upstream.close()
             raise
 
     async def step(self) -> Step:
-        reading = self._reading
-        while not reading.has_step:  # The tokens that came before a fault are delivered first.
+        parser = self._parser
+        while not parser.has_step:  # The tokens that came before a fault are delivered first.
             if self._fault:
                 raise self._fault
             if self._ended:
                 raise EngineFault(502, "its stream ended without a finish reason")
             await self._receive()
-        self._link.heard_at = self._loop.time()
-        if reading.finish:
+        self._client.heard_at = self._loop.time()
+        if parser.finish:
             # Usage may follow, and only a connection that was read to its end can be reused.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_DRAIN_SECONDS):
-                    while not (self._ended or self._fault or reading.overrun):
+                    while not (self._ended or self._fault or parser.overrun):
                         await self._receive()
-        return reading.take()
+        return parser.take()
 
     def close(self) -> None:
         """All three engines abort a request whose connection closes."""
@@ -82,13 +84,13 @@ class Exchange:
         if self._unread:
             data, self._unread = bytes(self._unread) + data, bytearray()
         if not self._streamed:
-            self._reading.feed(data)
+            self._parser.feed(data)
             return
         *lines, rest = data.split(b"\n")
         self._unread += rest
         for line in lines:
             if line.startswith(b"data:") and not line.endswith((b"[DONE]", b"[DONE]\r")):
-                self._reading.feed(line[5:])
+                self._parser.feed(line[5:])
 
 
 class RemoteStream:
@@ -96,26 +98,26 @@ class RemoteStream:
 
     def __init__(
         self,
-        link: Link,
+        client: UpstreamClient,
         options: RemoteOptions,
         route: str,
         body: bytes,
-        reading: Callable[[], Reading],
+        parser: Callable[[], StreamParser],
         on_fault: Callable[[EngineFault], None],
     ) -> None:
-        self._link, self._options, self._on_fault = link, options, on_fault
-        self._exchange: Exchange | None = None
+        self._client, self._options, self._on_fault = client, options, on_fault
+        self._upstream: UpstreamResponse | None = None
         self._first_taken = False
-        self.first_step = asyncio.create_task(self._begin(route, body, reading))
+        self.first_step = asyncio.create_task(self._begin(route, body, parser))
 
     async def next(self) -> Step:
         if not self._first_taken:
             self._first_taken = True
             return await self.first_step
-        assert self._exchange is not None
+        assert self._upstream is not None
         try:
             async with asyncio.timeout(self._options.token_timeout):
-                return await self._exchange.step()
+                return await self._upstream.step()
         except TimeoutError:
             raise self._failed(Stalled(self._options.token_timeout)) from None
         except EngineFault as fault:
@@ -124,17 +126,17 @@ class RemoteStream:
     def close(self) -> None:
         if not self.first_step.cancel() and not self.first_step.cancelled():
             self.first_step.exception()  # A sibling's failure may have been reported instead.
-        if self._exchange:
-            self._exchange.close()
+        if self._upstream:
+            self._upstream.close()
 
-    async def _begin(self, route: str, body: bytes, reading: Callable[[], Reading]) -> Step:
+    async def _begin(self, route: str, body: bytes, parser: Callable[[], StreamParser]) -> Step:
         pauses = list(_RETRY_PAUSES)
         try:
             async with asyncio.timeout(self._options.first_token_timeout):
                 while True:
                     try:
-                        self._exchange, step = await Exchange.open(
-                            self._link, route, body, reading()
+                        self._upstream, step = await UpstreamResponse.open(
+                            self._client, route, body, parser()
                         )
                         return step
                     except EngineFault as fault:
@@ -145,7 +147,7 @@ class RemoteStream:
             raise self._failed(Stalled(self._options.first_token_timeout)) from None
 
     def _failed(self, fault: EngineFault) -> Exception:
-        if self._exchange:
-            self._exchange.close()
+        if self._upstream:
+            self._upstream.close()
         self._on_fault(fault)
-        return self._link.for_client(fault)
+        return self._client.for_client(fault)

@@ -40,7 +40,7 @@ def choose_with_torch(logits: Tensor, rows: Rows[int], sequences: Rows[Sequence]
 
 @dataclass(frozen=True)
 class HostSampler:
-    """Draws a row only once the guess before it has proved right."""
+    """Draws a row only once the draft token before it has proved right."""
 
     choose: Chooser = choose_with_torch
 

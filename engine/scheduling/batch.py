@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 import torch
 
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
-from tokenlane.engine.vision.placed import PlacedImage
+from tokenlane.engine.vision.worker.placed import PlacedImage
 
 PENDING = -1  # in place of a token id that only the device knows yet
 
@@ -26,9 +26,9 @@ class Chunk:
     images: Sequence[PlacedImage] = ()
     index: int = 0  # the sequence's row in a device's persistent arrays
     # Its first token is the last one of the step in flight, which only the device knows. It lies
-    # as many positions past `start` as that step accepts guesses.
+    # as many positions past `start` as that step accepts draft tokens.
     pending: bool = False
-    draft: Sequence[int] = ()  # its last tokens, which are guesses
+    draft: Sequence[int] = ()  # its last tokens, which are speculative
 
     @property
     def token_ids(self) -> list[int]:

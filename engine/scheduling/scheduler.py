@@ -98,14 +98,14 @@ class Scheduler:
         return chunks
 
     def confirm(self, sequence: Sequence) -> None:
-        """After sampling. The cache holds all but its newest token, and then wrong guesses."""
+        """After sampling. The cache holds all but its newest token, and then rejected drafts."""
         if sequence.blocks:  # Or it was preempted while its step ran.
             sequence.computed = len(sequence.tokens) - 1
             if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
                 self._publish(sequence)
 
     def resume(self, sequence: Sequence) -> None:
-        """After it has waited for a grammar. A device may have counted guesses that it dropped."""
+        """After it has waited for a grammar. A device may have counted drafts that it dropped."""
         sequence.awaits_grammar, sequence.admission = False, next(self._admissions)
 
     def take_statistics(self) -> Statistics:
@@ -170,7 +170,7 @@ class Scheduler:
         )  # fmt: skip
 
     def _add_draft(self, chunk: Chunk, sequence: Sequence, draft: list[int]) -> None:
-        """Guesses take only free blocks: they preempt nobody."""
+        """Drafts take only free blocks: they preempt nobody."""
         length = len(sequence.tokens) + sequence.pending
         chunk.draft = draft[: (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length]
         chunk.end += len(chunk.draft)

@@ -7,14 +7,14 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, prefix_key
-from tokenlane.engine.speculation.lookup import Lookup
-from tokenlane.engine.vision.placed import PlacedImage
+from tokenlane.engine.speculation.lookup import PromptLookup
+from tokenlane.engine.vision.worker.placed import PlacedImage
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
 
 if TYPE_CHECKING:
-    from tokenlane.engine.grammar.cues import ToolCues
-    from tokenlane.engine.grammar.matching import Matcher
+    from tokenlane.engine.grammar.worker.cues import ToolCues
+    from tokenlane.engine.grammar.worker.matching import Matcher
 
 
 class Sequence:
@@ -45,7 +45,7 @@ class Sequence:
         self.computed = 0  # how many tokens the cache holds
         self.blocks: list[int] = []
         self.published = 0  # how many of those are offered to other sequences
-        self.lookup = Lookup(self.tokens)
+        self.lookup = PromptLookup(self.tokens)
         self.cached_tokens: int | None = None  # of the prompt, when first admitted
         self.output_counts: dict[int, int] = {}
         self.random = random.Random(request.seed)

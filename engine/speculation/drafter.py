@@ -1,6 +1,6 @@
-"""Speculative decoding: chooses the guesses that a step tries after each sequence's real token.
+"""Speculative decoding: chooses the draft tokens that a step tries after each sequence's last.
 
-A guess is kept only if the sampler, run as ever, picks that very token. So drafts change only the
+One is kept only if the sampler, run as ever, picks that very token. So drafts change only the
 speed, and on kernels whose sums depend on the batch, the rounding.
 """
 
@@ -13,7 +13,7 @@ _FORCED_CHANCE = 0.9  # The text is certain, but not how the model cuts it into 
 
 
 class Drafter:
-    """Guesses from the text that a grammar forces, or else by prompt lookup."""
+    """Drafts from the text that a grammar forces, or else by prompt lookup."""
 
     def __init__(self, *, lookup: bool = True) -> None:
         self._lookup = lookup
@@ -27,9 +27,9 @@ class Drafter:
             return drafts
         candidates = []
         for place, sequence in enumerate(sequences):
-            if guesses := self._guesses(sequence, least):
+            if proposed := self._propose(sequence, least):
                 candidates += [
-                    (-chance, depth, place, token) for depth, (token, chance) in enumerate(guesses)
+                    (-chance, depth, place, token) for depth, (token, chance) in enumerate(proposed)
                 ]
         for negated, _, place, token in sorted(candidates)[:room]:
             if -negated < _worthwhile(rows, expected, costs):
@@ -38,23 +38,23 @@ class Drafter:
             rows, expected = rows + 1, expected - negated
         return drafts
 
-    def _guesses(self, sequence: Sequence, least: float) -> list[tuple[int, float]]:
+    def _propose(self, sequence: Sequence, least: float) -> list[tuple[int, float]]:
         """Each with the chance that it and all before it are right."""
         pending = sequence.pending
         most = min(sequence.request.max_tokens - sequence.generated - 1, pending + _LONGEST)
         if sequence.matcher and (forced := sequence.matcher.forced_tokens(most)):
-            guesses = [(token, _FORCED_CHANCE) for token in forced]
+            proposed = [(token, _FORCED_CHANCE) for token in forced]
         else:
-            guesses = sequence.lookup.guesses(most, least) if self._lookup else []
-        if not (guesses and pending):
-            return guesses
+            proposed = sequence.lookup.propose(most, least) if self._lookup else []
+        if not (proposed and pending):
+            return proposed
         # If they are right, the step in flight gives those that its draft shares, and one more.
         shared = 0
-        for (token, _), drafted in zip(guesses, sequence.pending_draft, strict=False):
+        for (token, _), drafted in zip(proposed, sequence.pending_draft, strict=False):
             if token != drafted:
                 break
             shared += 1
-        return guesses[shared + 1 :][: most - pending]
+        return proposed[shared + 1 :][: most - pending]
 
 
 def _worthwhile(rows: int, expected: float, costs: StepCosts) -> float:

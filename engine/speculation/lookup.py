@@ -1,4 +1,4 @@
-"""Prompt lookup: guessing next tokens from an earlier place where a sequence ran the same way."""
+"""Prompt lookup: drafting next tokens from an earlier place where a sequence ran the same way."""
 
 from array import array
 
@@ -9,8 +9,8 @@ _FIRST_CHANCES = (0.0, 0.25, 0.45, 0.65, 0.8, 0.9)
 _LEARNING_RATE = 0.15
 
 
-class Lookup:
-    """Keeps score even of guesses that were not run, so it backs off and recovers at no cost."""
+class PromptLookup:
+    """Keeps score even of drafts that were not run, so it backs off and recovers at no cost."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens  # the sequence's own, which grow
@@ -21,16 +21,16 @@ class Lookup:
         self._source = 0  # The `_matched` tokens before it equal the sequence's last.
         self._matched = 0
 
-    def guesses(self, most: int, least_chance: float) -> list[tuple[int, float]]:
+    def propose(self, most: int, least_chance: float) -> list[tuple[int, float]]:
         """Each token, and the chance that it and all before it are right."""
-        guesses: list[tuple[int, float]] = []
+        proposed: list[tuple[int, float]] = []
         if self._matched or self._search():
             period, chance = len(self._tokens) - self._source, 1.0
             for ahead in range(most):
                 if (chance := chance * self._chances[_kind(self._matched + ahead)]) < least_chance:
                     break
-                guesses.append((self._tokens[self._source + ahead % period], chance))
-        return guesses
+                proposed.append((self._tokens[self._source + ahead % period], chance))
+        return proposed
 
     def observe(self, token_id: int) -> None:
         if self._matched:

@@ -11,7 +11,7 @@ from tokenlane.pipeline.executor import Step
 class DraftVerifier:
     """Takes sampled tokens for as long as they equal the draft, and then one more."""
 
-    __slots__ = ("_guesses", "draft", "finish_reason", "row", "sequence", "stuck", "tokens")
+    __slots__ = ("_unchecked", "draft", "finish_reason", "row", "sequence", "stuck", "tokens")
 
     def __init__(self, sequence: Sequence, row: int, draft: Tokens[int]) -> None:
         self.sequence = sequence
@@ -20,7 +20,7 @@ class DraftVerifier:
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stuck = False
         self.draft = draft
-        self._guesses = iter(draft)
+        self._unchecked = iter(draft)
 
     def accept(self, token: Token | None) -> bool:
         """Whether the next row of logits follows from this token."""
@@ -39,7 +39,7 @@ class DraftVerifier:
         elif sequence.cues and sequence.cues.feed(token.id):
             sequence.awaits_grammar = True
             return False
-        return not self.finish_reason and token.id == next(self._guesses, None)
+        return not self.finish_reason and token.id == next(self._unchecked, None)
 
     def step(self) -> Step:
         sequence, request = self.sequence, self.sequence.request

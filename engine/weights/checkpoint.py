@@ -12,9 +12,9 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from tqdm import tqdm
 
-from tokenlane.engine.foreign_files import refuse_foreign_files
-from tokenlane.engine.quotas import memory_quota
 from tokenlane.engine.weights import validation
+from tokenlane.engine.weights.foreign_files import refuse_foreign_files
+from tokenlane.engine.worker.quotas import memory_quota
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 

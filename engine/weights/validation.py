@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from tokenlane.engine.notes import summary
+from tokenlane.engine.worker.notes import summary
 from tokenlane.pipeline.errors import ConfigError
 
 _METHODS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "mxfp4": "MXFP4", "modelopt": "ModelOpt"}

@@ -51,7 +51,7 @@ ServerMessage = (
 _REPORT_SECONDS = 0.5  # The server takes a long silence for a hang.
 
 
-class _Link:
+class _ServerConnection:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._unframer: Unframer[ServerMessage] = Unframer(msgspec.msgpack.Decoder(ServerMessage))
@@ -72,39 +72,39 @@ class _Link:
 
 
 def _load(
-    load: Load, link: _Link, compilations: socket.socket
+    load: Load, server: _ServerConnection, compilations: socket.socket
 ) -> "tuple[Engine | PoolingEngine, Ready]":
     if load.vocabulary is None:
         from tokenlane.engine.pooling.engine import load_pooling_engine
 
         return load_pooling_engine(load)
-    from tokenlane.engine.grammar.fork_server import start_fork_server
-    from tokenlane.engine.grammar.matching import Grammars
+    from tokenlane.engine.grammar.compilation.fork_server import start_fork_server
+    from tokenlane.engine.grammar.worker.matching import Grammars
     from tokenlane.engine.worker.loader import load_engine
 
     grammars = Grammars(load.vocabulary)
-    start_fork_server(compilations, grammars.tokenizer, link.connection)
+    start_fork_server(compilations, grammars.tokenizer, server.connection)
     return load_engine(load, grammars)
 
 
-def _serve(link: _Link, compilations: socket.socket) -> None:
+def _serve(server: _ServerConnection, compilations: socket.socket) -> None:
     with suppress(Exception):  # While the server reads the model's files. `_load` tells of faults.
         import_module("tokenlane.engine.worker.loader")
-        import_module("tokenlane.engine.grammar.matching")
+        import_module("tokenlane.engine.grammar.worker.matching")
     gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
     gc.enable()
-    (load,) = link.receive(wait=True)
+    (load,) = server.receive(wait=True)
     assert isinstance(load, Load)
     try:
-        engine, ready = _load(load, link, compilations)
+        engine, ready = _load(load, server, compilations)
     except Exception as error:
         kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
-        link.send(LoadFailed(" ".join(f"{kind}{error}".split())))
+        server.send(LoadFailed(" ".join(f"{kind}{error}".split())))
         return
-    link.send(ready)
+    server.send(ready)
     reported = 0.0
     while True:
-        for message in link.receive(wait=not engine.busy):
+        for message in server.receive(wait=not engine.busy):
             engine.handle(message)
         outputs = engine.step()
         news: list[msgspec.Struct] = []
@@ -114,7 +114,7 @@ def _serve(link: _Link, compilations: socket.socket) -> None:
         if outputs.steps or outputs.vectors or outputs.failures:
             news.append(outputs)
         if news:
-            link.send(*news)
+            server.send(*news)
 
 
 def _end_with_the_server(connection: socket.socket) -> None:
@@ -131,7 +131,7 @@ def main() -> None:
     connection, compilations = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
     threading.Thread(target=_end_with_the_server, args=(connection,), daemon=True).start()
     with suppress(ConnectionError):
-        _serve(_Link(connection), compilations)
+        _serve(_ServerConnection(connection), compilations)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """How many blocks the KV cache gets."""
 
 from tokenlane.engine.local.messages import Load
-from tokenlane.engine.quotas import memory_quota
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, blocks_for
+from tokenlane.engine.worker.quotas import memory_quota
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 

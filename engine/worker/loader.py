@@ -16,8 +16,6 @@ from tokenlane.engine.backends.cuda.startup import warm_up, with_graphs
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.local.messages import Load, LocalOptions, Ready
 from tokenlane.engine.models.choice import choose_runner
-from tokenlane.engine.notes import StartupNotes, summary
-from tokenlane.engine.quotas import cpu_quota
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
@@ -25,11 +23,13 @@ from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.weights.checkpoint import check_memory, fetch_weights
 from tokenlane.engine.worker.cache_size import count_blocks
 from tokenlane.engine.worker.loop import Engine
+from tokenlane.engine.worker.notes import StartupNotes, summary
+from tokenlane.engine.worker.quotas import cpu_quota
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
 
 if TYPE_CHECKING:
-    from tokenlane.engine.grammar.matching import Grammars
+    from tokenlane.engine.grammar.worker.matching import Grammars
 
 _PROMPT_LOGIT_ROWS = 128
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import torch
 from msgspec.structs import replace
 
-from tokenlane.engine.grammar.cues import ToolCues
-from tokenlane.engine.grammar.loading import MatcherLoader
+from tokenlane.engine.grammar.worker.cues import ToolCues
+from tokenlane.engine.grammar.worker.loading import MatcherLoader
 from tokenlane.engine.local.messages import (
     Abort,
     Compiling,
@@ -32,12 +32,12 @@ from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.scheduler import Scheduler
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
-from tokenlane.engine.vision.encoder import VisionEncoder
-from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
+from tokenlane.engine.vision.worker.encoder import VisionEncoder
+from tokenlane.engine.vision.worker.placed import EncodedImage, PlacedImage
 from tokenlane.pipeline.executor import GenerationRequest, Statistics
 
 if TYPE_CHECKING:
-    from tokenlane.engine.grammar.matching import Grammars, Matcher
+    from tokenlane.engine.grammar.worker.matching import Grammars, Matcher
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenlane.processors.constraints import patterns
 from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema
 
-# xgrammar counts longer strings only up to their first escape; see engine/grammar/lowering.py.
+# xgrammar counts longer strings only up to their first escape; see `lowering.py` in the engine.
 _EXACT_LENGTH = 40
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+|)(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"

@@ -41,7 +41,7 @@ from tokenlane.processors.formats.bodies import JsonBody, NamedBody
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 from tokenlane.processors.formats.tagged import TaggedArguments
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat
-from tokenlane.processors.replacing import Replacing
+from tokenlane.processors.text.replacing import Replacing
 
 __all__ = [
     "Capabilities",

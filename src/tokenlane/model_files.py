@@ -17,7 +17,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from tokenlane.engine.foreign_files import refuse_foreign_files
+from tokenlane.engine.weights.foreign_files import refuse_foreign_files
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokenlane.apis.body import parse_fields
-from tokenlane.apis.chat.request import read_chat
+from tokenlane.apis.http.body import parse_fields
+from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.deployment import InputChains, ModelConfig
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.collected import collect
@@ -20,7 +20,7 @@ from tokenlane.pipeline.executor import Capabilities, Executor, GenerationReques
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults
 from tokenlane.pipeline.processor import Component, Options
 from tokenlane.pipeline.request import InputRequest
-from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_model
 
 __all__ = ["Harness", "Result", "ScriptedExecutor"]

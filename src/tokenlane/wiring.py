@@ -15,12 +15,12 @@ from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import ChainKind, Options
-from tokenlane.pipeline.served import ServedModel
-from tokenlane.processors.constrain import Constrain
-from tokenlane.processors.describe_tools import ignores_tools
+from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.processors.input.constrain import Constrain
+from tokenlane.processors.input.describe_tools import ignores_tools
 
 if TYPE_CHECKING:
-    from tokenlane.apis.store.store import Store
+    from tokenlane.apis.openai.responses.store.store import Store
 
 _RAW: Chain = ["raw_prompt", "tokenize"]
 _OUTPUT: Chain = ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
@@ -116,8 +116,8 @@ def _default_chains(info: ModelInfo) -> dict[ChainKind, Chain]:
 
 def open_store(config: StoreConfig) -> "Store":
     # Imported late, since only `serve` needs SQLAlchemy.
-    from tokenlane.apis.store.database import resolve_url
-    from tokenlane.apis.store.store import Store
+    from tokenlane.apis.openai.responses.store.database import resolve_url
+    from tokenlane.apis.openai.responses.store.store import Store
 
     seconds = config.max_age_days * 24 * 3600
     return Store(resolve_url(config.url), max_age=seconds, max_size=config.max_bytes())

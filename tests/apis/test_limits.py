@@ -12,7 +12,7 @@ from support.models import prepare, served, variant
 from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, wait_for
 from tokenlane import RequestError
-from tokenlane.apis.limits import Limits
+from tokenlane.apis.http.limits import Limits
 
 CHAT, RAW, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HI = {"messages": [user("Hi")]}
@@ -121,7 +121,7 @@ def test_the_defaults_take_a_long_agent_history(scripted):
     ],
 )
 def test_a_prompt_far_over_the_context_is_not_tokenized_whole(scripted, monkeypatch, route, body):
-    monkeypatch.delattr("tokenlane.processors.tokenize._encode")
+    monkeypatch.delattr("tokenlane.processors.input.tokenize._encode")
     error = scripted.http.post(route, json=body("word " * 4_000_000)).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "8192" in error["message"]

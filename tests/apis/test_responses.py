@@ -13,7 +13,7 @@ from support.models import SEEING_TEMPLATE, seeing, served
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
 from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, wait_for
-from tokenlane.apis.responses.custom_input import CustomInput
+from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.pipeline.errors import ServerError
 
 RECORDED = sorted((Path(__file__).parents[1] / "data/client_requests").glob("*.json"))

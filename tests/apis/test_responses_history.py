@@ -12,7 +12,7 @@ from support.pictures import noise, saved
 from support.responses import last_prompt, respond
 from support.scripted import EXECUTOR
 from support.servers import in_thread
-from tokenlane.apis.responses.custom_input import CustomInput
+from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.deployment import InputChains
 
 FUNCTION = {"type": "function", **TIDE["function"]}

@@ -16,8 +16,8 @@ from support.postgres import postgres
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
 from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, launched, wait_for
-from tokenlane.apis.store import schema
-from tokenlane.apis.store.database import resolve_url
+from tokenlane.apis.openai.responses.store import schema
+from tokenlane.apis.openai.responses.store.database import resolve_url
 from tokenlane.deployment import StoreConfig
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.wiring import open_store

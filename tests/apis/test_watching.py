@@ -18,7 +18,7 @@ from support.models import served
 from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, metric, wait_for
 from tokenlane import ServerError
-from tokenlane.apis.logs import configure_logging
+from tokenlane.apis.observability.logs import configure_logging
 from tokenlane.apis.settings import ApiSettings
 
 CHAT = "/v1/chat/completions"

@@ -15,17 +15,17 @@ from support.conversations import user
 from support.models import THINKING_TEMPLATE
 from support.scripted import EXECUTOR
 from support.servers import launched, wait_for
-from tokenlane.apis.body import parse_fields
-from tokenlane.apis.chat.request import read_chat
-from tokenlane.apis.responses.items import read_items
-from tokenlane.apis.responses.request import read_body
-from tokenlane.apis.responses.turn import Turn
-from tokenlane.apis.store.chains import extend
+from tokenlane.apis.http.body import parse_fields
+from tokenlane.apis.openai.chat.request import read_chat
+from tokenlane.apis.openai.responses.items import read_items
+from tokenlane.apis.openai.responses.job import ResponseJob
+from tokenlane.apis.openai.responses.request import read_body
+from tokenlane.apis.openai.responses.store.chains import extend
 from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError, RequestError
+from tokenlane.preprocess_pool import PreprocessPool
 from tokenlane.wiring import build_models
-from tokenlane.workers import Workers
 
 ROOT = Path(__file__).parents[2]
 
@@ -150,7 +150,7 @@ def test_processes_and_threads_give_the_same_generation_requests(read, smol, tmp
             return str(error), error.param
 
     compared = 0
-    with closing(Workers(deployment)) as workers:
+    with closing(PreprocessPool(deployment)) as pool:
         for file in (ROOT / "tests/data/client_requests").glob("*.json"):
             recorded = json.loads(file.read_text())
             fields = parse_fields(json.dumps(recorded["body"]).encode())
@@ -160,10 +160,12 @@ def test_processes_and_threads_give_the_same_generation_requests(read, smol, tmp
                 items = [
                     item for item in read_items(fields["input"]) if item["type"] != "item_reference"
                 ]
-                request = Turn(threaded, read_body(fields), fields, extend([], items), None).request
+                request = ResponseJob(
+                    threaded, read_body(fields), fields, extend([], items), None
+                ).request
             else:
                 continue
-            assert outcome(replace(threaded, workers=workers.prepare), request) == outcome(
+            assert outcome(replace(threaded, preprocess=pool.prepare), request) == outcome(
                 threaded, request
             )
             compared += 1

@@ -6,10 +6,10 @@ import torch
 from support.conversations import TIDE
 from support.engines import load, request
 from support.models import THINKING_TEMPLATE, constrained, served, variant
-from tokenlane.engine.grammar.delivery import HeldGrammars
-from tokenlane.engine.grammar.lowering import compile_grammar
-from tokenlane.engine.grammar.matching import Grammars
-from tokenlane.engine.grammar.vocabulary import grammar_vocabulary
+from tokenlane.engine.grammar.compilation.lowering import compile_grammar
+from tokenlane.engine.grammar.server.delivery import HeldGrammars
+from tokenlane.engine.grammar.server.vocabulary import grammar_vocabulary
+from tokenlane.engine.grammar.worker.matching import Grammars
 from tokenlane.engine.local.messages import Grammar
 from tokenlane.engine.weights.checkpoint import download_weights
 
@@ -89,7 +89,7 @@ def test_forced_text_takes_fewer_steps_and_changes_nothing(smol, fields, text):
 
 
 def test_a_grammar_is_sent_once_and_forgotten_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr("tokenlane.engine.grammar.delivery._MOST_BYTES", 25)
+    monkeypatch.setattr("tokenlane.engine.grammar.server.delivery._MOST_BYTES", 25)
     forgotten, sent = [], []
     held = HeldGrammars(lambda message: forgotten.append(message.key))
     for key in (b"a", b"b", b"a", b"c", b"a", b"b"):

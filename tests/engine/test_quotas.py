@@ -1,6 +1,6 @@
 import pytest
 
-from tokenlane.engine.quotas import cpu_quota, memory_quota
+from tokenlane.engine.worker.quotas import cpu_quota, memory_quota
 
 
 @pytest.mark.parametrize(

@@ -56,11 +56,11 @@ def test_after_preemption(smol, reference, prompts):
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.6, "top_p": 0.9, "seed": 3}])
 def test_lookup_changes_no_token_and_no_logprob(smol, prompts, settings):
     asked = request(prompts[0], 30, presence_penalty=0.1, **settings)
-    plain, guessed = (
+    plain, drafted = (
         generate(load(smol.folder, prompt_lookup=lookup)[0], [asked])[0] for lookup in (False, True)
     )
-    assert guessed.tokens == plain.tokens
-    assert len(guessed.steps) < len(plain.steps) == 30
+    assert drafted.tokens == plain.tokens
+    assert len(drafted.steps) < len(plain.steps) == 30
 
 
 def test_int8_stays_close_to_fp32(smol, reference):

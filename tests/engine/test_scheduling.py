@@ -172,7 +172,7 @@ def test_a_fault_in_sampling_costs_the_others_no_token(monkeypatch):
     assert innocent.ids == continuation([1], 12)
 
 
-def test_accepted_guesses_reach_the_prefix_cache_and_stop_at_a_stop_token():
+def test_accepted_drafts_reach_the_prefix_cache_and_stop_at_a_stop_token():
     engine = make_engine(drafter=Gambler(random.Random(0)))
     expected = continuation([1], 70)
     (whole,) = generate(engine, [request([1], 70)])
@@ -183,7 +183,7 @@ def test_accepted_guesses_reach_the_prefix_cache_and_stop_at_a_stop_token():
     assert stopped.ids == expected[:5]
 
 
-def test_lookup_speeds_up_a_copy_and_backs_off_from_bad_guesses():
+def test_lookup_speeds_up_a_copy_and_backs_off_from_bad_drafts():
     def rows_and_steps(prompt):
         engine = make_engine(drafter=Drafter())
         engine.scheduler.costs = FixedCosts(per_row=0.002)

@@ -9,7 +9,7 @@ import pytest
 
 from support.conversations import tool
 from support.models import served
-from tokenlane.engine.grammar import compiler
+from tokenlane.engine.grammar.server import compiler
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import Chat, InputRequest, Message, OutputOptions, Sampling

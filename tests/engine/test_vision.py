@@ -11,7 +11,7 @@ from support.engines import TINY, Result, random_model, request
 from support.models import SEEING_TEMPLATE, prepare, served
 from support.pictures import noise, part, text
 from tokenlane.engine.local.messages import Load, LocalOptions, Submit
-from tokenlane.engine.vision.expansion import Expander
+from tokenlane.engine.vision.server.expansion import PlaceholderExpander
 from tokenlane.engine.worker.loader import load_engine
 from tokenlane.model_files import load_model_info
 from tokenlane.pipeline.errors import ConfigError
@@ -138,7 +138,7 @@ def test_matches_transformers(smol, tmp_path, name, kernels):
         )
     )
     assert route in ready.notes[0]
-    expander, sent = Expander(info), []
+    expander, sent = PlaceholderExpander(info), []
 
     def send(message):
         sent.append(message)

@@ -13,7 +13,7 @@ from tokenlane.engine.backends.cuda.staging import Layout, Shape, Stager
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, blocks_for
-from tokenlane.engine.vision.placed import EncodedImage, PlacedImage
+from tokenlane.engine.vision.worker.placed import EncodedImage, PlacedImage
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CPU = torch.device("cpu")

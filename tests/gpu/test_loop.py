@@ -12,16 +12,16 @@ from support.engines import generate, request
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.backends.cuda.sampler import DeviceSampler
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.grammar.lowering import compile_grammar, lower_grammar
-from tokenlane.engine.grammar.matching import Grammars
+from tokenlane.engine.grammar.compilation.lowering import compile_grammar, lower_grammar
+from tokenlane.engine.grammar.worker.matching import Grammars
 from tokenlane.engine.local.messages import Grammar, GrammarVocabulary, NextGrammar, Submit
 from tokenlane.engine.models.base import Runner
-from tokenlane.engine.notes import StartupNotes
 from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.worker.loop import Engine
+from tokenlane.engine.worker.notes import StartupNotes
 
 SPELLINGS = ["", "<mark>", *'{}[]":, 0123456789abcdefglmnrstu', '{"', '":', "name", "age", "ab"]
 VOCABULARY = len(SPELLINGS) + 2
@@ -38,14 +38,14 @@ class FakeModel(Runner):
 
     def __init__(self, backend):
         self.backend, self.cache = backend, {}
-        self.guesses = self.pending_guesses = self.mixed_steps = 0
+        self.drafted = self.pending_drafted = self.mixed_steps = 0
         self.most_sequences = 99
 
     def forward(self, chunks):
         if len(chunks) > self.most_sequences or any(HUNGRY in c.history[: c.end] for c in chunks):
             raise torch.OutOfMemoryError
-        self.guesses += sum(len(chunk.draft) for chunk in chunks)
-        self.pending_guesses += sum(len(chunk.draft) for chunk in chunks if chunk.pending)
+        self.drafted += sum(len(chunk.draft) for chunk in chunks)
+        self.pending_drafted += sum(len(chunk.draft) for chunk in chunks if chunk.pending)
         self.mixed_steps += len({chunk.pending for chunk in chunks}) == 2
         batch = self.backend.stage(chunks)
         self.cache |= zip(batch.slots.tolist(), batch.token_ids.tolist(), strict=True)
@@ -134,7 +134,7 @@ def test_steps_overlap_with_drafts_and_after_them(gpu, settings):
     (ours,), (expected,) = generate(engine, requests), generate(make_engine(drafts=False), requests)
     assert_same(ours, expected)
     assert overlap(engine) >= 0.9
-    assert engine.runner.pending_guesses
+    assert engine.runner.pending_drafted
     assert max(len(step.tokens) for step in ours.steps) > 2
 
 
@@ -175,7 +175,7 @@ def test_drafts_may_follow_drafts_that_are_still_in_flight(gpu, seed):
     engine.scheduler._drafter = Gambler(rng, expected)
     for pair in zip(generate(engine, requests), expected, strict=True):
         assert_same(*pair)
-    assert engine.runner.pending_guesses
+    assert engine.runner.pending_drafted
     assert engine.scheduler.pool.free == blocks
 
 
@@ -285,4 +285,4 @@ def test_grammars_give_the_tokens_of_the_plain_loop(gpu, drafts):
         assert json.loads("".join(SPELLINGS[i] for i in result.ids)).keys() == fields.keys()
         assert 1 not in result.ids
     assert overlap(engine) >= 0.9
-    assert bool(engine.runner.guesses) == drafts
+    assert bool(engine.runner.drafted) == drafts

@@ -86,7 +86,7 @@ def test_rows_without_a_possible_token_say_so(gpu, temperature):
         ({"temperature": 1, "repetition_penalty": 1e300, "top_p": 0.1}, [0, 1]),
     ],
 )
-def test_each_row_counts_the_guesses_before_it(gpu, settings, expected):
+def test_each_row_counts_the_drafts_before_it(gpu, settings, expected):
     assert draw(gpu, expected[:-1], **settings) == expected
 
 

@@ -9,10 +9,10 @@ import pytest
 from support.conversations import TIDE, tool
 from support.models import THINKING_TEMPLATE, constrained, served, variant
 from support.walks import Walker, accepts_deferred
-from tokenlane.apis.responses.items import read_items
-from tokenlane.apis.responses.request import read_body
-from tokenlane.apis.responses.turn import Turn
-from tokenlane.apis.store.chains import extend
+from tokenlane.apis.openai.responses.items import read_items
+from tokenlane.apis.openai.responses.job import ResponseJob
+from tokenlane.apis.openai.responses.request import read_body
+from tokenlane.apis.openai.responses.store.chains import extend
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import RequestError
@@ -247,7 +247,7 @@ def test_a_custom_tools_grammar_is_enforced(smol, name, syntax, definition, good
     model = with_format(smol, name)
     grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
     fields = {"input": "Hi", "tools": [{"type": "custom", "name": "f", "format": grammar}]}
-    turn = Turn(model, read_body(fields), fields, extend([], read_items("Hi")), sealer=None)
+    turn = ResponseJob(model, read_body(fields), fields, extend([], read_items("Hi")), sealer=None)
     model.prepare(turn.request)
     model.constrain.process(turn.request)
     walker = Walker(turn.request)

@@ -9,7 +9,7 @@ from support.conversations import TIDE, assistant, system, tool_loop, user
 from support.models import prepare, render, seeing, served, variant
 from support.pictures import data_url, noise
 from support.shared import NO_MESSAGES, template_names, template_source
-from tokenlane.apis.output_format import read_output_format
+from tokenlane.apis.openai.common.output_format import read_output_format
 
 SCHEMA = {
     "type": "object",

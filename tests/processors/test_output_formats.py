@@ -14,7 +14,7 @@ from tokenlane.pipeline.request import ToolCall
 from tokenlane.processors.formats.detection import find_format
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.formats.tool_format import ToolFormat
-from tokenlane.processors.parse_tools import Parsing
+from tokenlane.processors.output.parse_tools import Parsing
 
 # Model-labelled.
 CORPUS = Path(__file__).parents[1] / "data/output_cases.jsonl"

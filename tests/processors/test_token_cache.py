@@ -15,8 +15,8 @@ from tokenizers import (
 )
 
 from tokenlane import Completion, InputRequest, MarkedText, Span
-from tokenlane.processors.token_cache import TokenCache
-from tokenlane.processors.tokenize import Tokenize, TokenizeOptions
+from tokenlane.processors.input.tokenize import Tokenize, TokenizeOptions
+from tokenlane.processors.tokenization.token_cache import TokenCache
 
 WORDS = [
     "the",

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
-from tokenlane.apis.chat.request import read_chat
+from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.deployment import ModelConfig
 from tokenlane.wiring import build_model
 

@@ -21,7 +21,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenlane.apis.app import create_app
-from tokenlane.apis.http_server import HttpServer
+from tokenlane.apis.http.server import HttpServer
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.deployment import StoreConfig
 from tokenlane.wiring import open_store

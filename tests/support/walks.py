@@ -3,8 +3,8 @@
 import numpy as np
 import xgrammar
 
-from tokenlane.engine.grammar.cues import ToolCues
-from tokenlane.engine.grammar.lowering import compile_grammar
+from tokenlane.engine.grammar.compilation.lowering import compile_grammar
+from tokenlane.engine.grammar.worker.cues import ToolCues
 
 END = 256
 _BYTES = xgrammar.TokenizerInfo([bytes([b]) for b in range(256)] + [b""], stop_token_ids=[END])

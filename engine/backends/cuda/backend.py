@@ -11,11 +11,11 @@ from torch import Tensor
 from tokenlane.engine.backends.base import Operations, Program, Weights
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.torch_backend import TorchBackend
-from tokenlane.engine.notes import StartupNotes, summary
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.weights.quantized import Quantization, quantize
+from tokenlane.engine.worker.notes import StartupNotes, summary
 
 if TYPE_CHECKING:
     from tokenlane.engine.backends.cuda.staging import Stager

@@ -12,13 +12,13 @@ from tokenlane.engine.backends.cuda.kernels import sampling
 from tokenlane.engine.backends.cuda.kernels.sampling import SamplingState
 from tokenlane.engine.backends.cuda.logprobs import LogprobReporter
 from tokenlane.engine.backends.cuda.transfer import Download, Upload
-from tokenlane.engine.grammar.matching import Matcher, mask_words
+from tokenlane.engine.grammar.worker.matching import Matcher, mask_words
 from tokenlane.engine.sampling.sampler import is_greedy
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.pipeline.events import Token
 
-_NONE = -1  # for a guess or a mask
+_NONE = -1  # for a draft token or a mask
 _MOST_REPETITION = 1e30  # so that it is finite in fp32
 
 
@@ -126,10 +126,10 @@ def _plan(verifiers: Rows[DraftVerifier]) -> tuple[list[float], list[DraftVerifi
         too_early = sequence.request.min_tokens - sequence.generated
         if constrained := sequence.matcher is not None:
             masked.append(verifier)
-        for guess in (*verifier.draft, _NONE):
+        for drafted in (*verifier.draft, _NONE):
             plan += (
-                verifier.row + depth, sequence.index, depth, guess, masks if constrained else _NONE,
-                depth < too_early, sequence.share(depth),
+                verifier.row + depth, sequence.index, depth, drafted,
+                masks if constrained else _NONE, depth < too_early, sequence.share(depth),
             )  # fmt: skip
             depth, masks = depth + 1, masks + constrained
     return plan, masked

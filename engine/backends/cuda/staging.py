@@ -85,7 +85,7 @@ class Stager:
     def __init__(self, gpu: Gpu, sequences: int, blocks: int, rows: int) -> None:
         """`blocks`: the most that one sequence has."""
         self._tables = torch.zeros(sequences, blocks, dtype=torch.int32, device=gpu.device)
-        # For each sequence's last step: its last token, and how many guesses it accepted.
+        # For each sequence's last step: its last token, and how many draft tokens it accepted.
         self.results = torch.zeros(sequences, 2, dtype=torch.int32, device=gpu.device)
         self._upload = Upload(gpu, torch.int32)
         self._held: list[Sequence[int]] = [()] * sequences  # whose blocks each table has

@@ -5,13 +5,13 @@ import logging
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.models.llama import LlamaRunner
-from tokenlane.engine.notes import StartupNotes, summary
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
+from tokenlane.engine.worker.notes import StartupNotes, summary
 from tokenlane.pipeline.executor import GenerationRequest
 
 logger = logging.getLogger(__name__)

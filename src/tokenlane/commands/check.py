@@ -7,7 +7,7 @@ from typing import Any
 from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.schema import deployment_schema
 from tokenlane.commands.start_up import gc_paused
-from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_models
 
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tokenlane.apis.body import parse_fields
-from tokenlane.apis.errors import error_body
+from tokenlane.apis.http.body import parse_fields
+from tokenlane.apis.openai.dialect import error_body
 from tokenlane.pipeline.errors import RequestError
 
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.apis.body import convert
-from tokenlane.apis.chat.tools import read_tools
+from tokenlane.apis.http.body import convert
+from tokenlane.apis.openai.chat.tools import read_tools
 from tokenlane.commands.lines import answer_lines
 from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
@@ -19,8 +19,8 @@ from tokenlane.pipeline.processor import OutputStream
 from tokenlane.processors.formats.detection import find_format
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 from tokenlane.processors.formats.tool_format import ToolFormat
-from tokenlane.processors.parse_tools import Parsing
-from tokenlane.processors.split_reasoning import Splitting
+from tokenlane.processors.output.parse_tools import Parsing
+from tokenlane.processors.output.split_reasoning import Splitting
 
 
 class _Case(Struct):

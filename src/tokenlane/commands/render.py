@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tokenlane.apis.chat.request import read_chat
+from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.lines import answer_lines
 from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.explain import explain
-from tokenlane.pipeline.served import ServedModel, select_model
+from tokenlane.pipeline.served_model import ServedModel, select_model
 from tokenlane.wiring import build_models
 
 

@@ -20,22 +20,22 @@ import msgspec
 import uvloop
 
 from tokenlane.apis.app import create_app
-from tokenlane.apis.gate import Gate
-from tokenlane.apis.home import sample_request
-from tokenlane.apis.http_server import HttpServer
-from tokenlane.apis.inspect.routes import is_loopback
-from tokenlane.apis.logs import configure_logging, stderr_has_room
-from tokenlane.apis.metrics import SHARED_FOLDER_VARIABLE
+from tokenlane.apis.extensions.home import sample_request
+from tokenlane.apis.extensions.inspect.routes import is_loopback
+from tokenlane.apis.http.admission import AdmissionMiddleware
+from tokenlane.apis.http.server import HttpServer
+from tokenlane.apis.observability.logs import configure_logging, stderr_has_room
+from tokenlane.apis.observability.metrics import SHARED_FOLDER_VARIABLE
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.commands.flags import deployment_of
 from tokenlane.deployment import KEYS_VARIABLE, Deployment
 from tokenlane.engine.local.executor import LocalExecutor
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.served import ServedModel
+from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.preprocess_pool import PreprocessPool
 from tokenlane.supervisor import Say, Supervisor
 from tokenlane.wiring import build_models, open_store
-from tokenlane.workers import Workers
 
 _BACKLOG = 4096
 _COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many streams would collect.
@@ -56,7 +56,7 @@ def run(options: Namespace) -> int:
         if deployment.server.workers == 1:
             serve(_say, _say)
         else:
-            open_store(deployment.store).close()  # Workers then find it made and migrated.
+            open_store(deployment.store).close()  # PreprocessPool then find it made and migrated.
             _say(f"Starting {deployment.server.workers} workers")
             with TemporaryDirectory(prefix="tokenlane-metrics-") as folder:
                 os.environ[SHARED_FOLDER_VARIABLE] = folder
@@ -83,11 +83,11 @@ def _run_server(
             executor.spare_process = spare
         if settings.inspect == "auto" and not is_loopback(listener.getsockname()[0]):
             settings = msgspec.structs.replace(settings, inspect=False)
-        workers = resources.enter_context(closing(Workers(deployment)))
+        pool = resources.enter_context(closing(PreprocessPool(deployment)))
         if deployment.preprocess.workers:
-            models = [replace(model, workers=workers.prepare) for model in models]
+            models = [replace(model, preprocess=pool.prepare) for model in models]
         app = create_app(models, store, settings, deployment.store.encryption_key)
-        uvloop.run(_serve(models, app, listener, say, greet))
+        uvloop.run(_serve(models, app, settings, listener, say, greet))
 
 
 def _allow_many_connections() -> None:
@@ -110,7 +110,12 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _serve(
-    models: Sequence[ServedModel], app: Gate, listener: socket.socket, say: Say, greet: Say
+    models: Sequence[ServedModel],
+    app: AdmissionMiddleware,
+    settings: ApiSettings,
+    listener: socket.socket,
+    say: Say,
+    greet: Say,
 ) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
@@ -136,7 +141,7 @@ async def _serve(
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
             gc.set_threshold(_COLLECT_AFTER_OBJECTS)
             gc.enable()
-            greet(_greeting(models[0], listener, app.settings))
+            greet(_greeting(models[0], listener, settings))
             await HttpServer(app).serve([listener])
     except asyncio.CancelledError:
         say("Stopped.")

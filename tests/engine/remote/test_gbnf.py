@@ -10,9 +10,9 @@ import pytest
 from support.conversations import RICH, TIDE, tool
 from support.models import THINKING_TEMPLATE, constrained, served, variant
 from support.walks import Walker
-from tokenlane.engine.grammar.lowering import Refused, lower_grammar
-from tokenlane.engine.remote.gbnf import to_gbnf
-from tokenlane.engine.remote.lost_ids import Speller
+from tokenlane.engine.grammar.compilation.gbnf import to_gbnf
+from tokenlane.engine.grammar.compilation.lowering import Refused, lower_grammar
+from tokenlane.engine.remote.adapters.lost_ids import IdRecovery
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.constraint import Constraint
 from tokenlane.processors.formats.grammar import any_text, dispatch, regex, sequence, text
@@ -112,12 +112,12 @@ def test_what_llama_cpp_would_reject_is_refused(grammar):
 
 
 def test_lost_ids_spell_the_same_text_with_the_same_count(smol):
-    speller, decode = Speller(smol), smol.vocabulary.decode
+    recovery, decode = IdRecovery(smol), smol.vocabulary.decode
     for said in (" 🌊", "帆", "🦩", " 한"):
         *lost, last = smol.tokenizer.encode(said).ids
-        found = speller.recover(len(lost), said, [last])
+        found = recovery.recover(len(lost), said, [last])
         assert lost and (len(found), decode([*found, last])) == (len(lost), said)
     (letter,) = smol.tokenizer.encode("b").ids
-    assert decode(speller.recover(2, "\ufffdab", [letter])) == "\ufffda"
-    assert decode(speller.recover(300, "帆" * 101, [2])) == "帆" * 101
-    assert decode(cut := speller.recover(2, "", [])) == "\ufffd" and len(cut) == 2
+    assert decode(recovery.recover(2, "\ufffdab", [letter])) == "\ufffda"
+    assert decode(recovery.recover(300, "帆" * 101, [2])) == "帆" * 101
+    assert decode(cut := recovery.recover(2, "", [])) == "\ufffd" and len(cut) == 2

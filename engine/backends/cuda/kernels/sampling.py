@@ -12,7 +12,7 @@ from tokenlane.engine.sampling import sampler
 
 # The columns of a plan, which has a line for each row of logits to sample.
 PLAN_WIDTH = tl.constexpr(7)
-_ROW, _INDEX, _DEPTH, _GUESS, _MASK, _EARLY, _SHARE = map(tl.constexpr, range(7))
+_ROW, _INDEX, _DEPTH, _DRAFT, _MASK, _EARLY, _SHARE = map(tl.constexpr, range(7))
 # The columns of a sequence's settings. `_MARKED`: it has marks and biases.
 SETTINGS_WIDTH = tl.constexpr(8)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _MARKED = map(
@@ -97,8 +97,8 @@ def _adjust(
     not_a_number = tl.max((values != values).to(tl.int32), 0)
     if tl.load(own + _MARKED) != 0:
         mark = tl.load(marks + index * VOCABULARY + ids, allowed, 0)
-        for back in range(1, _integer(line, _DEPTH) + 1):  # As if the guesses were right.
-            mark += tl.where(ids == _integer(line - back * PLAN_WIDTH, _GUESS), GENERATED, 0)
+        for back in range(1, _integer(line, _DEPTH) + 1):  # As if the draft were right.
+            mark += tl.where(ids == _integer(line - back * PLAN_WIDTH, _DRAFT), GENERATED, 0)
         times, repetition = mark // GENERATED, tl.load(own + _REPETITION)
         repeated = tl.where(values > 0, values / repetition, values * repetition)
         seen = (times > 0) | ((mark & IN_PROMPT) != 0)
@@ -146,17 +146,17 @@ def _draw(
 
 @triton.jit
 def _verify(plan, settings, drawn, marks, results, VOCABULARY: tl.constexpr):
-    """A row counts if the guesses before it were drawn. The last that counts is the result."""
+    """A row counts if the draft tokens before it were drawn. The last that counts is the result."""
     row = tl.program_id(0)
     line = plan + row * PLAN_WIDTH
     index, depth, wrong = _integer(line, _INDEX).to(tl.int64), _integer(line, _DEPTH), 0
     for back in range(1, depth + 1):
-        guess = _integer(line - back * PLAN_WIDTH, _GUESS)
-        wrong += (tl.load(drawn + row - back) != guess).to(tl.int32)
+        drafted = _integer(line - back * PLAN_WIDTH, _DRAFT)
+        wrong += (tl.load(drawn + row - back) != drafted).to(tl.int32)
     if wrong == 0:
         token = tl.load(drawn + row)
         if (token >= 0) & (tl.load(settings + index * SETTINGS_WIDTH + _MARKED) != 0):
             tl.atomic_add(marks + index * VOCABULARY + token, GENERATED)
-        if (token < 0) | (token != _integer(line, _GUESS)):
+        if (token < 0) | (token != _integer(line, _DRAFT)):
             tl.store(results + 2 * index, tl.maximum(token, 0))  # The next step will embed it.
             tl.store(results + 2 * index + 1, depth)

@@ -1,0 +1,1 @@
+"""Routes that no vendor's API has: scores, tokens, monitoring, and the pages."""

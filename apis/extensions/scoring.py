@@ -1,0 +1,136 @@
+"""POST /v1/score, as SGLang has it, and POST /v1/rerank."""
+
+import math
+import secrets
+from typing import Annotated, Any
+
+import numpy as np
+from litestar import post
+from litestar.types import ASGIApp
+from msgspec import Meta, Struct
+
+from tokenlane.apis.http.body import HttpRequest, convert, invalid
+from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.replies import respond_when_done, respond_with_result
+from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.embeddings import Truncation, usage_of
+from tokenlane.pipeline.events import Text
+from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.request import Completion, Embedding, InputRequest, Sampling
+
+_BYTES_PER_ID = 8
+_Many = Meta(min_length=1)
+_Filled = Annotated[str, Meta(min_length=1)]
+
+
+class ScoreBody(Struct):
+    items: str | Annotated[list[Any], _Many]
+    label_token_ids: Annotated[list[int], _Many]
+    query: str | list[int] = ""
+    apply_softmax: bool = False
+    item_first: bool = False
+    model: str | None = None
+
+
+class _Document(Struct):
+    text: _Filled
+
+
+class RerankBody(Struct):
+    query: _Filled
+    documents: Annotated[list[_Filled | _Document], _Many]
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0: all
+    return_documents: bool = True
+    truncate_prompt_tokens: Truncation | None = None
+    model: str | None = None
+
+
+def _check_repeats(query: str | list[int], times: int, request: HttpRequest) -> None:
+    size = len(query) * (1 if isinstance(query, str) else _BYTES_PER_ID)
+    if size * times > context_of(request).limits.body_bytes():
+        cause = f"repeated for each of {times} inputs, it is over `limits.body_size`"
+        raise invalid("query", cause)
+
+
+@post("/v1/score", status_code=200, opt={"body": ScoreBody})
+async def score(request: HttpRequest) -> ASGIApp:
+    """How likely each label is as the next token after the query and an item."""
+    body = convert(await read_fields(request), ScoreBody)
+    model = context_of(request).model(body.model, "generate")
+    items: Any = [body.items] if isinstance(body.items, str) else body.items
+    query: Any = body.query or type(items[0])()
+    if not isinstance(query, str | list):
+        raise invalid("items", "each must be a text or a list of token ids")
+    items = convert(items, list[str] if isinstance(query, str) else list[list[int]], "items")
+    _check_repeats(query, len(items), request)
+    requests = [
+        InputRequest(
+            payload=Completion(prompt=item + query if body.item_first else query + item),
+            sampling=Sampling(
+                max_tokens=1,
+                temperature=0,
+                ignore_eos=True,
+                logprobs=0,
+                label_token_ids=body.label_token_ids,
+            ),
+        )
+        for item in items
+    ]
+
+    async def result(reply: Reply) -> dict[str, Any]:
+        scores: dict[int, list[float]] = {}
+        async for index, events in reply.events():
+            for token in (
+                token for event in events if isinstance(event, Text) for token in event.tokens
+            ):
+                assert token.logprobs is not None
+                logprobs = [logprob for _, logprob in token.logprobs.top]
+                total = float(np.logaddexp.reduce(logprobs)) if body.apply_softmax else 0
+                scores[index] = [math.exp(logprob - total) for logprob in logprobs]
+        ordered = [scores[index] for index in range(len(requests))]
+        return {
+            "object": "scoring",
+            "model": model.name,
+            "scores": ordered,
+            "usage": usage_of(requests),
+        }
+
+    return respond_with_result(lambda: model.generate(requests), result)
+
+
+@post("/v1/rerank", status_code=200, opt={"body": RerankBody})
+async def rerank(request: HttpRequest) -> ASGIApp:
+    body = convert(await read_fields(request), RerankBody)
+    model = context_of(request).model(body.model, "rerank")
+    _check_repeats(body.query, len(body.documents), request)
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    requests = [
+        InputRequest(
+            payload=Embedding(
+                prompt=body.query,
+                pair=text,
+                truncate=body.truncate_prompt_tokens,
+                param=f"documents[{i}]",
+            )
+        )
+        for i, text in enumerate(texts)
+    ]
+
+    async def result() -> dict[str, Any]:
+        scores = [
+            float(np.frombuffer(vector, np.float32)[0]) for vector in await model.encode(requests)
+        ]
+        results = [
+            {"index": i, "relevance_score": scores[i]}
+            | ({"document": {"text": texts[i]}} if body.return_documents else {})
+            for i in sorted(range(len(texts)), key=lambda i: -scores[i])[: body.top_n or None]
+        ]
+        reply_id = f"rerank-{secrets.token_hex(12)}"
+        return {
+            "id": reply_id,
+            "model": model.name,
+            "results": results,
+            "usage": usage_of(requests),
+        }
+
+    return respond_when_done(result)

@@ -1,0 +1,1 @@
+"""What every API needs of HTTP. It knows none of them: a `Dialect` speaks for each."""

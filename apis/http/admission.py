@@ -1,0 +1,145 @@
+"""What every connection passes, known route or not: its id, its key, the queue, and its report."""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Callable, Sequence, Sized
+from typing import Any
+
+import msgspec
+from litestar.types import ASGIApp
+
+from tokenlane.apis.http.auth import ApiKeys
+from tokenlane.apis.http.context import RequestContext
+from tokenlane.apis.http.cors import cors_headers
+from tokenlane.apis.http.dialect import Dialect, HeaderList, Headers
+from tokenlane.apis.http.settings import HttpSettings
+from tokenlane.apis.observability import logs
+from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.apis.observability.reporter import RequestReporter
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.served_model import ServedModel
+
+ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
+
+_CLIENTS_ID = re.compile(rb"[\w.:/=+-]{1,128}")
+_STARTS = ("http.response.start", "websocket.http.response.start")
+_SOCKET_STATUS = {"websocket.accept": 101, "websocket.close": 403}
+
+
+class AdmissionMiddleware:
+    """The outermost ASGI app. Only what it admits reaches `app`, with a `RequestContext`."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        dialect_for: Callable[[str], Dialect],
+        models: Sequence[ServedModel],
+        settings: HttpSettings,
+        metrics: Metrics,
+        secret: bytes,
+        background: Sized,
+    ) -> None:
+        """`dialect_for` takes a path. `background` is work that holds places in the queue."""
+        self.app, self.dialect_for, self.settings = app, dialect_for, settings
+        self._models, self._metrics, self._background = models, metrics, background
+        self._keys = ApiKeys(settings.api_keys, secret)
+        self._reporter = RequestReporter(settings, metrics)
+        self._open: set[RequestContext] = set()
+        self._queued: set[RequestContext] = set()
+        self._deadline = 0.0
+
+    def drain(self, seconds: float) -> None:
+        """What is still open after that time ends in an error."""
+        self._deadline = time.monotonic() + seconds
+        asyncio.get_running_loop().call_later(seconds, self._interrupt)
+
+    def seconds_to_drain(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def is_open(self, context: RequestContext) -> bool:
+        return context in self._open
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            await self.app(scope, receive, send)
+            return
+        headers: Headers = dict(scope["headers"])
+        context, method = self._open_context(scope, headers, send), scope.get("method")
+        preflight = method == "OPTIONS" and b"access-control-request-method" in headers
+        added = cors_headers(self.settings.cors_origins, headers, preflight=preflight)
+        added.append((b"x-request-id", context.id.encode()))
+
+        def send_with_headers(message: Any) -> Any:
+            if message["type"] in _STARTS:
+                context.status = message["status"]
+                message = message | {"headers": [*message["headers"], *added]}
+            elif not context.status:
+                context.status = _SOCKET_STATUS.get(message["type"], 0)
+            return send(message)
+
+        try:
+            if preflight and self.settings.cors_origins:  # Browsers send these without the key.
+                await _answer(scope, send_with_headers, 204, [], b"")
+            elif refusal := self._admit(context, method, scope["path"], headers):
+                context.failure, extra = refusal
+                body = msgspec.json.encode(context.dialect.error_body(context.failure))
+                extra += [
+                    (b"content-type", b"application/json"),
+                    (b"content-length", b"%d" % len(body)),
+                ]
+                await _answer(scope, send_with_headers, context.failure.status, extra, body)
+            else:
+                await self.app(scope, receive, send_with_headers)
+        finally:
+            self._open.discard(context)
+            self._queued.discard(context)
+            # The template, since a path may hold anything that a client likes.
+            route = scope.get("path_template", "other")
+            self._reporter.report(context, method or "GET", route, headers)
+
+    def _open_context(self, scope: Any, headers: Headers, send: Any) -> RequestContext:
+        given = _CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
+        request_id = given[0].decode() if given else f"req_{secrets.token_hex(12)}"
+        logs.request_id.set(request_id)
+        dialect, state = self.dialect_for(scope["path"]), scope.setdefault("state", {})
+        context = state["context"] = RequestContext(
+            request_id, dialect, self._models, self.settings, self._metrics, send
+        )
+        if on_open := state.pop(ON_OPEN, None):
+            on_open(context)
+        self._open.add(context)
+        return context
+
+    def _admit(
+        self, context: RequestContext, method: str | None, path: str, headers: Headers
+    ) -> tuple[RequestError, HeaderList] | None:
+        if method and path == "/health":
+            return None
+        dialect = context.dialect
+        if (owner := self._keys.owner(dialect.offered_keys(method, headers))) is None:
+            message = f"A valid API key is needed, as {dialect.key_hint}."
+            refusal = RequestError(message, code="invalid_api_key", status=401)
+            return refusal, [(b"www-authenticate", dialect.challenge)]
+        context.owner = owner
+        if dialect.takes_a_place(method, path):
+            if len(self._queued) + len(self._background) >= (most := context.limits.queue):
+                message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."
+                refusal = RequestError(message, code="queue_full", status=429)
+                return refusal, [(b"retry-after", b"1")]
+            self._queued.add(context)
+        return None
+
+    def _interrupt(self) -> None:
+        for context in self._open:
+            context.interrupt()
+
+
+async def _answer(scope: Any, send: Any, status: int, headers: HeaderList, body: bytes) -> None:
+    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
+    if scope["type"] == "http" or kind in scope.get("extensions", ()):
+        await send({"type": f"{kind}.start", "status": status, "headers": headers})
+        await send({"type": f"{kind}.body", "body": body})
+    else:
+        await send({"type": "websocket.close"})

@@ -1,0 +1,73 @@
+"""One request, as its route sees it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+from litestar.connection import ASGIConnection
+from litestar.types import Send
+
+from tokenlane.apis.http.dialect import Dialect
+from tokenlane.apis.http.settings import HttpSettings
+from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.apis.observability.record import RequestRecord
+from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.model import Task
+from tokenlane.pipeline.served_model import ServedModel, select_model
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_INLINE_BYTES = 64 << 10  # A body this small is read sooner than a thread wakes.
+
+
+class RequestContext(RequestRecord):
+    """Gives a route its limits and its model. It lives from the headers to the reply's end."""
+
+    def __init__(
+        self,
+        request_id: str,
+        dialect: Dialect,
+        models: Sequence[ServedModel],
+        settings: HttpSettings,
+        metrics: Metrics,
+        send: Send,
+    ) -> None:
+        super().__init__(request_id, metrics, log_prompts=settings.log_prompts)
+        self.send = send  # straight to the connection, for the chunks of a stream
+        self.dialect, self.settings, self.limits = dialect, settings, settings.limits
+        self.token_limit = settings.limits.counted_tokens
+        self.body_bytes = 0
+        self.work: asyncio.Task[None] | None = None
+        self._models = models
+
+    def add_salt(self, given: str) -> None:
+        # A lone key has nobody to hide from, and for some engines a salt means no cache at all.
+        owner = self.owner if len(self.settings.api_keys) > 1 else ""
+        if owner or given:
+            self.cache_salt = blake2b(
+                given.encode(), key=owner.encode(), digest_size=16
+            ).hexdigest()
+
+    def model(self, name: str | None, task: Task | None = None) -> ServedModel:
+        """Working for this request."""
+        model = select_model(self._models, name, task)
+        self.name_model(model.name)
+        return replace(model, observer=self)
+
+    async def read(self, reader: Callable[[T], R], value: T) -> R:
+        """Off the event loop, if the body is large."""
+        small = self.body_bytes <= _INLINE_BYTES
+        return reader(value) if small else await asyncio.to_thread(reader, value)
+
+    def interrupt(self) -> None:
+        self.failure = ServerError("The server is shutting down.", code="shutting_down", status=503)
+        if self.work:
+            self.work.cancel()
+
+
+def context_of(connection: ASGIConnection[Any, Any, Any, Any]) -> RequestContext:
+    context: RequestContext = connection.scope["state"]["context"]
+    return context

@@ -1,0 +1,158 @@
+"""Sending a reply, whole or as server-sent events, and ending it when the client hangs up.
+
+Litestar's own responses will not do: a whole reply is not cancelled by a hang-up, and a stream
+that fails just drops the connection, which clients take for success.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import aclosing
+from typing import Any, Protocol
+
+import msgspec
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from tokenlane.apis.http.context import RequestContext
+from tokenlane.apis.http.errors import as_request_error
+from tokenlane.apis.http.sse import STREAM_HEADERS
+from tokenlane.pipeline.reply import Reply
+
+Start = Callable[[], Awaitable[Reply]]
+
+
+class Streaming(Protocol):
+    """Writes one reply as the frames of one API's stream."""
+
+    def stream(self) -> AsyncGenerator[bytes, None]: ...
+
+    def failure(self, error: dict[str, Any]) -> bytes:
+        """The end of a stream that failed with this error body."""
+
+
+class Encoder(Streaming, Protocol):
+    """Can also write it whole."""
+
+    async def whole(self) -> Any: ...
+
+
+def respond(start: Start, encoder: Callable[[Reply], Encoder], *, stream: bool) -> ASGIApp:
+    if stream:
+        return respond_with_events(start, encoder)
+    return respond_with_result(start, lambda reply: encoder(reply).whole())
+
+
+def respond_with_events(start: Start, source: Callable[[Reply], Streaming]) -> ASGIApp:
+    return _with_reply(
+        start, lambda reply, send, context: _send_stream(source(reply), send, context)
+    )
+
+
+def respond_with_result(start: Start, result: Callable[[Reply], Awaitable[Any]]) -> ASGIApp:
+    async def deliver(reply: Reply, send: Send, context: RequestContext) -> None:
+        await _send_json(await result(reply), send)
+
+    return _with_reply(start, deliver)
+
+
+def respond_with_stream(source: Streaming) -> ASGIApp:
+    return _as_app(lambda send, context: _send_stream(source, send, context))
+
+
+def respond_when_done(result: Callable[[], Awaitable[Any]]) -> ASGIApp:
+    async def work(send: Send, context: RequestContext) -> None:
+        await _send_json(await result(), send)
+
+    return _as_app(work)
+
+
+def respond_with_json(value: Any) -> ASGIApp:
+    return _as_app(lambda send, context: _send_json(value, send))
+
+
+def _with_reply(
+    start: Start, deliver: Callable[[Reply, Send, RequestContext], Awaitable[None]]
+) -> ASGIApp:
+    """Nothing is sent until `start` has returned, so that a refusal gets its own status."""
+
+    async def work(send: Send, context: RequestContext) -> None:
+        reply = await start()
+        try:
+            await deliver(reply, send, context)
+        finally:
+            reply.close()
+
+    return _as_app(work)
+
+
+def _as_app(work: Callable[[Send, RequestContext], Coroutine[Any, Any, None]]) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        context = scope["state"]["context"]
+        await _until_hang_up(work(send, context), receive, context)
+
+    return app
+
+
+async def _until_hang_up(
+    work: Coroutine[Any, Any, None], receive: Receive, context: RequestContext
+) -> None:
+    working = context.work = asyncio.create_task(work)
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        context.hung_up = working.cancel()
+
+    watching = asyncio.create_task(watch())
+    try:
+        await asyncio.wait([working])
+    finally:
+        watching.cancel()
+        working.cancel()
+        context.work = None
+    if not working.cancelled():
+        working.result()
+    elif context.failure and not context.status:
+        raise context.failure
+
+
+async def _send_json(value: Any, send: Send) -> None:
+    body = msgspec.json.encode(value)
+    length = str(len(body)).encode()
+    await _begin(send, [(b"content-type", b"application/json"), (b"content-length", length)])
+    await send({"type": "http.response.body", "body": body, "more_body": False})
+
+
+async def _send_stream(encoder: Streaming, send: Send, context: RequestContext) -> None:
+    quiet, dialect = True, context.dialect
+
+    async def keep_alive() -> None:
+        nonlocal quiet
+        while True:
+            quiet = True
+            await asyncio.sleep(context.settings.keep_alive_seconds / 2)
+            if quiet:
+                body = dialect.keep_alive
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    await _begin(send, STREAM_HEADERS)
+    keeping_alive = asyncio.create_task(keep_alive())
+    try:
+        async with aclosing(encoder.stream()) as chunks:
+            async for chunk in chunks:
+                quiet = False
+                await context.send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except asyncio.CancelledError:
+        if not context.failure:  # With one, it is the server that ends the stream.
+            raise
+    except Exception as error:
+        context.failure = as_request_error(error)
+    finally:
+        keeping_alive.cancel()
+    ending = encoder.failure(dialect.error_body(context.failure)) if context.failure else b""
+    await send(
+        {"type": "http.response.body", "body": ending + dialect.stream_end, "more_body": False}
+    )
+
+
+async def _begin(send: Send, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": list(headers)})

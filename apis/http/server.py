@@ -1,0 +1,40 @@
+"""uvicorn, with an orderly end."""
+
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from tokenlane.apis.http.admission import AdmissionMiddleware
+from tokenlane.apis.http.connection import LimitedConnection
+
+_INTERRUPTED_SECONDS = 1  # After Ctrl-C, somebody is waiting at the terminal.
+_LAST_WORDS_SECONDS = 2
+
+
+class HttpServer(uvicorn.Server):
+    """On a signal it takes no more connections, and lets those that it has drain."""
+
+    def __init__(self, admission: AdmissionMiddleware) -> None:
+        super().__init__(
+            uvicorn.Config(
+                admission,
+                http=LimitedConnection,
+                ws="none",
+                lifespan="on",
+                log_config=None,
+                access_log=False,
+            )
+        )
+        self._admission, self._drain_seconds = admission, admission.settings.drain_seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT:
+            self._drain_seconds = min(self._drain_seconds, _INTERRUPTED_SECONDS)
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._admission.drain(self._drain_seconds)
+        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _LAST_WORDS_SECONDS
+        await super().shutdown(sockets)

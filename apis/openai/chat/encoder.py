@@ -1,0 +1,115 @@
+"""Events as a chat completion, or as its chunks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from tokenlane.apis.openai.chat.request import ChatBody
+from tokenlane.apis.openai.common.choices import ChoicesEncoder
+from tokenlane.apis.openai.common.logprobs import token_entries
+from tokenlane.apis.openai.settings import ReasoningField
+from tokenlane.pipeline.collected import collect
+from tokenlane.pipeline.events import (
+    Event,
+    Finished,
+    PromptLogprobs,
+    Reasoning,
+    Text,
+    Token,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.served_model import ServedModel
+
+
+class ChatEncoder(ChoicesEncoder):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self, model: ServedModel, body: ChatBody, reply: Reply, reasoning_field: ReasoningField
+    ) -> None:
+        super().__init__(model, body, reply)
+        self._body = body
+        both = reasoning_field == "both"
+        self._reasoning_keys = ("reasoning_content", "reasoning") if both else (reasoning_field,)
+        self._unsent_reasoning: defaultdict[int, list[str]] = defaultdict(list)
+        self._prompt_logprobs: Json = {}
+
+    async def whole(self) -> Json:
+        return await super().whole() | self._prompt_logprobs
+
+    def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
+        shown = list(self._shown(events))
+        reasoning, content, calls = collect(shown)
+        if isinstance(events[0], PromptLogprobs):
+            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(events[0])}
+        message: Json = {
+            "role": "assistant",
+            "content": content or (None if calls or reasoning else ""),
+            "refusal": None,
+        }
+        if reasoning:
+            message |= dict.fromkeys(self._reasoning_keys, reasoning)
+        if calls:
+            message["tool_calls"] = [_call(*call) for call in calls]
+        finished = events[-1]
+        assert isinstance(finished, Finished)
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs(t for e in shown if isinstance(e, Text) for t in e.tokens),
+            "finish_reason": finished.reason,
+        }
+
+    def opening_choices(self) -> Iterator[Json]:
+        for index in range(len(self.reply.choices)):
+            yield _chunk(index, {"role": "assistant", "content": ""})
+
+    def chunk_choices(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
+        body = self._body
+        as_they_are = body.include_reasoning and body.separate_reasoning
+        for event in events if as_they_are else self._shown(events):
+            if isinstance(event, Reasoning):
+                if event.text and body.stream_reasoning:
+                    yield _chunk(index, dict.fromkeys(self._reasoning_keys, event.text))
+                elif event.text:
+                    self._unsent_reasoning[index].append(event.text)
+                continue
+            if thoughts := self._unsent_reasoning.pop(index, None):
+                yield _chunk(index, dict.fromkeys(self._reasoning_keys, "".join(thoughts)))
+            if isinstance(event, Text):
+                if event.text or body.logprobs:
+                    yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
+            elif isinstance(event, ToolCallArguments):
+                fragment = {"index": event.index, "function": {"arguments": event.text}}
+                yield _chunk(index, {"tool_calls": [fragment]})
+            elif isinstance(event, ToolCallStart):
+                yield _chunk(index, {"tool_calls": [{"index": event.index, **_call(event, "")}]})
+            elif isinstance(event, Finished):
+                yield _chunk(index, {}, finish_reason=event.reason)
+
+    def _shown(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            if not isinstance(event, Reasoning):
+                yield event
+            elif event.text and self._body.include_reasoning:
+                yield event if self._body.separate_reasoning else Text(event.text, event.tokens)
+
+    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
+        if not self._body.logprobs:
+            return None
+        return {"content": token_entries(self.vocabulary, tokens), "refusal": None}
+
+
+def _call(start: ToolCallStart, arguments: str) -> Json:
+    function = {"name": start.name, "arguments": arguments}
+    return {"id": start.id, "type": "function", "function": function}
+
+
+def _chunk(
+    index: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None
+) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}

@@ -1,0 +1,61 @@
+"""Chat messages on the wire, and their reading into the pipeline's."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokenlane.apis.http.body import invalid, unsupported
+from tokenlane.apis.openai.common.content import read_part
+from tokenlane.pipeline.request import Message, Role, ToolCall
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class WireMessage(Struct):
+    role: Literal[Role, "function"]
+    content: str | list[Any] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
+
+    def read(self, at: str) -> Message:
+        if self.role == "function":
+            raise unsupported(f"{at}.role", "the `function` role is legacy; use `tool`")
+        if self.function_call:
+            raise unsupported(f"{at}.function_call", "it is legacy; use `tool_calls`")
+        if self.audio:
+            raise unsupported(f"{at}.audio", "this server takes no audio")
+        if self.tool_calls and self.role != "assistant":
+            raise invalid(f"{at}.tool_calls", "only an assistant message can have them")
+        content = self.refusal if self.content is None else self.content
+        if isinstance(content, list):
+            content = [read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
+        return Message(
+            role=self.role,
+            content=content,
+            name=self.name,
+            reasoning=self.reasoning_content or self.reasoning or None,
+            tool_calls=None if self.tool_calls is None else list(map(_read_call, self.tool_calls)),
+            tool_call_id=self.tool_call_id,
+        )
+
+
+def _read_call(call: _Call) -> ToolCall:
+    arguments = call.function.arguments
+    return ToolCall(
+        id=call.id or "", name=call.function.name, arguments="" if arguments is None else arguments
+    )

@@ -1,0 +1,21 @@
+from litestar import post
+from litestar.datastructures import State
+from litestar.types import ASGIApp
+
+from tokenlane.apis.http.body import HttpRequest
+from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.replies import respond
+from tokenlane.apis.openai.chat.encoder import ChatEncoder
+from tokenlane.apis.openai.chat.request import ChatBody, read_chat
+from tokenlane.apis.openai.common.fields import read_fields
+
+
+@post("/v1/chat/completions", status_code=200, opt={"body": ChatBody})
+async def create_chat_completion(request: HttpRequest, state: State) -> ASGIApp:
+    body, chat = await context_of(request).read(read_chat, await read_fields(request))
+    model = context_of(request).model(body.model, "generate")
+    return respond(
+        lambda: model.generate([chat], body.n),
+        lambda reply: ChatEncoder(model, body, reply, state.settings.reasoning_field),
+        stream=body.stream,
+    )

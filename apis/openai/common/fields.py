@@ -1,0 +1,48 @@
+"""A body's top-level fields, held to the limits under the names that OpenAI's APIs give them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tokenlane.apis.http.body import HttpRequest, convert, read_json
+from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.limits import Limits
+from tokenlane.pipeline.json_object import Json
+
+_ARRAYS = {"messages": "messages", "tools": "tools", "stop": "stop_strings"} | dict.fromkeys(
+    ("items", "documents", "label_token_ids"), "batch_inputs"
+)
+_NUMBERS = {"n": "n"} | dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), "logprobs")
+_FORMATS = {"response_format", "text", "structured_outputs", "structural_tag", "json_schema"} | {
+    *("regex", "ebnf", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+}
+
+
+async def read_fields(request: HttpRequest, *, conversation: bool = True) -> Json:
+    """`conversation` says what an `input` array holds."""
+    context, fields = context_of(request), await read_json(request)
+    _check_limits(context.limits, fields, conversation=conversation)
+    context.add_salt(convert(fields.get("cache_salt", ""), str, "cache_salt"))
+    return fields
+
+
+def _check_limits(limits: Limits, fields: Mapping[str, Any], *, conversation: bool) -> None:
+    """A value of the wrong type is left to its reader."""
+    for param in fields.keys() & _FORMATS:
+        limits.check("schema_size", len(msgspec.json.encode(fields[param])), param)
+    for param, limit in (_ARRAYS | ({"input": "messages"} if conversation else {})).items():
+        if isinstance(value := fields.get(param), list):
+            limits.check(limit, len(value), param)
+    for param, limit in _NUMBERS.items():
+        if isinstance(value := fields.get(param), int):
+            limits.check(limit, value, param)
+    stop, prompt, n = fields.get("stop"), fields.get("prompt"), fields.get("n", 1)
+    for each in stop if isinstance(stop, list) else [stop]:
+        limits.check("stop_length", len(each) if isinstance(each, str) else 0, "stop")
+    sequences = n if isinstance(n, int) else 1
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        limits.check("batch_inputs", sequences := sequences * len(prompt), "prompt")
+    for param in ("logit_bias", "stop_token_ids"):
+        if isinstance(value := fields.get(param), dict | list):
+            limits.check("listed_tokens", len(value) * sequences, param)

@@ -1,0 +1,20 @@
+from litestar import post
+from litestar.types import ASGIApp
+
+from tokenlane.apis.http.body import HttpRequest
+from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.replies import respond
+from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.completions.encoder import CompletionEncoder
+from tokenlane.apis.openai.completions.request import CompletionBody, read_completion
+
+
+@post("/v1/completions", status_code=200, opt={"body": CompletionBody})
+async def create_completion(request: HttpRequest) -> ASGIApp:
+    body, prompts = await context_of(request).read(read_completion, await read_fields(request))
+    model = context_of(request).model(body.model, "generate")
+    return respond(
+        lambda: model.generate(prompts, body.n),
+        lambda reply: CompletionEncoder(model, body, reply),
+        stream=body.stream,
+    )

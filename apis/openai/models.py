@@ -1,0 +1,36 @@
+"""GET /v1/models"""
+
+from typing import Any
+
+from litestar import get
+from litestar.datastructures import State
+from litestar.params import FromPath
+
+from tokenlane.pipeline.served_model import ServedModel, select_model
+
+
+@get("/v1/models")
+async def list_models(state: State) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(model, state.started) for model in state.models]}
+
+
+@get("/v1/models/{name:path}")
+async def retrieve_model(name: FromPath[str], state: State) -> dict[str, Any]:
+    # Routing tidies slashes, and the name of a model served from a folder may have any.
+    by_path = {_segments(model.name): model.name for model in state.models}
+    model = select_model(state.models, by_path.get(_segments(name), name.lstrip("/")))
+    return _card(model, state.started)
+
+
+def _segments(name: str) -> tuple[str, ...]:
+    return tuple(filter(None, name.split("/")))
+
+
+def _card(model: ServedModel, created: int) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "tokenlane",
+        "max_model_len": model.executor.capabilities.context_length,
+    }

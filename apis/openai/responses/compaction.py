@@ -1,0 +1,109 @@
+"""Has the model sum up a conversation, to stand in for it from then on."""
+
+import asyncio
+import secrets
+import time
+from bisect import bisect_left
+from copy import deepcopy
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenlane.apis.openai.responses.items import read_items
+from tokenlane.apis.openai.responses.job import ResponseJob
+from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.responses.store.chains import Item
+from tokenlane.apis.openai.responses.writer import usage_object
+from tokenlane.pipeline.collected import collect
+from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message, OutputOptions
+from tokenlane.pipeline.truncation import fits
+
+_ASK = (
+    "Write a summary of the conversation so far for someone who will carry on with it. Keep the "
+    "goals, the decisions, the facts and names that matter, the results of tools, and what is left "
+    "to do. Reply with the summary alone."
+)
+_INTRODUCTION = "Here is a summary of our conversation so far:\n\n"
+_SUMMARY_TOKENS = 1024
+
+
+async def start_compaction(job: ResponseJob) -> Reply:
+    """A conversation that leaves no room for its summary is summed up in pieces, oldest first."""
+    request, context = job.request, job.model.executor.capabilities.context_length
+    request.chat.tools, request.chat.reasoning_effort = None, "none"
+    request.output = OutputOptions(thinking_budget=0)  # for models whose thinking has no switch
+    budget = min(_SUMMARY_TOKENS, context // 4)
+    request.sampling.max_tokens, request.sampling.min_tokens = budget, 1
+    messages = request.chat.messages
+    while cut := await asyncio.to_thread(_first_piece, job, messages, context - budget):
+        reply = await job.model.generate([_asking(request, messages[:cut])])
+        try:
+            summary = Message(role="user", content=_INTRODUCTION + await _summary(reply))
+        finally:
+            reply.close()
+        messages = [
+            *(m for m in messages[:cut] if m.role in INSTRUCTING_ROLES),
+            summary,
+            *messages[cut:],
+        ]
+    job.request = _asking(request, messages)
+    return await job.start()
+
+
+def _asking(request: InputRequest, messages: list[Message]) -> InputRequest:
+    asked = [*messages, Message(role="user", content=_ASK)]
+    return deepcopy(replace(request, payload=replace(request.chat, messages=asked)))
+
+
+def _first_piece(job: ResponseJob, messages: list[Message], room: int) -> int | None:
+    """Where it ends. None if all the messages fit, or if no piece of two or more does."""
+
+    def overflows(end: int) -> bool:
+        return not fits(_asking(job.request, messages[:end]), room, job.count_tokens)
+
+    if not overflows(len(messages)):
+        return None
+    spoken = [i for i, message in enumerate(messages) if message.role not in INSTRUCTING_ROLES]
+    ends = [i for i in spoken[2:] if messages[i].role != "tool"]
+    fitting = bisect_left(ends, True, key=overflows)
+    return ends[fitting - 1] if fitting else None
+
+
+async def _summary(reply: Reply) -> str:
+    events = [event async for _, events in reply.events() for event in events]
+    if not (summary := collect(events).text.strip()):
+        raise ServerError("The model wrote no summary, so nothing was compacted.")
+    return summary
+
+
+async def finish_compaction(job: ResponseJob, reply: Reply, sealer: Sealer) -> dict[str, Any]:
+    summary = await _summary(reply)
+    held = [*_kept(job), *read_items(_INTRODUCTION + summary)]
+    sealed = sealer.seal("compaction", held)
+    return {
+        "id": f"resp_{secrets.token_hex(20)}",
+        "object": "response.compaction",
+        "created_at": int(time.time()),
+        "output": [
+            {
+                "id": f"cmp_{secrets.token_hex(20)}",
+                "type": "compaction",
+                "encrypted_content": sealed,
+            }
+        ],
+        "usage": usage_object(reply.usage),
+    }
+
+
+def _kept(job: ResponseJob) -> list[Item]:
+    """Instructions and tools, and the latest user messages word for word."""
+    characters, kept = job.model.executor.capabilities.context_length // 2, []
+    for item in reversed(job.items):
+        if item.get("role") == "user" and item["type"] == "message":
+            characters -= sum(len(part.get("text", "")) for part in item["content"])
+            kept += [item] if characters >= 0 else []
+        elif item["type"] == "additional_tools" or item.get("role") in INSTRUCTING_ROLES:
+            kept.append(item)
+    return kept[::-1]

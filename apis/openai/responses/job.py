@@ -1,0 +1,143 @@
+"""One request in its conversation: from the body and the stored history to an `InputRequest`."""
+
+import asyncio
+import secrets
+import time
+from copy import deepcopy
+
+from tokenlane.apis.http.body import extra_fields, invalid
+from tokenlane.apis.openai.responses import items
+from tokenlane.apis.openai.responses.request import ResponseBody
+from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.responses.store import chains
+from tokenlane.apis.openai.responses.store.chains import ChainNode, Item
+from tokenlane.apis.openai.responses.store.store import UNFINISHED, Store
+from tokenlane.apis.openai.responses.tools import Tools
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.request import Chat, InputRequest, Message
+from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.pipeline.truncation import drop_oldest_turns
+
+
+async def load_inputs(body: ResponseBody, store: Store, owner: str) -> list[ChainNode]:
+    earlier: list[ChainNode] = []
+    if previous := body.previous_response_id:
+        stored = await store.get(previous, owner)
+        if stored is None:
+            raise RequestError(
+                f"The previous response `{previous:.80}` was not found.",
+                param="previous_response_id",
+                code="previous_response_not_found",
+            )
+        if stored.response["status"] in UNFINISHED:
+            raise invalid("previous_response_id", "that response has not finished yet")
+        earlier = stored.chain
+    given = await asyncio.to_thread(items.read_items, body.input)
+    resolved = items.resolve_references(
+        given, await store.find_items(items.ids_to_look_up(given), owner)
+    )
+    return await asyncio.to_thread(chains.extend, earlier, resolved, owner)
+
+
+class ResponseJob:
+    def __init__(
+        self,
+        model: ServedModel,
+        body: ResponseBody,
+        fields: Json,
+        inputs: list[ChainNode],
+        sealer: Sealer,
+        owner: str = "",
+    ) -> None:
+        self.model, self.body, self.inputs, self.owner = model, body, inputs, owner
+        self.items: list[Item] = list(items.unpack([node.item for node in inputs], sealer))
+        added = [
+            tool
+            for item in self.items
+            if item["type"] == "additional_tools"
+            for tool in item["tools"]
+        ]
+        self.tools = Tools(body.tools, added)
+        messages = items.as_messages(
+            self.items, sealer, 1 if isinstance(body.input, str) else len(body.input)
+        )
+        if body.instructions:
+            messages.insert(0, Message(role="system", content=body.instructions))
+        if not messages:
+            raise invalid("input", "it holds no message")
+        functions = self.tools.functions
+        chat = Chat(
+            messages=messages,
+            tools=functions or None,
+            template_arguments=body.chat_template_kwargs,
+            reasoning_effort=body.reasoning.effort,
+        )
+        sampling = body.sampling(logprobs=body.top_logprobs if body.wants_logprobs else None)
+        sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
+        output = body.output(fields, ("text.format", body.text.format or {}))
+        output.parallel_tool_calls = body.parallel_tool_calls
+        self.tools.choose(body.tool_choice, functions, output)
+        self.request = InputRequest(
+            payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)
+        )
+
+    async def start(self) -> Reply:
+        try:
+            if self.body.truncation == "auto":
+                await asyncio.to_thread(self.truncate)
+            return await self.model.generate([self.request], confirm=not self.body.background)
+        except RequestError as error:
+            if error.param and error.param.startswith("messages"):
+                error.param = "input"
+            raise
+
+    def count_tokens(self, request: InputRequest | None = None) -> int:
+        return self.model.count_tokens(deepcopy(request or self.request))
+
+    def truncate(self) -> None:
+        drop_oldest_turns(
+            self.request, self.model.executor.capabilities.context_length, self.count_tokens
+        )
+
+    def blank_response(self) -> Json:
+        """With every field that the OpenAI SDK or the Open Responses specification requires."""
+        body, defaults = self.body, self.model.info.sampling_defaults
+        text_format = body.text.format or {"type": "text"}
+        if text_format.get("type") == "json_schema":
+            text_format = {"name": "response", "description": None, "strict": False} | {
+                key: value for key, value in text_format.items() if value is not None
+            }
+        choice = "required" if body.tool_choice == "any" else body.tool_choice
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = {"mode": "auto"} | choice
+        return {
+            "id": f"resp_{secrets.token_hex(20)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "status": "queued" if body.background else "in_progress",
+            "model": self.model.name,
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "tools": self.tools.echo,
+            "tool_choice": choice,
+            "text": {"format": text_format}
+            | ({"verbosity": body.text.verbosity} if body.text.verbosity else {}),
+            "reasoning": {
+                "effort": body.reasoning.effort,
+                "summary": body.reasoning.summary if body.wants_summary else None,
+            },
+            "temperature": defaults.temperature if body.temperature is None else body.temperature,
+            "top_p": defaults.top_p if body.top_p is None else body.top_p,
+            "service_tier": "default",
+            **{name: getattr(body, name) for name in _ECHOED},
+        }
+
+
+_ECHOED = (
+    *("previous_response_id", "instructions", "truncation", "parallel_tool_calls", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "max_output_tokens", "max_tool_calls", "store"),
+    *("background", "metadata", "safety_identifier", "prompt_cache_key", "user"),
+)

@@ -1,0 +1,162 @@
+"""The routes under /v1/responses."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from litestar import Router, delete, get, post
+from litestar.datastructures import State
+from litestar.params import FromPath
+from litestar.types import ASGIApp
+from msgspec import Meta, Struct
+
+from tokenlane.apis.http.body import HttpRequest, convert, invalid
+from tokenlane.apis.http.context import RequestContext, context_of
+from tokenlane.apis.http.replies import (
+    respond,
+    respond_with_json,
+    respond_with_result,
+    respond_with_stream,
+)
+from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.responses.background import Follower
+from tokenlane.apis.openai.responses.compaction import finish_compaction, start_compaction
+from tokenlane.apis.openai.responses.foreground import Foreground
+from tokenlane.apis.openai.responses.job import ResponseJob, load_inputs
+from tokenlane.apis.openai.responses.request import ResponseBody, read_body
+from tokenlane.apis.openai.responses.store.store import Store, Stored
+from tokenlane.apis.openai.responses.writer import ResponseWriter
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.json_object import Json
+
+_TAKES_A_BODY = {"body": ResponseBody}
+
+
+class _RetrieveQuery(Struct):
+    stream: bool = False
+    starting_after: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
+
+
+class _PageQuery(Struct):
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+    after: str | None = None
+    before: str | None = None
+
+
+async def _read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
+    body = await context.read(read_body, fields)
+    model = context.model(body.model, "generate")
+    inputs = await load_inputs(body, state.store, context.owner)
+    job = await asyncio.to_thread(
+        ResponseJob, model, body, fields, inputs, state.sealer, context.owner
+    )
+    context.limits.check("tools", len(job.tools.functions), "tools")
+    return job
+
+
+async def _find(store: Store, response_id: str, request: HttpRequest) -> Stored:
+    if (stored := await store.get(response_id, context_of(request).owner)) is None:
+        raise _not_found(response_id)
+    return stored
+
+
+def _not_found(response_id: str) -> RequestError:
+    message = f"The response `{response_id:.80}` was not found."
+    return RequestError(message, param="response_id", code="response_not_found", status=404)
+
+
+@post("/", status_code=200, opt=_TAKES_A_BODY)
+async def create(request: HttpRequest, state: State) -> ASGIApp:
+    job = await _read_job(await read_fields(request), context_of(request), state)
+    writer = ResponseWriter(job, state.sealer, state.settings.reasoning_events)
+    if not job.body.background:
+        return respond(
+            job.start,
+            lambda reply: Foreground(job, reply, writer, state.store),
+            stream=job.body.stream,
+        )
+    queued = writer.response
+    await state.background.start(job, writer)
+    if job.body.stream:
+        return respond_with_stream(Follower(state.store, queued, -1, job.owner))
+    return respond_with_json(queued)
+
+
+@get("/{response_id:str}", opt={"query": _RetrieveQuery})
+async def retrieve(response_id: FromPath[str], request: HttpRequest, state: State) -> ASGIApp:
+    query = convert(dict(request.query_params), _RetrieveQuery, strict=False)
+    response = (await _find(state.store, response_id, request)).response
+    if not query.stream:
+        return respond_with_json(response)
+    if not response["background"]:
+        raise invalid(
+            "stream", "only a response made with `background: true` can be streamed again"
+        )
+    return respond_with_stream(
+        Follower(state.store, response, query.starting_after, context_of(request).owner)
+    )
+
+
+@delete("/{response_id:str}", status_code=200)
+async def remove(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+    if not await state.store.delete(response_id, context_of(request).owner):
+        raise _not_found(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+@post("/{response_id:str}/cancel", status_code=200)
+async def cancel(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+    if not (await _find(state.store, response_id, request)).response["background"]:
+        raise invalid(
+            "response_id", "only a response made with `background: true` can be cancelled"
+        )
+    await state.store.cancel(response_id)
+    return (await _find(state.store, response_id, request)).response
+
+
+@get("/{response_id:str}/input_items", opt={"query": _PageQuery})
+async def list_input_items(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+    query = convert(dict(request.query_params), _PageQuery, strict=False)
+    items = [node.item for node in (await _find(state.store, response_id, request)).inputs]
+    items = items if query.order == "asc" else items[::-1]
+    places = {item["id"]: index for index, item in enumerate(items)}
+    for name, cursor in (("after", query.after), ("before", query.before)):
+        if cursor and cursor not in places:
+            raise invalid(name, "this response has no such input item")
+    rest = items[places[query.after] + 1 if query.after else 0 : places.get(query.before)]
+    page = rest[-query.limit :] if query.before and not query.after else rest[: query.limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    return {
+        "object": "list",
+        "data": page,
+        "first_id": first,
+        "last_id": last,
+        "has_more": len(rest) > len(page),
+    }
+
+
+@post("/input_tokens", status_code=200, opt=_TAKES_A_BODY)
+async def count_input_tokens(request: HttpRequest, state: State) -> Json:
+    job = await _read_job(await read_fields(request), context_of(request), state)
+    if job.body.truncation == "auto":
+        await asyncio.to_thread(job.truncate)
+    return {
+        "object": "response.input_tokens",
+        "input_tokens": await asyncio.to_thread(job.count_tokens),
+    }
+
+
+@post("/compact", status_code=200, opt=_TAKES_A_BODY)
+async def compact(request: HttpRequest, state: State) -> ASGIApp:
+    fields = await read_fields(request)
+    if "model" not in fields:  # The specification requires it on this route.
+        raise RequestError("`model` is required.", param="model")
+    job = await _read_job(fields, context_of(request), state)
+    return respond_with_result(
+        lambda: start_compaction(job), lambda reply: finish_compaction(job, reply, state.sealer)
+    )
+
+
+def responses_router() -> Router:
+    handlers = [create, retrieve, remove, cancel, list_input_items, count_input_tokens, compact]
+    return Router("/v1/responses", route_handlers=handlers)

@@ -1,0 +1,247 @@
+"""Stored responses: saving, finding, leasing, and forgetting."""
+
+import asyncio
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from sqlalchemy import URL, Connection, delete, func, insert, select, update
+
+from tokenlane.apis.openai.responses.store import chains
+from tokenlane.apis.openai.responses.store.chains import ChainNode, Item
+from tokenlane.apis.openai.responses.store.database import Database
+from tokenlane.apis.openai.responses.store.schema import events, items, responses
+from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.json_object import Json
+
+UNFINISHED = ("queued", "in_progress")
+LEASE_SECONDS = 10.0
+_SWEEP_SECONDS = 600
+_SWEEP_BATCH = 100
+_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_ABANDONED = {"code": "server_error", "message": "The server that was working on it has stopped."}
+
+
+@dataclass(frozen=True)
+class Stored:
+    response: Json
+    inputs: list[ChainNode]  # all that the model was given, earlier turns included
+    chain: list[ChainNode]  # those, and its output
+
+
+class Store:
+    def __init__(self, url: URL, *, max_age: float, max_size: int) -> None:
+        """In seconds and in bytes."""
+        self._database = Database(url)
+        self.encryption_key = self._database.encryption_key
+        self._max_age, self._max_size = max_age, max_size
+        self._written = 0  # bytes, since the last sweep
+        self._sweep_due = asyncio.Event()
+
+    def close(self) -> None:
+        self._database.close()
+
+    async def create(self, response: Json, inputs: list[ChainNode], owner: str = "") -> None:
+        """One that is unfinished is leased to this server, which must keep calling `advance`."""
+
+        def work(connection: Connection) -> int:
+            values, size = _save(connection, response, inputs, owner)
+            connection.execute(
+                insert(responses).values(id=response["id"], created_at=time.time(), **values)
+            )
+            return size
+
+        self._count(await self._database.write(work))
+
+    async def advance(
+        self, response: Json, inputs: list[ChainNode], new_events: Sequence[Json], owner: str = ""
+    ) -> bool:
+        """Records background work and renews its lease. False: it is no longer ours."""
+
+        def work(connection: Connection) -> int | None:
+            ours = (responses.c.id == response["id"]) & responses.c.status.in_(UNFINISHED)
+            body = msgspec.json.encode(new_events) if new_events else b""
+            renewed = {
+                "lease_until": time.time() + LEASE_SECONDS,
+                "size": responses.c.size + len(body),
+            }
+            status = response["status"]
+            if not connection.execute(
+                update(responses).where(ours).values(status=status, **renewed)
+            ).rowcount:
+                return None
+            if new_events:
+                number = new_events[-1]["sequence_number"]
+                connection.execute(
+                    insert(events).values(response_id=response["id"], last_number=number, body=body)
+                )
+            if status in UNFINISHED:
+                return len(body)
+            values, size = _save(connection, response, inputs, owner)
+            del values["size"]
+            connection.execute(
+                update(responses).where(responses.c.id == response["id"]).values(values)
+            )
+            return len(body) + size
+
+        written = await self._database.write(work)
+        self._count(written or 0)
+        return written is not None
+
+    async def get(self, response_id: str, owner: str = "") -> Stored | None:
+        def work(connection: Connection) -> tuple[Stored | None, bool]:
+            if (row := self._row(connection, response_id, owner)) is None:
+                return None, False
+            chain = chains.load(connection, row.last_output)
+            if row.last_output and not chain:  # deleted between the two reads
+                return None, False
+            count = next((i for i, node in enumerate(chain, 1) if node.key == row.last_input), 0)
+            response = msgspec.json.decode(row.body) | {"status": row.status}
+            response["output"] = [node.item for node in chain[count:]]
+            if row.status == "failed" and not response["error"]:
+                response["error"] = _ABANDONED
+            return Stored(response, chain[:count], chain), _lapsed(row)
+
+        stored, lapsed = await self._database.read(work)
+        if not lapsed:
+            return stored
+        await self._end(response_id, "failed", responses.c.lease_until < time.time())
+        return (await self._database.read(work))[0]
+
+    async def events_after(
+        self, response_id: str, number: int, owner: str = ""
+    ) -> tuple[list[Json], int, bool]:
+        """Its later events, the number of its last one, and whether more may come."""
+
+        def work(connection: Connection) -> tuple[list[Json], int, bool]:
+            row = self._row(
+                connection, response_id, owner
+            )  # first, so that no final event is missed
+            own = events.c.response_id == response_id
+            later = select(events.c.body).where(own & (events.c.last_number > number))
+            batches = connection.scalars(later.order_by(events.c.last_number))
+            found = [
+                e
+                for body in batches
+                for e in msgspec.json.decode(body)
+                if e["sequence_number"] > number
+            ]
+            last = connection.scalar(
+                select(func.coalesce(func.max(events.c.last_number), -1)).where(own)
+            )
+            return (
+                found,
+                int(last or 0),
+                row is not None and row.status in UNFINISHED and not _lapsed(row),
+            )
+
+        return await self._database.read(work)
+
+    async def find_items(self, ids: Sequence[str], owner: str = "") -> dict[str, Item]:
+        return (
+            await self._database.read(lambda connection: chains.find(connection, ids, owner))
+            if ids
+            else {}
+        )
+
+    async def cancel(self, response_id: str) -> None:
+        await self._end(response_id, "cancelled")
+
+    async def delete(self, response_id: str, owner: str = "") -> bool:
+        def work(connection: Connection) -> bool:
+            return self._row(connection, response_id, owner) is not None and bool(
+                _remove(connection, response_id)
+            )
+
+        return await self._database.write(work)
+
+    async def keep_bounded(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            self._sweep_due.clear()
+            with suppress(ServerError):  # It is logged, and the next sweep tries again.
+                await self.sweep()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._sweep_due.wait(), _SWEEP_SECONDS)
+
+    async def sweep(self) -> None:
+        """Removes what is too old, then the oldest until the rest fits. In short transactions."""
+
+        def total(connection: Connection) -> int:
+            return sum(
+                int(connection.scalar(select(func.sum(t.c.size))) or 0) for t in (items, responses)
+            )
+
+        def remove_some(connection: Connection, excess: int) -> int:
+            now, freed = time.time(), 0
+            idle = func.coalesce(responses.c.lease_until, 0) < now
+            oldest = (
+                select(responses.c.id, responses.c.created_at)
+                .where(idle)
+                .order_by(responses.c.created_at)
+            )
+            for row in connection.execute(oldest.limit(_SWEEP_BATCH)).all():
+                if freed >= excess and row.created_at >= now - self._max_age:
+                    break
+                freed += _remove(connection, row.id)
+            return freed
+
+        self._written = 0
+        excess = await self._database.read(total) - self._max_size
+        while freed := await self._database.write(partial(remove_some, excess=excess)):
+            excess -= freed
+
+    def _count(self, written: int) -> None:
+        self._written += written
+        if self._written > self._max_size / 20:
+            self._sweep_due.set()
+
+    def _row(self, connection: Connection, response_id: str, owner: str) -> Any:
+        if not _ID.fullmatch(response_id):
+            return None
+        visible = responses.c.owner.in_([owner, ""])
+        fresh = responses.c.created_at >= time.time() - self._max_age
+        return connection.execute(
+            select(responses).where((responses.c.id == response_id) & fresh & visible)
+        ).first()
+
+    async def _end(self, response_id: str, status: str, *conditions: Any) -> None:
+        ending = update(responses).where(
+            responses.c.id == response_id, responses.c.status.in_(UNFINISHED), *conditions
+        )
+        await self._database.write(
+            lambda c: c.execute(ending.values(status=status, lease_until=None)).rowcount
+        )
+
+
+def _lapsed(row: Any) -> bool:
+    return row.status in UNFINISHED and row.lease_until < time.time()
+
+
+def _save(
+    connection: Connection, response: Json, inputs: list[ChainNode], owner: str
+) -> tuple[Json, int]:
+    """Saves its items. Returns its row's values, and the bytes written in all."""
+    chain = chains.extend(inputs, response["output"], owner, generated=True)
+    body = msgspec.json.encode(response | {"output": []})
+    values = {
+        "status": response["status"],
+        "lease_until": time.time() + LEASE_SECONDS if response["status"] in UNFINISHED else None,
+        "last_input": inputs[-1].key if inputs else None,
+        "last_output": chain[-1].key if chain else None,
+        "size": len(body),
+        "body": body,
+        "owner": owner,
+    }
+    return values, len(body) + chains.save(connection, chain)
+
+
+def _remove(connection: Connection, response_id: str) -> int:
+    removing = delete(responses).where(responses.c.id == response_id)
+    row = connection.execute(removing.returning(responses.c.last_output, responses.c.size)).first()
+    return 0 if row is None else int(row.size) + chains.prune(connection, row.last_output)

@@ -1,0 +1,217 @@
+"""Pipeline events as a response's output items, and as its numbered stream events."""
+
+import secrets
+import time
+from typing import Any
+
+from tokenlane.apis.openai.common.logprobs import token_entries
+from tokenlane.apis.openai.responses.custom_input import CustomInput
+from tokenlane.apis.openai.responses.job import ResponseJob
+from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.settings import ReasoningEvents
+from tokenlane.pipeline.events import (
+    Event,
+    Finished,
+    Reasoning,
+    Text,
+    ToolCallArguments,
+    ToolCallStart,
+    Usage,
+)
+from tokenlane.pipeline.json_object import Json
+
+
+def usage_object(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def failure_events(response: Json, error: Json, number: int) -> list[Json]:
+    """Of the forms that we tried, only this gives every client the message."""
+    flat = {key: error[key] for key in ("code", "message", "param")}
+    return [
+        {"type": "error", "sequence_number": number, **flat, "error": error},
+        {"type": "response.failed", "sequence_number": number + 1, "response": response},
+    ]
+
+
+class ResponseWriter:
+    """An item stays open until the next begins: only the finish reason says if it is whole."""
+
+    def __init__(self, job: ResponseJob, sealer: Sealer, reasoning_events: ReasoningEvents) -> None:
+        self.response = job.blank_response()
+        self._job, self._sealer = job, sealer
+        self._reasoning = "reasoning_text" if reasoning_events == "openai" else "reasoning"
+        self._events: list[Json] = []
+        self._number = 0
+        self._output: list[Json] = []
+        self._item: Json = {}  # the open one, as it was when it began
+        self._pieces: list[str] = []
+        self._logprobs: list[Json] = []
+        self._custom = CustomInput()
+
+    def take(self) -> list[Json]:
+        """The stream events since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def begin(self) -> None:
+        self._emit("created", response=self.response)
+        if self.response["status"] == "queued":
+            self._emit("queued", response=self.response)
+        self.response = self.response | {"status": "in_progress"}
+        self._emit("in_progress", response=self.response)
+
+    def feed(self, event: Event) -> None:
+        match event:
+            case Text() if event.text:
+                if self._item.get("type") != "message":
+                    self._open_message()
+                logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
+                self._logprobs += logprobs
+                self._pieces.append(event.text)
+                self._emit_item(
+                    "output_text.delta", content_index=0, delta=event.text, logprobs=logprobs
+                )
+            case Reasoning() if event.text:
+                if self._item.get("type") != "reasoning":
+                    self._open_reasoning()
+                self._pieces.append(event.text)
+                self._emit_item(f"{self._reasoning}.delta", content_index=0, delta=event.text)
+                if self._job.body.wants_summary:
+                    self._emit_item(
+                        "reasoning_summary_text.delta", summary_index=0, delta=event.text
+                    )
+            case ToolCallStart():
+                self._open_call(event)
+            case ToolCallArguments():
+                is_custom = self._item["type"] == "custom_tool_call"
+                self._add_arguments(self._custom.feed(event.text) if is_custom else event.text)
+            case Finished():
+                self._finish(event)
+
+    def announce(self) -> None:
+        """The final event. It is separate so that the response can be stored first."""
+        self._emit(self.response["status"], response=self.response)
+
+    def fail(self, error: Json) -> None:
+        if self.response["status"] != "in_progress":  # It could not be stored: unsay its end.
+            self._number -= len(self.take())
+        # The SDK knows only a few codes here. The `error` event has the exact one.
+        cause = {"code": "server_error", "message": error["message"]}
+        failed = {
+            "status": "failed",
+            "error": cause,
+            "output": list(self._output),
+            "completed_at": None,
+        }
+        self.response = self.response | failed
+        self._events += failure_events(self.response, error, self._number)
+
+    def _finish(self, finished: Finished) -> None:
+        if not (self._item or self._output):
+            self._open_message()
+        cut = finished.reason == "length"
+        self._close(status := "incomplete" if cut else "completed")
+        self.response = self.response | {
+            "status": status,
+            "output": self._output,
+            "usage": usage_object(finished.usage),
+            "completed_at": None if cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+        }
+
+    def _emit(self, name: str, /, **fields: Any) -> None:
+        self._events.append({"type": f"response.{name}", "sequence_number": self._number, **fields})
+        self._number += 1
+
+    def _emit_item(self, name: str, /, **fields: Any) -> None:
+        self._emit(name, item_id=self._item["id"], output_index=len(self._output), **fields)
+
+    def _open(self, prefix: str, kind: str, **fields: Any) -> None:
+        self._close("completed")
+        self._item = {
+            "id": f"{prefix}_{secrets.token_hex(20)}",
+            "type": kind,
+            "status": "in_progress",
+            **fields,
+        }
+        self._emit("output_item.added", output_index=len(self._output), item=self._item)
+
+    def _open_message(self) -> None:
+        self._open("msg", "message", role="assistant", content=[])
+        self._emit_item("content_part.added", content_index=0, part=_text_part("", []))
+
+    def _open_reasoning(self) -> None:
+        self._open("rs", "reasoning", summary=[], content=[])
+        self._emit_item(
+            "content_part.added", content_index=0, part={"type": "reasoning_text", "text": ""}
+        )
+        if self._job.body.wants_summary:
+            part = {"type": "summary_text", "text": ""}
+            self._emit_item("reasoning_summary_part.added", summary_index=0, part=part)
+
+    def _open_call(self, start: ToolCallStart) -> None:
+        origin = self._job.tools.origins[start.name]
+        named = {"call_id": start.id, "name": origin.name}
+        named |= {"namespace": origin.namespace} if origin.namespace else {}
+        if origin.custom:
+            self._open("ctc", "custom_tool_call", **named, input="")
+            self._custom = CustomInput()
+        else:
+            self._open("fc", "function_call", **named, arguments="")
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            name = (
+                "function_call_arguments" if "arguments" in self._item else "custom_tool_call_input"
+            )
+            self._emit_item(f"{name}.delta", delta=text)
+
+    def _close(self, status: str) -> None:
+        if not (kind := self._item.get("type")):
+            return
+        if kind == "custom_tool_call":
+            self._add_arguments(self._custom.flush())
+        text = "".join(self._pieces)
+        done: Json
+        if kind == "message":
+            part = _text_part(text, self._logprobs)
+            self._emit_item("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
+            self._emit_item("content_part.done", content_index=0, part=part)
+            done = {"content": [part]}
+        elif kind == "reasoning":
+            done = self._close_reasoning(text)
+        elif kind == "function_call":
+            done = {"arguments": text}
+            self._emit_item("function_call_arguments.done", name=self._item["name"], **done)
+        else:
+            done = {"input": text}
+            self._emit_item("custom_tool_call_input.done", **done)
+        item = self._item | done | {"status": status}
+        self._emit("output_item.done", output_index=len(self._output), item=item)
+        self._output.append(item)
+        self._item, self._pieces, self._logprobs = {}, [], []
+
+    def _close_reasoning(self, text: str) -> Json:
+        body, part = self._job.body, {"type": "reasoning_text", "text": text}
+        self._emit_item(f"{self._reasoning}.done", content_index=0, text=text)
+        self._emit_item("content_part.done", content_index=0, part=part)
+        done: Json = {"content": [part]}
+        if body.wants_summary:  # Some clients show nothing else, so it is the reasoning itself.
+            done["summary"] = [{"type": "summary_text", "text": text}]
+            self._emit_item("reasoning_summary_text.done", summary_index=0, text=text)
+            self._emit_item("reasoning_summary_part.done", summary_index=0, part=done["summary"][0])
+        if not body.store or "reasoning.encrypted_content" in body.include:
+            done["encrypted_content"] = self._sealer.seal("reasoning", text)
+        return done
+
+
+def _text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

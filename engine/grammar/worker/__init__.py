@@ -1,0 +1,1 @@
+"""In the worker: following each sequence through its grammar."""

@@ -1,0 +1,161 @@
+"""What the executors for all remote engines share."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
+from tokenlane.engine.remote.grammars import Notation, Translator
+from tokenlane.engine.remote.health import HealthMonitor
+from tokenlane.engine.remote.stream import RemoteStream, UpstreamResponse
+from tokenlane.engine.remote.stream_parser import StreamParser
+from tokenlane.engine.remote.tokenizer_check import TokenizerCheck
+from tokenlane.pipeline.errors import ConfigError, ServerError
+from tokenlane.pipeline.executor import Capabilities, Executor, GenerationRequest, StepStream
+from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.model import ModelInfo
+
+_HEALTH_SECONDS = 15
+
+
+class _Tokenized(Struct):
+    tokens: Annotated[list[int], Meta(min_length=1)]  # Another kind of engine finds no text.
+
+
+class _Card(Struct):
+    max_model_len: int | None = None
+
+
+class _Cards(Struct):
+    data: list[_Card]
+
+
+_CONFIRM_SECONDS = 10  # Then a stream begins regardless, so that keep-alives can flow.
+
+
+class RemoteExecutor(Executor):
+    options_type = RemoteOptions
+
+    engine: ClassVar[str]
+    route: ClassVar[str]
+    route_advice: ClassVar[str] = ""  # for an engine that refuses the route
+    notation: ClassVar[Notation] = "tag"
+    takes_images: ClassVar[bool] = True
+    scores_prompts: ClassVar[bool] = True
+
+    def __init__(self, options: RemoteOptions, model: ModelInfo) -> None:
+        super().__init__(options, model)
+        if model.task != "generate":
+            raise ConfigError(f"it only generates, and this model's task is to {model.task}")
+        self.client = UpstreamClient(options)
+        self._health = HealthMonitor(
+            self.client, self._meet, min(options.token_timeout, _HEALTH_SECONDS)
+        )
+        self._translator = Translator(model, self.notation)
+        self._context_length = model.context_length
+        self._compared = False
+
+    @abstractmethod
+    def body(self, request: GenerationRequest, grammar: str | None) -> Json:
+        """Raises `RequestError` for what the engine cannot do. With images, it runs in a thread."""
+
+    @abstractmethod
+    def parser(self, request: GenerationRequest) -> StreamParser: ...
+
+    def tokenize_body(self, text: str) -> Json:
+        return {"prompt": text, "add_special_tokens": False}
+
+    async def context_limit(self) -> int | None:
+        """The most tokens, of prompt and reply together, that the engine takes."""
+        cards = await self.client.ask("/v1/models", _Cards)
+        return cards.data[0].max_model_len if cards and cards.data else None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            context_length=self._context_length,
+            prompt_logprobs=self.scores_prompts,
+            grammars=True,
+            images=self.takes_images and self.model.takes_images,
+        )
+
+    @property
+    def healthy(self) -> bool:
+        return self._health.fault is None
+
+    def notes(self) -> list[str]:
+        place = f"{self.engine} at {self.client.url}"
+        if self._health.fault:
+            return [f"Waiting for {place}: {self._health.fault}. Until then, /health answers 503."]
+        tokenizer = "the same tokenizer" if self._compared else "no route to compare tokenizers"
+        return [f"{place}, with a context of {self._context_length} tokens and {tokenizer}"]
+
+    async def start(self) -> None:
+        await self._health.start()
+
+    async def stop(self) -> None:
+        await self._health.stop()
+        await self._translator.stop()
+        await self.client.close()
+
+    async def submit(self, request: GenerationRequest) -> StepStream:
+        if self._health.fault:
+            message = f"The model's engine is not available: {self._health.fault}."
+            raise ServerError(message, code="engine_unavailable", status=503)
+        constraint = request.constraint
+        grammar = await self._translator.translate(constraint) if constraint else None
+        encode = partial(self._encode, request, grammar)
+        body = await asyncio.to_thread(encode) if request.images else encode()
+        parser = partial(self.parser, request)
+        return RemoteStream(
+            self.client, self.options, self.route, body, parser, self._health.report
+        )
+
+    async def confirm(self, steps: StepStream) -> None:
+        assert isinstance(steps, RemoteStream)
+        await asyncio.wait([steps.first_step], timeout=_CONFIRM_SECONDS)
+        if steps.first_step.done():
+            steps.first_step.result()
+
+    def _encode(self, request: GenerationRequest, grammar: str | None) -> bytes:
+        return msgspec.json.encode(self.body(request, grammar))
+
+    async def _meet(self) -> None:
+        sample = TokenizerCheck(self.model)
+        try:
+            async with asyncio.timeout(self.options.first_token_timeout):
+                limit = await self.context_limit()
+                body = self.tokenize_body(sample.text)
+                if theirs := await self.client.ask("/tokenize", _Tokenized, body):
+                    sample.compare(theirs.tokens)
+                await self._generate_one(sample.token_ids[:2])
+        except TimeoutError:
+            raise Stalled(self.options.first_token_timeout) from None
+        except EngineFault as fault:
+            if fault.status not in (401, 403):
+                raise
+            lack = "it refuses the `api_key`" if self.options.api_key else "it needs an `api_key`"
+            raise ConfigError(f"{lack} ({self.client.quote(fault)})") from None
+        self._context_length = min(limit or self.model.context_length, self.model.context_length)
+        self._compared = theirs is not None
+
+    async def _generate_one(self, token_ids: Sequence[int]) -> None:
+        """An engine's own health route may be green while its model hangs."""
+        request = GenerationRequest(token_ids=tuple(token_ids), max_tokens=1, temperature=0)
+        try:
+            upstream, _ = await UpstreamResponse.open(
+                self.client, self.route, self._encode(request, None), self.parser(request)
+            )
+        except EngineFault as fault:
+            if fault.status >= 500 or fault.status in (401, 408, 429):
+                raise
+            raise ConfigError(
+                f"POST {self.route} gives {fault.status} ({self.client.quote(fault)}). "
+                f"Is it {self.engine}{self.route_advice}?"
+            ) from None
+        upstream.close()

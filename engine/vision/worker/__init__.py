@@ -1,0 +1,1 @@
+"""In the worker: pixels become features, at their places in a sequence."""

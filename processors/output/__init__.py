@@ -1,0 +1,1 @@
+"""One module for each output step that a chain can name."""

@@ -1,0 +1,1 @@
+"""Finding and replacing text that arrives in pieces."""

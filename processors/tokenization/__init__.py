@@ -1,0 +1,1 @@
+"""What `tokenize` is made of: trust in control tokens, early refusal, and the token cache."""

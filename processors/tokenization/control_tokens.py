@@ -1,0 +1,136 @@
+"""Which tokens only the template may write, and how a client's text is kept from spelling them."""
+
+import re
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.prompt import MarkedText, Span
+from tokenlane.pipeline.request import Chat
+from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
+from tokenlane.processors.formats.framing import words
+from tokenlane.processors.history.calls import RESULT_TAGS
+from tokenlane.processors.templates.model_templates import ModelTemplates
+from tokenlane.processors.templates.renderer import OverLimit
+from tokenlane.processors.text.matching import NEVER, any_of
+
+_TAG = re.compile(r"<[^<>\s'\"]+>|\[/?[A-Z_]+\]")
+
+
+def control_tokens(model: ModelInfo) -> dict[str, int]:
+    """The special tokens, and the added tokens that mark turns, reasoning, calls or results."""
+    samples = (sample for probed in ModelTemplates(model) for sample in probed.samples)
+    written = {*RESULT_TAGS, *(tag for sample in samples for tag in _TAG.findall(sample))}
+    return model.marker_tokens | {
+        token.content: token_id
+        for token_id, token in model.tokenizer.get_added_tokens_decoder().items()
+        if token.special or token.content in written or token_id == model.image_token_id
+    }
+
+
+def _history_markers(model: ModelInfo) -> set[str]:
+    """The markers that the model writes inside its own turn, and templates split on."""
+    reasoning = reasoning_format_of(model)
+    if reasoning and not reasoning.history_markers():
+        return set()
+    framings = tool_format_of(model).framings() + (reasoning.history_markers() if reasoning else ())
+    return {word for framing in framings for word in words(framing) if len(word) > 2}
+
+
+class ControlTokenGuard:
+    """Follows a client's text through a template.
+
+    A secret mark goes after every character that could open a control token, not only after those
+    that do: a template that joins or edits strings could otherwise assemble one. The mark is all
+    digits, so it survives JSON, `repr` and changes of case.
+    """
+
+    def __init__(self, model: ModelInfo, most_characters: int) -> None:
+        self._most_characters = most_characters
+        tokens = control_tokens(model)
+        self._mark = str(10**23 + secrets.randbelow(9 * 10**23))
+        self._tokens = re.compile(f"({_unless_marked(tokens, self._mark)})")
+        self._trusted = {token: Span(token, trusted=True) for token in tokens}
+        self._firsts = tuple({token[0] for token in tokens})
+        # What JSON shows of those characters, and of a `MarkedText`.
+        self._signs = [*(msgspec.json.encode(first)[1:-1] for first in self._firsts), b'"spans":']
+        tags = {tag for source in model.chat_templates.values() for tag in _TAG.findall(source)}
+        # A template may look for these in a message, and they are no tokens anyway.
+        harmless = {tag for tag in tags if not self._tokens.search(tag)}
+        self._openers = _openers(tokens, harmless)
+        self._assistant_openers = _openers(tokens, harmless | _history_markers(model))
+
+    def protect(self, value: Any, assistant: bool = False) -> Any:
+        """A copy of JSON data with its strings and keys marked.
+
+        A past `assistant` turn keeps the markers that the model itself writes.
+        """
+        if isinstance(value, str):
+            for first in self._firsts:  # Most text has none, and this is faster than a pattern.
+                if first in value:
+                    openers = self._assistant_openers if assistant else self._openers
+                    return openers.sub(self._marked, value)
+            return value
+        protect = self.protect
+        if isinstance(value, dict):
+            return {protect(key): protect(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [protect(item) for item in value]
+        if isinstance(value, MarkedText):
+            return "".join(
+                [x.text if x.trusted else protect(x.text, assistant) for x in value.spans]
+            )
+        return value
+
+    def protect_tools(self, tools: list[dict[str, Any]] | None) -> Any:
+        """They have thousands of strings, so first see whether any needs it."""
+        with suppress(TypeError, ValueError, OverflowError):
+            written = msgspec.json.encode(tools)
+            if not any(sign in written for sign in self._signs):
+                return tools
+        return self.protect(tools)
+
+    def reveal(self, rendered: str) -> MarkedText:
+        """Removes the marks. Only the control tokens that had none are trusted."""
+        pieces = self._tokens.split(rendered)
+        if self._mark in rendered:
+            pieces[::2] = [piece.replace(self._mark, "") for piece in pieces[::2]]
+        spans: list[Span | None] = [None] * len(pieces)
+        spans[::2] = [Span(piece) if piece else None for piece in pieces[::2]]
+        spans[1::2] = map(self._trusted.__getitem__, pieces[1::2])
+        return MarkedText(tuple(filter(None, spans)))
+
+    def check_growth(self, chat: Chat) -> None:
+        """Each mark is a character many times over, and takes a call into Python."""
+        said = [(str(each.text), each.reasoning, each.tool_calls) for each in chat.messages]
+        written = msgspec.json.encode((said, chat.tools, chat.template_arguments), enc_hook=str)
+        most = self._most_characters // len(self._mark)
+        if len(written) > most and sum(map(written.count, self._signs)) > most:
+            raise OverLimit.of_output(self._most_characters)
+
+    def _marked(self, opener: re.Match[str]) -> str:
+        return opener[1] or opener[0] + self._mark
+
+
+def _unless_marked(tokens: Collection[str], mark: str) -> str:
+    """Each branch begins with a plain character, which lets the pattern skip ahead to it."""
+    branches = [
+        f"{re.escape(first)}(?!{mark})(?:{any_of(t[1:] for t in tokens if t[0] == first)})"
+        for first in {token[0] for token in tokens}
+    ]
+    return "|".join(branches) or NEVER
+
+
+def _openers(tokens: Collection[str], kept: Collection[str]) -> re.Pattern[str]:
+    """Matches a kept text as group 1, or else the first character of a possible token."""
+    symbols = {token[0] for token in tokens if not (token[0].isalnum() or token[0].isspace())}
+    # Marking every letter or space would change what templates trim and compare.
+    others = [token for token in tokens if token[0] not in symbols]
+    firsts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in others]
+    # Only what starts like a token needs keeping, and then as a whole.
+    kept = [text for text in kept if text[0] in symbols or any(t in text for t in tokens)]
+    return re.compile("|".join([f"({any_of(kept)})", any_of(symbols), *firsts]))
