@@ -156,7 +156,7 @@ def run_greedy(folder: str, config: Any, device: torch.device, sizes: Sizes) -> 
     outline = random_model(config, config.dtype, torch.device("meta"))
     layers = sum(parameter.numel() for parameter in outline.model.layers.parameters())
     read = (layers + outline.lm_head.weight.numel()) * config.dtype.itemsize
-    read += engine.runner.cache_bytes_per_token * (sizes.prompt + sizes.reply // 2)
+    read += engine.runner.cache_spec.bytes_per_token * (sizes.prompt + sizes.reply // 2)
     report("Decode", one := work.decoding(), "the memory's limit", bandwidth / read)
     width = outline.model.layers[0].self_attn.q_proj.out_features
     operations = 2 * layers + 2 * width * sizes.long_prompt * config.num_hidden_layers  # a token

@@ -54,6 +54,9 @@ class Operations(Protocol):
 
     def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None: ...
 
+    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
+        """Adds `scale * x` to `out`."""
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
         """Writes all of the step's keys and values to the cache, then attends."""
 

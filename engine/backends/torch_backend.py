@@ -90,6 +90,9 @@ class _Eager:
     def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         out[: self._rows] = functional.silu(gate[: self._rows]) * up[: self._rows]
 
+    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
+        out[: self._rows].add_(x[: self._rows], alpha=scale)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
         batch, spec = self._batch, cache.spec
         assert isinstance(batch, PackedBatch)

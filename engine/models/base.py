@@ -1,10 +1,11 @@
-"""What the model loop needs of a model."""
+"""What the engine loop needs of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from tokenlane.engine.models.cache_spec import CacheSpec
 from tokenlane.engine.scheduling.batch import Chunk
 
 
@@ -13,14 +14,10 @@ class Unsuited(Exception):
 
 
 class Runner(ABC):
-    description: str
-    # False if the model keeps its own state per sequence. Then it shares no prefixes and takes
-    # prompts whole, and blocks only account for its memory.
-    paged = True
+    """Turns a step's chunks into logits. It holds the weights and the cache, and no policy."""
 
-    @property
-    @abstractmethod
-    def cache_bytes_per_token(self) -> int: ...
+    description: str
+    cache_spec: CacheSpec
 
     @abstractmethod
     def allocate_cache(self, blocks: int) -> None: ...

@@ -15,12 +15,17 @@ from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.local.messages import Load
 from tokenlane.engine.models.base import Runner, Unsuited
-from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.models.decoder import DecoderRunner
+from tokenlane.engine.models.families import describe
 from tokenlane.engine.models.probe import overflows
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.worker.encoder import VisionEncoder
-from tokenlane.engine.weights.checkpoint import Checkpoint, load_pretrained
-from tokenlane.engine.weights.random import RandomCheckpoint, model_class, random_model
+from tokenlane.engine.weights.checkpoint import load_pretrained, weight_files
+from tokenlane.engine.weights.memory import check_memory, check_memory_in_fp32
+from tokenlane.engine.weights.random import RandomSource, model_class, random_model
+from tokenlane.engine.weights.safetensors import SafetensorsSource
+from tokenlane.engine.weights.source import WeightSource
+from tokenlane.engine.weights.validation import quantization_of
 from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
 
@@ -33,8 +38,11 @@ def choose_runner(
     try:
         if load.trust_remote_code and getattr(config, "auto_map", None):
             raise Unsuited("it brings its own code")
-        with closing(_open_checkpoint(config, load, backend.device)) as checkpoint:
-            fast = LlamaRunner(config, checkpoint, backend, budget)
+        decoder = describe(config.get_text_config())
+        if quantization_of(config):
+            raise Unsuited("it is quantized")
+        with closing(_open_weights(config, load, backend)) as source:
+            fast = DecoderRunner(decoder, config, source, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
     except Unsuited as reason:
         if isinstance(backend, GpuBackend) and (kind := backend.quantization):
@@ -80,12 +88,13 @@ def _vision_alone(config: Any, load: Load, backend: Backend) -> VisionEncoder:
     return VisionEncoder(model.to(backend.device))
 
 
-def _open_checkpoint(
-    config: Any, load: Load, device: torch.device
-) -> Checkpoint | RandomCheckpoint:
+def _open_weights(config: Any, load: Load, backend: Backend) -> WeightSource:
     if load.options.weights == "random":
-        return RandomCheckpoint(config, device)
-    return Checkpoint(Path(load.folder), device)
+        return RandomSource(config, backend.device)
+    files = [file for file in weight_files(Path(load.folder)) if file.suffix == ".safetensors"]
+    if not isinstance(backend, GpuBackend):
+        check_memory(files, int8=load.options.weights == "int8")
+    return SafetensorsSource(files, backend.device)
 
 
 def _load_model(
@@ -97,6 +106,8 @@ def _load_model(
         return random_model(config, backend.dtype, backend.device, **options)
     if own_config:
         options |= {"config": config, "may_be_unused": _LANGUAGE_LAYER.search}
+    elif not isinstance(backend, GpuBackend):
+        check_memory_in_fp32(weight_files(Path(load.folder)))
     # Without accelerate, transformers can load only through the host's memory.
     if isinstance(backend, GpuBackend) and find_spec("accelerate"):
         options["device_map"] = backend.device

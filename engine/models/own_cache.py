@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenlane.engine.models.base import Runner
+from tokenlane.engine.models.cache_spec import CacheSpec, FixedState, KeysAndValues
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
 from tokenlane.engine.scheduling.batch import Chunk
@@ -15,6 +16,7 @@ from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_STATE_NAMES = ("conv_states", "recurrent_states")
 
 
 def cache_of(output: Any) -> dict[str, Any]:
@@ -29,7 +31,6 @@ class OwnCacheRunner(Runner):
     """
 
     description = "transformers with the model's own cache, one sequence at a time"
-    paged = False
 
     def __init__(self, model: Any, notes: StartupNotes) -> None:
         self._model = model
@@ -38,6 +39,7 @@ class OwnCacheRunner(Runner):
         self._switch_length = switch_length(self._config)
         self._caches: dict[int, dict[str, Any]] = {}
         self._use_cache = True
+        self._states: list[FixedState] = []
         if not self._steps_are_exact():
             self._use_cache = False
             if not self._steps_are_exact():
@@ -45,16 +47,12 @@ class OwnCacheRunner(Runner):
                 raise ConfigError(f"not a causal language model: its tokens see later ones{hint}")
             self.description = "transformers with no cache"
             notes.fall_back("model_cache", "no cache, since the model's own is not exact")
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        """An estimate: as if every layer had full attention."""
-        config = self._config
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        elements = 2 * config.num_hidden_layers * kv_heads * head_size
-        return int(elements * self._model.dtype.itemsize)
+        self.cache_spec = CacheSpec(
+            (*self._estimate_keys_and_values(), *self._states),
+            chunks_prompts=False,
+            shares_prefixes=False,
+            rolls_back=False,
+        )
 
     def allocate_cache(self, blocks: int) -> None:
         """The model allocates as it goes."""
@@ -64,6 +62,15 @@ class OwnCacheRunner(Runner):
 
     def release(self, sequence_id: int) -> None:
         self._caches.pop(sequence_id, None)
+
+    def _estimate_keys_and_values(self) -> list[KeysAndValues]:
+        """As if every layer had full attention. The blocks only account for this memory."""
+        config = self._config
+        heads = getattr(config, "num_attention_heads", None) or 1
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        size = 2 * kv_heads * head_size * self._model.dtype.itemsize
+        return [KeysAndValues(size)] * int(config.num_hidden_layers)
 
     def _run(self, chunk: Chunk) -> Tensor:
         cache = self._caches.pop(chunk.sequence_id, {})
@@ -93,9 +100,23 @@ class OwnCacheRunner(Runner):
         ]
         try:
             stepwise = self.forward(chunks)
+            self._states = _fixed_states(self._caches.get(0, {}))
         except Exception:
             return False
         finally:
             self.release(0)
         whole = self._model(input_ids=torch.tensor([tokens], device=self._model.device)).logits
         return agree(stepwise, whole[0, prompt - 1 :], self._model.dtype)
+
+
+def _fixed_states(cache: dict[str, Any]) -> list[FixedState]:
+    """What the layers of one sequence's cache hold beside keys and values."""
+    layers = getattr(next(iter(cache.values()), None), "layers", ())
+    sizes = (sum(_bytes(getattr(layer, name, None)) for name in _STATE_NAMES) for layer in layers)
+    return [FixedState(size) for size in sizes if size]
+
+
+def _bytes(held: Any) -> int:
+    if isinstance(held, dict):
+        return sum(map(_bytes, held.values()))
+    return held.nbytes if isinstance(held, Tensor) else 0

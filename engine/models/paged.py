@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tokenlane.engine.backends.base import AttentionSpec, Backend, LayerCache
 from tokenlane.engine.models.base import Runner, Unsuited
+from tokenlane.engine.models.cache_spec import CacheSpec, KeysAndValues
 from tokenlane.engine.models.own_cache import cache_of
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
@@ -52,10 +53,9 @@ class PagedRunner(Runner):
             if isinstance(error, Unsuited):
                 raise
             raise Unsuited(f"it fails with our attention ({error!r})") from error
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return sum(map(self._backend.cache_bytes_per_token, self._specs))
+        self.cache_spec = CacheSpec(
+            tuple(KeysAndValues(backend.cache_bytes_per_token(x), x.window) for x in self._specs)
+        )
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [self._backend.allocate_cache(spec, blocks) for spec in self._specs]

@@ -24,17 +24,6 @@ def frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     return inverse, scale
 
 
-def grid_axes(config: Any, head_size: int) -> list[int]:
-    """For each frequency, whether it follows a token's time (0), row (1) or column (2)."""
-    interleaved = config.model_type == "qwen3_vl_text"
-    counts = config.rope_parameters.get(
-        "mrope_section", [24, 20, 20] if interleaved else [16, 24, 24]
-    )
-    if interleaved:
-        return [i % 3 if i < 3 * counts[i % 3] else 0 for i in range(head_size // 2)]
-    return [axis for axis, count in enumerate(counts) for _ in range(count)]
-
-
 def switch_length(config: Any) -> int | None:
     """LongRoPE uses other frequencies, for all its tokens, once a sequence is longer than this."""
     parameters = getattr(config, "rope_parameters", None) or {}

@@ -1,25 +1,18 @@
-"""Fetching a model's weights, and reading them a tensor at a time."""
+"""Fetching a model's weights, and loading them through transformers."""
 
 import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import psutil
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
-from tqdm import tqdm
 
 from tokenlane.engine.weights import validation
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
-from tokenlane.engine.worker.quotas import memory_quota
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.sizes import format_size
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_KINDS = [(name, f"{name}.index.json") for name in ("model.safetensors", "pytorch_model.bin")]
 
 
 def fetch_weights(source: str, folder: Path, config: Any) -> None:
@@ -34,7 +27,7 @@ def download_weights(source: str, folder: Path) -> list[Path]:
     on_hub = not Path(source).is_dir()
     if on_hub and (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
         snapshot_download(source, revision=folder.name, allow_patterns=["*Dense/*.safetensors"])
-    for single, index in ((_SINGLE, _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")):
+    for single, index in _KINDS:
         names = _file_names(folder, single, index)
         if on_hub and not all((folder / name).is_file() for name in names):
             snapshot_download(source, revision=folder.name, allow_patterns=names)
@@ -44,17 +37,13 @@ def download_weights(source: str, folder: Path) -> list[Path]:
     raise ConfigError(f"`{source}` has neither safetensors nor PyTorch weights")
 
 
-def check_memory(folder: Path, *, int8: bool) -> None:
-    """Or the kernel would kill the process without a word. It errs toward trying."""
-    files = _file_names(folder)
-    size = sum((folder / name).stat().st_size for name in files if (folder / name).is_file())
-    needed = size // 4 if int8 else size
-    free = min(memory_quota(), psutil.virtual_memory().available) + psutil.swap_memory().free
-    if needed > free:
-        raise ConfigError(
-            f"its weights need at least {format_size(needed)} of memory, but {format_size(free)} "
-            "is free" + ("" if int8 else "; `weights: int8` halves them")
-        )
+def weight_files(folder: Path) -> list[Path]:
+    """Those that are there, of the first kind that is."""
+    for single, index in _KINDS:
+        files = [folder / name for name in _file_names(folder, single, index)]
+        if files[0].is_file():
+            return files
+    return []
 
 
 def load_pretrained(
@@ -79,43 +68,7 @@ def load_pretrained(
     return model
 
 
-def _file_names(folder: Path, single: str = _SINGLE, index: str = _INDEX) -> list[str]:
+def _file_names(folder: Path, single: str, index: str) -> list[str]:
     if (folder / single).is_file() or not (folder / index).is_file():
         return [single]
     return sorted(set(json.loads((folder / index).read_bytes())["weight_map"].values()))
-
-
-class Checkpoint:
-    """The safetensors files of a folder. Shows progress as they are read."""
-
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self._device = device
-        self._files: dict[str, Path] = {}
-        for path in filter(Path.is_file, map(folder.joinpath, _file_names(folder))):
-            with safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        self.names = self._files.keys()
-        self.unread = set(self.names)
-        self._progress: tqdm[NoReturn] | None = None
-
-    def read(self, *names: str) -> torch.Tensor:
-        """The tensors, joined along their first dimension. May map the file: copy it to keep it."""
-        if self._progress is None:
-            pause = 0.1 if sys.stderr.isatty() else 10  # A log keeps every update.
-            self._progress = tqdm(
-                desc="Loading weights", total=len(self.names), unit=" tensors", mininterval=pause
-            )
-        tensors = []
-        for name in names:
-            if name not in self._files:
-                raise ConfigError(f"the weights lack `{name}`")
-            # Opened anew each time, or every page read so far would stay resident.
-            with safe_open(self._files[name], "pt") as file:
-                tensors.append(file.get_tensor(name).to(self._device))
-        self._progress.update(len(self.unread.intersection(names)))
-        self.unread.difference_update(names)
-        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
-    def close(self) -> None:
-        if self._progress is not None:
-            self._progress.close()

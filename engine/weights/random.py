@@ -7,6 +7,8 @@ from zlib import crc32
 import torch
 import transformers
 
+from tokenlane.engine.weights.source import WeightSource
+
 _SPREAD = 0.02
 
 
@@ -25,7 +27,7 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, **option
     return made.eval()
 
 
-class RandomCheckpoint:
+class RandomSource(WeightSource):
     """Makes each tensor on the device when it is read, the same one every time."""
 
     def __init__(self, config: Any, device: torch.device) -> None:
@@ -33,15 +35,8 @@ class RandomCheckpoint:
         outline = random_model(config, self._dtype, torch.device("meta"))
         self._shapes = {name: parameter.shape for name, parameter in outline.named_parameters()}
         self.names = self._shapes.keys()
-        self.unread = frozenset[str]()
 
-    def read(self, *names: str) -> torch.Tensor:
-        return torch.cat([self._make(name) for name in names])
-
-    def close(self) -> None:
-        """It holds no files."""
-
-    def _make(self, name: str) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         tensor = torch.empty(self._shapes[name], dtype=self._dtype, device=self._device)
         generator = torch.Generator(self._device).manual_seed(crc32(name.encode()))
         return tensor.normal_(float(name.endswith("norm.weight")), _SPREAD, generator=generator)

@@ -1,10 +1,11 @@
 """Refuses weights that would load, but not mean what they were saved to mean."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -27,6 +28,12 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+class StoredTensor(NamedTuple):
+    name: str
+    dtype: str
+    elements: int
 
 
 def quantization_of(config: Any) -> dict[str, Any]:
@@ -63,7 +70,7 @@ def check_quantization(folder: Path, config: Any) -> None:
 def check_dtypes(files: Iterable[Path]) -> None:
     """Of a model that declares no quantization. Casting would turn codes into wrong weights."""
     for file in files:
-        for name, dtype in _dtypes(file):
+        for name, dtype, _ in stored_tensors(file):
             index = _INTEGER.fullmatch(dtype) and not name.endswith("weight")
             if not (_PLAIN_FLOAT.fullmatch(dtype) or index or _HARMLESS.search(name)):
                 raise ConfigError(
@@ -72,15 +79,18 @@ def check_dtypes(files: Iterable[Path]) -> None:
                 )
 
 
-def _dtypes(file: Path) -> Iterator[tuple[str, str]]:
+def stored_tensors(file: Path) -> Iterator[StoredTensor]:
+    """Without reading their values."""
     if file.suffix == ".safetensors":
         with safe_open(file, "pt") as opened:
             names = opened.keys()
-            yield from ((name, opened.get_slice(name).get_dtype()) for name in names)
+            for name in names:
+                header = opened.get_slice(name)
+                yield StoredTensor(name, header.get_dtype(), math.prod(header.get_shape()))
     else:
         for name, value in torch.load(file, "meta", weights_only=True).items():
             if isinstance(value, torch.Tensor):
-                yield name, str(value.dtype).removeprefix("torch.")
+                yield StoredTensor(name, str(value.dtype).removeprefix("torch."), value.numel())
 
 
 def check_unused(names: Iterable[str], config: Any) -> None:

@@ -20,7 +20,7 @@ from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
-from tokenlane.engine.weights.checkpoint import check_memory, fetch_weights
+from tokenlane.engine.weights.checkpoint import fetch_weights
 from tokenlane.engine.worker.cache_size import count_blocks
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.engine.worker.notes import StartupNotes, summary
@@ -60,8 +60,6 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
         notes.add("the weights are random, so the output means nothing")
     else:
         fetch_weights(load.source, folder, config)
-        if not gpu:
-            check_memory(folder, int8=options.weights == "int8")
     step_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
     budget = Budget(
         tokens=step_tokens,
@@ -81,10 +79,13 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
         0, f"runs on {runner.description} ({backend.device}, {backend.name} kernels)"
     )
 
-    blocks = count_blocks(load, runner.cache_bytes_per_token, spare)
+    cache = runner.cache_spec
+    blocks = count_blocks(load, cache.bytes_per_token, spare)
     runner.allocate_cache(blocks)
     tokens = blocks * BLOCK_TOKENS
-    notes.add(f"KV cache: {format_size(tokens * runner.cache_bytes_per_token)}, {tokens} tokens")
+    notes.add(f"KV cache: {format_size(tokens * cache.bytes_per_token)}, {tokens} tokens")
+    if state := cache.bytes_per_sequence:
+        notes.add(f"each running sequence also keeps {format_size(state)} of recurrent state")
     if tokens < load.context_length:
         notes.add(
             f"the context is cut from {load.context_length} to {tokens} tokens to fit the cache; "
@@ -93,15 +94,15 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     scheduler = Scheduler(
         BlockPool(blocks),
         budget,
-        prefix_caching=options.prefix_caching and runner.paged,
-        whole_prompts=not runner.paged,
-        drafter=Drafter(lookup=options.prompt_lookup) if runner.paged else None,
+        prefix_caching=options.prefix_caching and cache.shares_prefixes,
+        whole_prompts=not cache.chunks_prompts,
+        drafter=Drafter(lookup=options.prompt_lookup) if cache.rolls_back else None,
         on_release=runner.release,
     )
     context_length = min(tokens, load.context_length)
     if isinstance(backend, GpuBackend):
         runner = with_graphs(runner, backend, budget, context_length, notes)
-        overlap, check = runner.paged and backend.stager is not None, backend.gpu.synchronize
+        overlap, check = cache.rolls_back and backend.stager is not None, backend.gpu.synchronize
         engine = Engine(
             runner, scheduler, sampler, grammars, vision, overlap=overlap, check_device=check
         )

@@ -65,7 +65,7 @@ def test_without_a_network_only_a_cached_model_starts(smol):
 
 def test_too_little_memory_is_said_before_loading(tmp_path, monkeypatch):
     save_tiny(tmp_path, "llama")
-    monkeypatch.setattr("tokenlane.engine.weights.checkpoint.memory_quota", lambda: 1000)
+    monkeypatch.setattr("tokenlane.engine.weights.memory.memory_quota", lambda: 1000)
     monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
     with pytest.raises(ConfigError, match="of memory, but 1000 bytes is free"):
         load(tmp_path)

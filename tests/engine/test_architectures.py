@@ -6,13 +6,27 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.engines import assert_matches, generate, load, reference_logprobs, request, save_tiny
+from support.engines import (
+    assert_matches,
+    generate,
+    load,
+    load_reference,
+    reference_logprobs,
+    request,
+    save_tiny,
+)
 from tokenlane.pipeline.errors import ConfigError
 
 FAST, PAGED, OWN = "fast path", "paged attention", "own cache"
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ALTERNATING}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
 
 
 def rope(kind, **parameters):
@@ -39,6 +53,14 @@ MODELS = {
     "qwen2-sliding": (FAST, "qwen2", SLIDING),
     "qwen3": (FAST, "qwen3", {"head_dim": 32}),
     "smollm3": (FAST, "smollm3", {"no_rope_layer_interval": 2}),
+    "granite": (FAST, "granite", MULTIPLIERS),
+    "granite-tied-biases": (
+        FAST,
+        "granite",
+        MULTIPLIERS | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "olmo2": (FAST, "olmo2", {}),
+    "olmo2-bf16": (FAST, "olmo2", {"dtype": torch.bfloat16, "num_key_value_heads": 4}),
     "llama-gelu": (PAGED, "llama", {"hidden_act": "gelu"}),
     "gpt2": (PAGED, "gpt2", {}),
     "gpt-neox": (PAGED, "gpt_neox", {}),
@@ -101,7 +123,7 @@ def test_matches_transformers(name, tmp_path):
     )
     assert mixed[-1].steps[0].cached_tokens == (0 if route == OWN else 64)
 
-    engine, _ = load(tmp_path, kv_cache_memory=engine.runner.cache_bytes_per_token * 16 * 7)
+    engine, _ = load(tmp_path, kv_cache_memory=engine.runner.cache_spec.bytes_per_token * 16 * 7)
     squeezed = generate(engine, [request(prompt, 30) for prompt in prompts(30, 31, 29)])
     assert engine.scheduler.preemptions
 
@@ -110,7 +132,17 @@ def test_matches_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-bf16-tied", "llama-biases", "qwen3", "gemma2", "gpt-oss", "mixtral"]
+    "name",
+    [
+        "llama-bf16-tied",
+        "llama-biases",
+        "qwen3",
+        "granite",
+        "olmo2",
+        "gemma2",
+        "gpt-oss",
+        "mixtral",
+    ],
 )
 def test_torch_kernels_match_transformers(name, tmp_path):
     _, model_type, settings = MODELS[name]
@@ -140,6 +172,38 @@ def test_without_the_native_library_torch_runs_and_says_so(tmp_path, monkeypatch
     engine, ready = load(tmp_path)
     assert any("falling back to torch" in note and "compiler" in note for note in ready.notes)
     assert_matches(reference, generate(engine, [request(prompts(20)[0])])[0])
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_projections_of_one_input_may_differ_in_format(kernels, tmp_path):
+    save_tiny(tmp_path, "llama")
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in weights:
+        dtype = {"k_proj": torch.bfloat16, "gate_proj": torch.float16}.get(name.split(".")[-2])
+        weights[name] = weights[name].to(dtype)
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    engine, ready = load(tmp_path, kernels=kernels)
+    assert FAST in ready.notes[0]
+    assert_matches(load_reference(tmp_path), generate(engine, [request(prompts(20)[0])])[0])
+
+
+@pytest.mark.parametrize("name", ["qwen2-sliding", "gemma3"])
+def test_a_runner_declares_each_layers_window(name, tmp_path):
+    _, model_type, settings = MODELS[name]
+    save_tiny(tmp_path, model_type, **settings)
+    cache = load(tmp_path)[0].runner.cache_spec
+    assert [layer.window for layer in cache.layers] == [settings["sliding_window"], None] * 2
+    assert cache.chunks_prompts and cache.shares_prefixes and cache.rolls_back
+
+
+def test_a_recurrent_model_declares_its_state(tmp_path):
+    config = save_tiny(tmp_path, "mamba").config
+    engine, ready = load(tmp_path)
+    cache = engine.runner.cache_spec
+    floats = config.intermediate_size * (config.state_size + config.conv_kernel)
+    assert cache.bytes_per_sequence == config.num_hidden_layers * floats * 4
+    assert not (cache.chunks_prompts or cache.shares_prefixes or cache.rolls_back)
+    assert any("recurrent state" in note for note in ready.notes)
 
 
 def test_sharded_weights(tmp_path):

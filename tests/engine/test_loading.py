@@ -64,7 +64,7 @@ def test_options_of_a_gpu_are_refused_on_the_cpu(tmp_path, options):
 def test_a_model_outside_the_fast_path_says_why(tmp_path):
     AutoConfig.for_model("gpt2", **TINY).save_pretrained(tmp_path)
     _, ready = load(tmp_path, weights="random")
-    assert "no fast path: `gpt2` is not of the Llama family" in ready.notes
+    assert "no fast path: no family describes `gpt2`" in ready.notes
     assert ready.fallbacks == ("fast_path",)
 
 

@@ -34,7 +34,7 @@ slow = pytest.mark.slow
 class FakeModel(Runner):
     """The last token decides the most, so it repeats itself. All that its cache holds counts."""
 
-    cache_bytes_per_token = allocate_cache = None
+    allocate_cache = None
 
     def __init__(self, backend):
         self.backend, self.cache = backend, {}

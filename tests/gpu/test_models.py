@@ -245,5 +245,5 @@ def test_quantized_weights_match_transformers_on_the_rounded_ones(gpu, tmp_path,
 def test_dtype_overrides_the_config(gpu, tmp_path, dtype):
     reference = save_tiny(tmp_path, "llama", base=SMALL, num_hidden_layers=1)
     engine, _ = load(gpu, tmp_path, dtype=dtype, kernels="torch")
-    assert engine.runner.cache_bytes_per_token == 2 * 24 * 2
+    assert engine.runner.cache_spec.bytes_per_token == 2 * 24 * 2
     assert_matches(reference, generate(engine, [request([5, 6], 2)])[0], 0.2)

@@ -145,6 +145,9 @@ class _Recorder:
     def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         self.calls.append(binding.GatedSilu(*self._matrices(gate, up, out)))
 
+    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
+        self.calls.append(binding.Add(*self._matrices(x, out), scale))
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
         spec = cache.spec
         pointers = map(self._pointer, (cache.keys, cache.values, spec.sinks))

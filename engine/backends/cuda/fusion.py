@@ -52,6 +52,16 @@ class GatedSilu:
 
 
 @dataclass(frozen=True, slots=True)
+class Add:
+    x: Tensor
+    scale: float
+    out: Tensor
+
+    def __call__(self, rows: int, batch: Batch | None) -> None:
+        self.out[:rows].add_(self.x[:rows], alpha=self.scale)
+
+
+@dataclass(frozen=True, slots=True)
 class Attention:
     q: Tensor
     k: Tensor
@@ -66,7 +76,7 @@ class Attention:
         attention.attend(self.q, self.cache, self.out, batch)
 
 
-Launch = Linear | Norm | GatedSilu | Attention
+Launch = Linear | Norm | GatedSilu | Add | Attention
 
 
 def fuse(describe: Callable[[Operations], None]) -> list[Launch]:
@@ -106,6 +116,9 @@ class _Recorder:
 
     def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
         self._append(GatedSilu(gate, up, out))
+
+    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
+        self._append(Add(x, scale, out))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
         launch = Attention(q, k, v, cache, out)

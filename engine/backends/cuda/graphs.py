@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.cuda.staging import SHORT_CHUNK, Layout, Shape, Stager
 from tokenlane.engine.models.base import Runner
-from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.models.probe import agree
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
@@ -27,10 +27,10 @@ class GraphRunner(Runner):
     """Pads a step to the next bucket, and replays a graph for the layers and one for the head."""
 
     def __init__(
-        self, model: LlamaRunner, gpu: Gpu, stager: Stager, budget: Budget, context_length: int
+        self, model: DecoderRunner, gpu: Gpu, stager: Stager, budget: Budget, context_length: int
     ) -> None:
         """Before any sequence runs, since it writes to the first blocks of the model's cache."""
-        self.description = model.description
+        self.description, self.cache_spec = model.description, model.cache_spec
         self._model, self._gpu, self._stager = model, gpu, stager
         self._short_sizes = _up_to(min(budget.tokens, budget.logit_rows, _MOST_SHORT_ROWS))
         self._mixed_sizes = _up_to(min(budget.tokens, _MOST_ROWS), _MIXED_SIZES)
@@ -43,10 +43,6 @@ class GraphRunner(Runner):
         # The largest first, so that the others fit in its scratch memory.
         for bucket in sorted(buckets + [(size, False) for size in self._short_sizes], reverse=True):
             self._capture(*bucket)
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return self._model.cache_bytes_per_token
 
     def allocate_cache(self, blocks: int) -> None:
         self._layers.clear()  # They hold the old one's addresses.

@@ -173,7 +173,7 @@ def _trial_of(launch: fusion.Launch) -> _Trial | None:
                 sinks=spec.sinks is not None,
                 rotary=launch.angles is not None,
             )
-    return None  # Other linears are torch's own.
+    return None  # Sums and other linears are torch's own.
 
 
 def _scattered_chunks() -> list[Chunk]:

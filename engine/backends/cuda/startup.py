@@ -4,7 +4,7 @@ import logging
 
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.models.base import Runner
-from tokenlane.engine.models.llama import LlamaRunner
+from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
@@ -29,7 +29,8 @@ def warm_up(
     def largest_step() -> None:
         nonlocal sampler
         runner.allocate_cache(1)  # Every chunk shares the one block, since no result is used.
-        chunks = _largest_step(budget, context_length) if runner.paged else [_chunk(1, 1)]
+        chunked = runner.cache_spec.chunks_prompts
+        chunks = _largest_step(budget, context_length) if chunked else [_chunk(1, 1)]
         logits = runner.forward(chunks)[:1].repeat(budget.logit_rows, 1)
         runner.release(0)
         sampler = HostSampler()
@@ -56,7 +57,7 @@ def with_graphs(
     runner: Runner, backend: GpuBackend, budget: Budget, context_length: int, notes: StartupNotes
 ) -> Runner:
     """The cache must be allocated. Torch's attention has shapes that no graph could follow."""
-    if not (isinstance(runner, LlamaRunner) and backend.stager):
+    if not (isinstance(runner, DecoderRunner) and backend.stager):
         return runner
     from tokenlane.engine.backends.cuda.graphs import GraphRunner
 

@@ -60,6 +60,10 @@ class GatedSilu(Structure):
     _fields_ = (("gate", Matrix), ("up", Matrix), ("output", Matrix))
 
 
+class Add(Structure):
+    _fields_ = (("input", Matrix), ("output", Matrix), ("scale", c_double))
+
+
 class Attention(Structure):
     _fields_ = (
         ("queries", Matrix),
@@ -92,7 +96,7 @@ class Operation(Structure):
     _fields_ = (("kind", c_int64), ("arguments", c_void_p))
 
 
-KINDS: tuple[type[Structure], ...] = (Linear, RmsNorm, Rotary, GatedSilu, Attention)
+KINDS: tuple[type[Structure], ...] = (Linear, RmsNorm, Rotary, GatedSilu, Add, Attention)
 
 
 def load_library(*, portable: bool = False) -> tuple[ctypes.CDLL, str]:

@@ -54,3 +54,17 @@ void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
         }
     }
 }
+
+void run_add(const Add *add, int64_t tokens) {
+    int64_t width = add->output.width;
+    Vector scale = splat((float)add->scale);
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < tokens; token++) {
+        const float *input = row_of(add->input, token);
+        float *output = row_of(add->output, token);
+        for (int64_t i = 0; i < width; i += LANES) {
+            Vector x = load_some(input + i, width - i), sum = load_some(output + i, width - i);
+            store_some(output + i, multiply_add(x, scale, sum), width - i);
+        }
+    }
+}

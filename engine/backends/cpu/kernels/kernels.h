@@ -57,6 +57,11 @@ typedef struct {
 } GatedSilu;
 
 typedef struct {
+    Matrix input, output; /* output += scale * input */
+    double scale;
+} Add;
+
+typedef struct {
     Matrix queries, keys, values, output;
     uint16_t *key_cache;   /* fp16 [blocks][kv_heads][key size][BLOCK_TOKENS] */
     uint16_t *value_cache; /* fp16 [blocks][kv_heads][ceil(value size / PANEL)][BLOCK_TOKENS][PANEL] */
@@ -77,7 +82,7 @@ typedef struct {
     int64_t token; /* the result, or -1 if none is possible */
 } Choice;
 
-typedef enum { LINEAR, RMS_NORM, ROTARY, GATED_SILU, ATTENTION } Kind;
+typedef enum { LINEAR, RMS_NORM, ROTARY, GATED_SILU, ADD, ATTENTION } Kind;
 
 typedef struct {
     int64_t kind;
@@ -88,6 +93,7 @@ void run_linear(const Linear *linear, int64_t tokens);
 void run_rms_norm(const RmsNorm *norm, int64_t tokens);
 void run_rotary(const Rotary *rotary, int64_t tokens);
 void run_gated_silu(const GatedSilu *gated, int64_t tokens);
+void run_add(const Add *add, int64_t tokens);
 void run_attention(const Attention *attention, const Batch *batch);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -19,6 +19,7 @@ void tokenlane_run(const Operation *operations, int64_t count, const Batch *batc
         case RMS_NORM: run_rms_norm(operation->arguments, batch->tokens); break;
         case ROTARY: run_rotary(operation->arguments, batch->tokens); break;
         case GATED_SILU: run_gated_silu(operation->arguments, batch->tokens); break;
+        case ADD: run_add(operation->arguments, batch->tokens); break;
         case ATTENTION: run_attention(operation->arguments, batch); break;
         }
     }

@@ -1,0 +1,37 @@
+"""What a runner keeps for each sequence, and what the scheduler may therefore do."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """An attention layer's. They grow with the sequence."""
+
+    bytes_per_token: int
+    window: int | None = None  # if no query sees further back than this
+
+
+@dataclass(frozen=True)
+class FixedState:
+    """A recurrent layer's. It is the same size however long the sequence is."""
+
+    bytes_per_sequence: int
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The defaults are those of keys and values in the scheduler's blocks."""
+
+    layers: tuple[KeysAndValues | FixedState, ...]
+    chunks_prompts: bool = True  # A prompt may come over several steps.
+    shares_prefixes: bool = True  # A block that one sequence has filled serves another.
+    # It can forget its last tokens: a rejected draft, or a step launched past a sequence's end.
+    rolls_back: bool = True
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(x.bytes_per_token for x in self.layers if isinstance(x, KeysAndValues))
+
+    @property
+    def bytes_per_sequence(self) -> int:
+        return sum(x.bytes_per_sequence for x in self.layers if isinstance(x, FixedState))
