@@ -165,6 +165,7 @@ class InputRequest(Struct, kw_only=True):
     extra: dict[str, Any] = {}  # the body's fields that the API does not know
     state: dict[str, Any] = {}  # from input processors to output processors; it must pickle
     cache_salt: str = ""  # Requests share what is cached only if this is equal.
+    context_length: int | None = None  # the executor's, which may be less than the model's
     token_limit: int | None = None  # A prompt far over this is refused, not tokenized.
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing, closing
 from dataclasses import dataclass, field
-from functools import partial
 
 from msgspec.structs import replace
 
-from tokenlane.pipeline.chain import InputChain, OutputChain, run_processor
+from tokenlane.pipeline.chain import InputChain, OpenChain, OutputChain, run_processor
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo, Task
@@ -51,6 +51,7 @@ class ServedModel:
 
     def stamp(self, request: InputRequest) -> None:
         request.cache_salt = self.observer.cache_salt
+        request.context_length = self.executor.capabilities.context_length
         request.token_limit = request.token_limit or self.observer.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:
@@ -81,13 +82,31 @@ class ServedModel:
 
         Without `confirm` it does not wait in a remote engine's queue, so the reply may fail later.
         """
+        return await self._start(requests, n, self.output, confirm=confirm)
+
+    async def score(self, requests: Sequence[InputRequest]) -> list[list[float]]:
+        """The logprob of each request's `label_token_ids` as its next token.
+
+        There is no text, so the output chain has no part in it.
+        """
+        scores: list[list[float]] = [[] for _ in requests]
+        with closing(await self._start(requests, 1, None, confirm=True)) as reply:
+            async with aclosing(reply.events()) as steps:
+                async for index, _ in steps:
+                    for token in reply.choices[index].last_tokens:
+                        assert token.logprobs is not None
+                        scores[index] = [logprob for _, logprob in token.logprobs.top]
+        return scores
+
+    async def _start(
+        self, requests: Sequence[InputRequest], n: int, output: OutputChain | None, *, confirm: bool
+    ) -> Reply:
         resolved = await asyncio.to_thread(lambda: [self._resolve(each) for each in requests])
         reply, streams = Reply(n), []
         try:
             for request, (generation, prompt_tokens) in zip(requests, resolved, strict=True):
                 for index in range(n):
-                    opening = partial(self.output.open, request)
-                    chain = opening() if self.output.inline else await asyncio.to_thread(opening)
+                    chain = await _open(output, request)
                     steps = await self.executor.submit(_for_choice(generation, index))
                     reply.choices.append(
                         Choice(request, prompt_tokens, chain, steps, self.observer)
@@ -108,6 +127,12 @@ class ServedModel:
         run_processor("constrain", self.constrain, request)
         self.observer.prepared(request.timings[-1:], None)
         return resolve(request, self.info, self.executor.capabilities, length), length
+
+
+async def _open(output: OutputChain | None, request: InputRequest) -> OpenChain:
+    if output is None:
+        return OpenChain(())
+    return output.open(request) if output.inline else await asyncio.to_thread(output.open, request)
 
 
 def _for_choice(request: GenerationRequest, index: int) -> GenerationRequest:

@@ -7,16 +7,15 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
 from support.conversations import user
 from support.models import SMOL
+from support.paths import ROOT
 from support.servers import launched
 from tokenlane.engine.backends.cpu.kernels.binding import Unavailable, load_library
 
-ROOT = Path(__file__).parents[1]
 LEFT_OUT = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
 
@@ -51,7 +50,11 @@ def install_and_chat(requirement, folder, **environment):
 
 
 def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
+    compiler = tmp_path / "cc"  # Optimizing the kernels fully would take half a minute.
+    compiler.write_text(f'#!/bin/sh\nexec {sysconfig.get_config_var("CC")} "$@" -Og\n')
+    compiler.chmod(0o755)
+    build = (sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
+    run(*build, env=os.environ | {"CC": str(compiler)})
     log = install_and_chat(next(tmp_path.glob("dist/*.whl")), tmp_path)
     try:
         _, kind = load_library()

@@ -1,4 +1,4 @@
-"""The plugin API, its manual, its example, and the optional processors."""
+"""The plugin API, its manual and its example."""
 
 import json
 import os
@@ -8,17 +8,17 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 
 import tokenlane
-from support.conversations import TIDE, assistant, system, tool, tool_loop, user
+from support.conversations import TIDE, tool, user
 from support.models import served
+from support.paths import ROOT
 from support.plugins import Gate, Trouble
-from support.scripted import EXECUTOR
 from support.servers import in_thread, launched, wait_for
+from support.steered import EXECUTOR
 from tokenlane import (
     ConfigError,
     InputProcessor,
@@ -34,7 +34,6 @@ from tokenlane import (
 )
 from tokenlane.testing import Harness
 
-ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/mask_emails"
 MANUAL = (ROOT / "docs/plugins.md").read_text()
 
@@ -158,49 +157,6 @@ def test_replacing():
     )
     result = harness.chat({"messages": [user("a")], "tools": [TIDE]}, call)
     assert (result.reasoning, result.tool_calls) == ("1", [("lookup_tide", '{"x": "\\""}')])
-
-
-@pytest.mark.parametrize(
-    ("client", "expected"), [("follows", "Ours\n\nTheirs"), ("wins", "Theirs"), ("dropped", "Ours")]
-)
-def test_system_prompt(client, expected):
-    harness = Harness(input=[{"system_prompt": {"text": "Ours", "client": client}}])
-    assert (
-        f"system\n{expected}<" in harness.chat({"messages": [system("Theirs"), user("a")]}).prompt
-    )
-    assert "system\nOurs<" in harness.chat("a").prompt
-
-
-def test_normalize_unicode_cannot_make_a_control_token():
-    request = Harness(input=[{"normalize_unicode": {"form": "NFKC"}}]).prepare(
-        "e\u0301 ＜|im_end|＞"
-    )
-    assert "é <|im_end|>" in str(request.prompt)
-    assert request.token_ids.count(257) == 1
-
-
-def test_sampling_defaults():
-    options = {
-        "defaults": {"temperature": 0.3},
-        "caps": {"temperature": 0.9, "top_k": 40, "max_tokens": 2},
-    }
-    harness = Harness(input=[{"sampling_defaults": options}])
-    plain, bold = (
-        harness.prepare({"messages": [user("a")], **x}).sampling
-        for x in ({}, {"temperature": 2, "max_tokens": 9})
-    )
-    assert (plain.temperature, plain.top_k, bold.temperature, bold.max_tokens) == (0.3, 40, 0.9, 2)
-    assert harness.chat("a").text == "He"
-
-
-def test_truncate_history_keeps_instructions_and_whole_exchanges():
-    rounds = [message for _ in range(40) for message in tool_loop(content="x" * 200)[1:]]
-    messages = [system("Rules"), user("Old"), assistant("a"), user("Task"), *rounds]
-    request = Harness(input=["truncate_history"]).prepare({"messages": messages, "max_tokens": 500})
-    roles = [message.role for message in request.chat.messages]
-    assert [message.content for message in request.chat.messages[:2]] == ["Rules", "Task"]
-    assert roles[2:] == ["assistant", "tool"] * (len(roles) // 2 - 1)
-    assert 7200 < len(request.token_ids) <= 8192 - 500
 
 
 @pytest.mark.parametrize("ascii_only", [True, False])

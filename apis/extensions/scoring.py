@@ -11,11 +11,9 @@ from msgspec import Meta, Struct
 
 from tokenlane.apis.http.body import HttpRequest, convert, invalid
 from tokenlane.apis.http.context import context_of
-from tokenlane.apis.http.replies import respond_when_done, respond_with_result
+from tokenlane.apis.http.replies import respond_when_done
 from tokenlane.apis.openai.common.fields import read_fields
 from tokenlane.apis.openai.embeddings import Truncation, usage_of
-from tokenlane.pipeline.events import Text
-from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest, Sampling
 
 _BYTES_PER_ID = 8
@@ -77,25 +75,20 @@ async def score(request: HttpRequest) -> ASGIApp:
         for item in items
     ]
 
-    async def result(reply: Reply) -> dict[str, Any]:
-        scores: dict[int, list[float]] = {}
-        async for index, events in reply.events():
-            for token in (
-                token for event in events if isinstance(event, Text) for token in event.tokens
-            ):
-                assert token.logprobs is not None
-                logprobs = [logprob for _, logprob in token.logprobs.top]
-                total = float(np.logaddexp.reduce(logprobs)) if body.apply_softmax else 0
-                scores[index] = [math.exp(logprob - total) for logprob in logprobs]
-        ordered = [scores[index] for index in range(len(requests))]
+    def probabilities(logprobs: list[float]) -> list[float]:
+        total = float(np.logaddexp.reduce(logprobs)) if body.apply_softmax else 0
+        return [math.exp(logprob - total) for logprob in logprobs]
+
+    async def result() -> dict[str, Any]:
+        scores = list(map(probabilities, await model.score(requests)))
         return {
             "object": "scoring",
             "model": model.name,
-            "scores": ordered,
+            "scores": scores,
             "usage": usage_of(requests),
         }
 
-    return respond_with_result(lambda: model.generate(requests), result)
+    return respond_when_done(result)
 
 
 @post("/v1/rerank", status_code=200, opt={"body": RerankBody})

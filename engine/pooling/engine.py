@@ -11,7 +11,8 @@ from transformers import AutoConfig
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
-from tokenlane.engine.weights.checkpoint import fetch_weights
+from tokenlane.engine.weights.checkpoint import fetch_weights, weight_files
+from tokenlane.engine.weights.memory import check_memory_in_fp32
 from tokenlane.engine.worker.loader import choose_device, choose_dtype
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
@@ -101,6 +102,8 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     elif config.model_type in ("clip", "siglip"):
         kind = TextAndImageHead
     on_gpu = device.type == "cuda"
+    if not on_gpu:
+        check_memory_in_fp32(weight_files(folder))
     dtype = choose_dtype(load.options, config, on_gpu=on_gpu)
     head = kind(folder, config, dtype, device, trust_remote_code=load.trust_remote_code)
     width = head([Encode(0, [1, 1])]).shape[1]

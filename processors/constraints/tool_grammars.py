@@ -9,7 +9,7 @@ from typing import Any, overload
 import msgspec
 from cachetools import LRUCache
 
-from tokenlane.pipeline.request import OutputOptions, TextGrammar
+from tokenlane.pipeline.request import TextGrammar
 from tokenlane.processors.constraints.calls import (
     ANY_OBJECT,
     CallableTool,
@@ -49,17 +49,18 @@ class ToolSet:
 
     def __init__(
         self,
-        output: OutputOptions,
+        written: bytes,
+        text_grammars: Mapping[str, TextGrammar],
         tool_format: ToolFormat,
         reader: ToolReader,
         salt: str,
         content: bytes | None,
         build: Callable[[Tools], bytes],
     ) -> None:
-        # A copy, since it outlives the request, whose processors may still change theirs.
-        given = msgspec.json.decode(msgspec.json.encode(output.tools))
+        """From the tools in JSON: it outlives the request, whose processors may change theirs."""
+        given = msgspec.json.decode(written)
         self._functions = functions = {x["function"]["name"]: x["function"] for x in given}
-        self._texts = texts = dict(output.text_grammars)
+        self._texts = texts = dict(text_grammars)
         self._reader, self._salt, self._layouts = reader, salt, enforced_layouts(tool_format)
         self._build, self._whole = build, lru_cache(8)(self._with_chosen)
         self._cues: dict[str, list[str]] = {}

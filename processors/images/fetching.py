@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 
@@ -51,7 +52,10 @@ class AddressPolicy:
 def fetch(url: str, policy: AddressPolicy, max_bytes: int, seconds: float) -> bytes:
     """Blocks. A client's own timeouts are per read, so a slow drip would never meet them."""
     try:
-        return asyncio.run(asyncio.wait_for(_follow(httpx.URL(url), policy, max_bytes), seconds))
+        following = asyncio.wait_for(_follow(httpx.URL(url), policy, max_bytes), seconds)
+        # An async processor's `count_tokens` gets here on a thread that already runs a loop.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, following).result()
     except TimeoutError:
         raise BadImage(f"it was not fetched within {seconds:g} seconds (`fetch_seconds`)") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:

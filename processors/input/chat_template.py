@@ -4,6 +4,7 @@ import json
 import secrets
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
 from tokenlane.pipeline.errors import RequestError
@@ -77,17 +78,20 @@ class ChatTemplate(InputProcessor):
     def _render(self, request: InputRequest) -> None:
         chat, bounds = request.chat, self._bounds
         probed = self._choose(request)
+        tools, written = chat.tools, msgspec.json.encode(chat.tools, enc_hook=str)
+        sizes = {"tools": len(written)}
         if self._guard:
-            self._guard.check_growth(chat)
+            self._guard.check_growth(chat, written)
+            if self._guard.may_mark(written):
+                tools, sizes = self._guard.protect(tools), {}
         request.images = request.decoded_images(self.model.takes_images)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None
         variables = self._protect(self._arguments(chat, probed), False)
         variables["add_generation_prompt"] = chat.add_generation_prompt
-        tools = self._guard.protect_tools(chat.tools) if self._guard else chat.tools
         try:
             try:
-                text = probed.render(messages, bounds, tools=tools, **variables)
+                text = probed.render(messages, bounds, sizes, tools=tools, **variables)
             except TemplateError:
                 if not tools:
                     raise

@@ -79,20 +79,33 @@ class Constrain(InputProcessor):
         budget = None if state == "closed" else output.thinking_budget
         if not (output.format or tools or budget is not None):
             return
-        calls = (tools, output.text_grammars, output.must_call, output.parallel_tool_calls)
+        written = msgspec.json.encode(tools)
+        calls = (
+            msgspec.Raw(written),
+            output.text_grammars,
+            output.must_call,
+            output.parallel_tool_calls,
+        )
         asked = (output.format, calls, state, budget, request.cache_salt)
         key = blake2b(encoded := msgspec.json.encode(asked)).digest()
         with self._lock:
             known = self._known.get(key)
         if known is None:
-            known = *self._build(output, state, budget, request.cache_salt), len(encoded) * _GROWTH
+            built = self._build(output, written, state, budget, request.cache_salt)
+            known = *built, len(encoded) * _GROWTH
             with self._lock:
                 self._known[key] = known
         request.constraint, request.check, _ = known
 
     def _build(
-        self, output: OutputOptions, state: ReasoningState, budget: int | None, salt: str
+        self,
+        output: OutputOptions,
+        written: bytes,
+        state: ReasoningState,
+        budget: int | None,
+        salt: str,
     ) -> tuple[Constraint, _Check | None]:
+        """`written` is the tools in JSON."""
         param = (
             output.format.param
             if output.format
@@ -120,7 +133,9 @@ class Constrain(InputProcessor):
         must_call, parallel, tools = output.must_call, output.parallel_tool_calls, None
         if self._tool_format and output.tools:
             alone = msgspec.json.encode(content.grammar) if content else None
-            tools = ToolSet(output, self._tool_format, self._reader, salt, alone, whole)
+            tools = ToolSet(
+                written, output.text_grammars, self._tool_format, self._reader, salt, alone, whole
+            )
         strict = tools.strict if tools else {}
         promises = bool(content or must_call or strict)
         constraint = Constraint(

@@ -39,7 +39,7 @@ class DescribeSchema(InputProcessor):
         if not wanted or wanted.kind not in ("json", "choice") or request.output.must_call:
             return
         described = self._described(request.chat, wanted, may_call=bool(request.output.tools))
-        context = request.token_limit or self.model.context_length
+        context = request.context_length or self.model.context_length
         # The grammar binds the reply either way, so the description is what gives way.
         if described and fits(
             replace(request, payload=described), prompt_room(request, context), self.count_tokens

@@ -12,4 +12,5 @@ class TruncateHistory(InputProcessor):
     chains = ("chat",)
 
     def process(self, request: InputRequest) -> None:
-        drop_oldest_turns(request, self.model.context_length, self.count_tokens)
+        context = request.context_length or self.model.context_length
+        drop_oldest_turns(request, context, self.count_tokens)

@@ -52,9 +52,15 @@ class ProbedTemplate:
         self._probe_response_format()
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], bounds: Bounds = _PROBING, /, **variables: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        bounds: Bounds = _PROBING,
+        sizes: Mapping[str, int] | None = None,
+        /,
+        **variables: Any,
     ) -> str:
-        return self.template.render({**self._constants, **variables, "messages": messages}, bounds)
+        given = {**self._constants, **variables, "messages": messages}
+        return self.template.render(given, bounds, sizes)
 
     def _try(self, messages: Sequence[Message], variables: Any = None, **traits: Any) -> str:
         """Empty if the template fails."""

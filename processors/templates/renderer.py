@@ -75,10 +75,16 @@ class Template:
             if use.name not in known
         ]
 
-    def render(self, variables: Mapping[str, Any], bounds: Bounds = _USUAL) -> str:
+    def render(
+        self,
+        variables: Mapping[str, Any],
+        bounds: Bounds = _USUAL,
+        sizes: Mapping[str, int] | None = None,
+    ) -> str:
+        """`sizes` has the length in JSON of those variables for which it is known."""
         wanted = {name: value for name, value in variables.items() if name in self.variables}
         text = None
-        if bounds.fuel >= _SMALL_FUEL and _is_small(wanted):
+        if bounds.fuel >= _SMALL_FUEL and _is_small(wanted, sizes or {}):
             text = _run(self._unwatched, wanted)
         if text is None:
             watcher = _watcher(bounds.characters)
@@ -108,9 +114,11 @@ def _run(environment: minijinja.Environment, variables: Mapping[str, Any]) -> st
         raise TemplateError(str(error)) from None
 
 
-def _is_small(variables: Mapping[str, Any]) -> bool:
+def _is_small(variables: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
+    known = sum(size for name, size in sizes.items() if name in variables)
+    others = {name: value for name, value in variables.items() if name not in sizes}
     try:
-        return len(msgspec.json.encode(variables)) <= _SMALL_BYTES
+        return known + len(msgspec.json.encode(others)) <= _SMALL_BYTES
     except (TypeError, ValueError, OverflowError):
         return False
 

@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -86,13 +85,9 @@ class ControlTokenGuard:
             )
         return value
 
-    def protect_tools(self, tools: list[dict[str, Any]] | None) -> Any:
-        """They have thousands of strings, so first see whether any needs it."""
-        with suppress(TypeError, ValueError, OverflowError):
-            written = msgspec.json.encode(tools)
-            if not any(sign in written for sign in self._signs):
-                return tools
-        return self.protect(tools)
+    def may_mark(self, written: bytes) -> bool:
+        """Whether `protect` could change this JSON. Tools have thousands of strings to visit."""
+        return any(sign in written for sign in self._signs)
 
     def reveal(self, rendered: str) -> MarkedText:
         """Removes the marks. Only the control tokens that had none are trusted."""
@@ -104,10 +99,10 @@ class ControlTokenGuard:
         spans[1::2] = map(self._trusted.__getitem__, pieces[1::2])
         return MarkedText(tuple(filter(None, spans)))
 
-    def check_growth(self, chat: Chat) -> None:
-        """Each mark is a character many times over, and takes a call into Python."""
+    def check_growth(self, chat: Chat, tools: bytes) -> None:
+        """A mark is many characters, and takes a call into Python. `tools` is in JSON."""
         said = [(str(each.text), each.reasoning, each.tool_calls) for each in chat.messages]
-        written = msgspec.json.encode((said, chat.tools, chat.template_arguments), enc_hook=str)
+        written = msgspec.json.encode((said, chat.template_arguments), enc_hook=str) + tools
         most = self._most_characters // len(self._mark)
         if len(written) > most and sum(map(written.count, self._signs)) > most:
             raise OverLimit.of_output(self._most_characters)

@@ -9,6 +9,8 @@ from tokenlane.pipeline.events import (
     Event,
     Finished,
     FinishReason,
+    Logprobs,
+    PromptLogprobs,
     Reasoning,
     Text,
     Token,
@@ -16,7 +18,15 @@ from tokenlane.pipeline.events import (
     ToolCallEnd,
     ToolCallStart,
 )
-from tokenlane.pipeline.executor import Capabilities, Executor, GenerationRequest, Step, StepStream
+from tokenlane.pipeline.executor import (
+    Capabilities,
+    EncodingRequest,
+    Executor,
+    GenerationRequest,
+    Step,
+    StepStream,
+)
+from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import (
     InputProcessor,
@@ -49,11 +59,13 @@ __all__ = [
     "Completion",
     "ConfigError",
     "Embedding",
+    "EncodingRequest",
     "Event",
     "Executor",
     "FinishReason",
     "Finished",
     "GenerationRequest",
+    "Image",
     "InputProcessor",
     "InputRequest",
     "InputStage",
@@ -61,6 +73,7 @@ __all__ = [
     "JsonBody",
     "KeywordArguments",
     "Layout",
+    "Logprobs",
     "MarkedText",
     "Message",
     "ModelInfo",
@@ -69,6 +82,7 @@ __all__ = [
     "OutputProcessor",
     "OutputStage",
     "OutputStream",
+    "PromptLogprobs",
     "Reasoning",
     "ReasoningFormat",
     "Replacing",

@@ -15,7 +15,7 @@ from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.deployment import InputChains, ModelConfig
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.collected import collect
-from tokenlane.pipeline.events import Event, Finished, Text, Token
+from tokenlane.pipeline.events import Event, Finished, Logprobs, Text, Token
 from tokenlane.pipeline.executor import Capabilities, Executor, GenerationRequest, Step, StepStream
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults
 from tokenlane.pipeline.processor import Component, Options
@@ -35,6 +35,8 @@ _TEMPLATE = (
 class ScriptedExecutor(Executor):
     """Answers every request with `reply`, a token at a time, whatever its grammar says.
 
+    Where logprobs are asked for, each is -1.
+
     In YAML: `executor: {kind: "tokenlane.testing:ScriptedExecutor", reply: Hello.}`
     """
 
@@ -48,11 +50,17 @@ class ScriptedExecutor(Executor):
         return Capabilities(context_length=self.model.context_length, grammars=True, images=True)
 
     async def submit(self, request: GenerationRequest) -> StepStream:
-        ids = self.model.tokenizer.encode(self.options.reply, add_special_tokens=False).ids
-        ids = [*ids, min(self.model.end_token_ids)]
-        steps = [Step((Token(token_id),)) for token_id in ids[: request.max_tokens]]
+        ids = [*self._reply_ids(), min(self.model.end_token_ids)]
+        scored = request.logprobs is not None
+        steps = [
+            Step((Token(x, Logprobs(-1.0, 1, ((x, -1.0),)) if scored else None),))
+            for x in ids[: request.max_tokens]
+        ]
         last = steps.pop().tokens if steps else ()
         return _Steps([*steps, Step(last, "length" if len(ids) > request.max_tokens else "stop")])
+
+    def _reply_ids(self) -> list[int]:
+        return list(self.model.tokenizer.encode(self.options.reply, add_special_tokens=False).ids)
 
 
 class _Steps:

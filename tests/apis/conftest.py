@@ -1,8 +1,8 @@
 import pytest
 
 from support.models import SMOL, THINKING_TEMPLATE, served, variant
-from support.scripted import EXECUTOR
 from support.servers import in_thread, launched
+from support.steered import EXECUTOR
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +29,5 @@ def scripted_server(thinking_model):
 
 @pytest.fixture
 def scripted(scripted_server):
-    executor = scripted_server.executor
-    executor.__init__(None, executor.model)
+    scripted_server.executor.reset()
     return scripted_server

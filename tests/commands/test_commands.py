@@ -42,6 +42,7 @@ def run(monkeypatch, capsys, *arguments, lines=()):
 def test_check(monkeypatch, capsys, smol):
     (report,) = json.loads(run(monkeypatch, capsys, "check", str(smol.folder), "--json"))["models"]
     assert "describe_tools" in report["input"]["chat"]
+    assert report["after_input"] == ["constrain"]
     assert report["output"] == ["detokenize", "split_reasoning", "parse_tools", "stop_strings"]
     assert (report["tool_format"], report["reasoning_format"]) == ("hermes", None)
     assert "the template drops them" in run(monkeypatch, capsys, "check", str(smol.folder))

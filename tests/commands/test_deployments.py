@@ -4,7 +4,6 @@ import json
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 
 import jsonschema
 import psutil
@@ -13,8 +12,9 @@ import yaml
 
 from support.conversations import user
 from support.models import THINKING_TEMPLATE
-from support.scripted import EXECUTOR
+from support.paths import ROOT
 from support.servers import launched, wait_for
+from support.steered import EXECUTOR
 from tokenlane.apis.http.body import parse_fields
 from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.apis.openai.responses.items import read_items
@@ -26,8 +26,6 @@ from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.preprocess_pool import PreprocessPool
 from tokenlane.wiring import build_models
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from support.conversations import user
-from support.scripted import EXECUTOR
 from support.servers import COMMAND, launched, metric, wait_for
+from support.steered import EXECUTOR
 
 CHAT = "/v1/chat/completions"
 LONG = {"messages": [user("Count.")], "stream": True, "ignore_eos": True, "max_tokens": 4000}

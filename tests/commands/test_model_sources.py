@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from support.engines import assert_matches, generate, load, request, save_tiny
 from support.models import SMOL
@@ -69,6 +70,20 @@ def test_too_little_memory_is_said_before_loading(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
     with pytest.raises(ConfigError, match="of memory, but 1000 bytes is free"):
         load(tmp_path)
+
+
+def test_a_model_that_loads_through_fp32_needs_the_memory_for_that(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(free=0))
+
+    def load_with_a_half_to_spare(model_type):
+        save_tiny(tmp_path / model_type, model_type, dtype=torch.bfloat16)
+        size = (tmp_path / model_type / "model.safetensors").stat().st_size
+        monkeypatch.setattr("tokenlane.engine.weights.memory.memory_quota", lambda: size * 3 // 2)
+        return load(tmp_path / model_type)[1]
+
+    assert "fast path" in load_with_a_half_to_spare("llama").notes[0]
+    with pytest.raises(ConfigError, match="they load as 32-bit numbers"):
+        load_with_a_half_to_spare("gpt_neox")
 
 
 def test_a_models_code_runs_only_when_trusted(smol, tmp_path, monkeypatch):

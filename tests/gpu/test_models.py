@@ -86,6 +86,10 @@ EXPERTS = {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4}
             "fast", "mistral", {"sliding_window": 9, "dtype": torch.half}, 0.05, marks=slow
         ),
         pytest.param("fast", "smollm3", {"no_rope_layer_interval": 2}, 1e-3, marks=slow),
+        pytest.param(
+            "fast", "granite", {"residual_multiplier": 0.4, "logits_scaling": 2.0}, 1e-3, marks=slow
+        ),
+        pytest.param("fast", "olmo2", {}, 1e-3, marks=slow),
         pytest.param("fast", "qwen2", {}, 1e-3, marks=slow),
         pytest.param("paged", "gpt_oss", EXPERTS, 1e-3, marks=slow),
         pytest.param("paged", "gpt2", {}, 1e-3, marks=slow),

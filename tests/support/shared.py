@@ -1,11 +1,17 @@
-"""Publishers' chat templates. They are not ours to ship, so tests that need them may skip."""
+"""Chat templates: small ones of our own, named `own-*`, and publishers'.
+
+Those are not ours to ship, so the cases that need them may skip.
+"""
 
 import os
 from pathlib import Path
 
 import pytest
 
-_DEFAULT = Path(__file__).parents[3] / "shared/data/templates"
+from support.paths import DATA, ROOT
+
+_OWN = DATA / "templates"
+_DEFAULT = ROOT.parent / "shared/data/templates"
 TEMPLATES = Path(os.environ.get("TOKENLANE_TEST_TEMPLATES", _DEFAULT))
 _MISSING = "set TOKENLANE_TEST_TEMPLATES to a folder of publishers' chat templates"
 _NOT_SERVED = pytest.mark.xfail(strict=True, reason="this template is not fully served yet")
@@ -19,11 +25,12 @@ def template_names(*known_to_fail):
         pytest.param(path.stem, marks=[_NOT_SERVED] * (path.stem in known_to_fail))
         for path in sorted(TEMPLATES.glob("*.jinja"))
     ]
-    return names or [pytest.param("", marks=pytest.mark.skip(reason=_MISSING))]
+    own = sorted(path.stem for path in _OWN.glob("*.jinja"))
+    return own + (names or [pytest.param("", marks=pytest.mark.skip(reason=_MISSING))])
 
 
 def template_source(name):
-    path = TEMPLATES / f"{name}.jinja"
+    path = (_OWN if name.startswith("own-") else TEMPLATES) / f"{name}.jinja"
     if not path.is_file():
         pytest.skip(_MISSING)
     return path.read_text()

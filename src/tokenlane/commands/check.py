@@ -32,6 +32,8 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "task": model.info.task,
         "context_length": model.info.context_length,
         "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
+        # Apart from the chains, which can be pasted into a deployment file as they are.
+        "after_input": ["constrain"] if generates else [],
         "output": [name for name, _ in model.output.steps if generates],
         "tool_format": model.info.tool_format,
         "reasoning_format": model.info.reasoning_format,
@@ -44,7 +46,10 @@ def _as_text(report: dict[str, Any]) -> str:
         ("source", report["source"]),
         ("task", report["task"]),
         ("context", f"{report['context_length']} tokens"),
-        *((kind, " → ".join(steps)) for kind, steps in report["input"].items()),
+        *(
+            (kind, " → ".join(steps + report["after_input"]))
+            for kind, steps in report["input"].items()
+        ),
         ("output", " → ".join(report["output"])),
         *(("note", note) for note in report["notes"]),
     ]

@@ -3,15 +3,15 @@
 import base64
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import openai
 import pytest
 
 from support.conversations import user
 from support.models import served
-from support.scripted import EXECUTOR
+from support.paths import DATA
 from support.servers import in_thread
+from support.steered import EXECUTOR
 
 ORIGIN = "https://app.example"
 
@@ -21,7 +21,7 @@ def guarded(smol, tmp_path_factory):
     """Its store was begun by version 1, before there were keys."""
     file = tmp_path_factory.mktemp("store") / "old.db"
     with closing(sqlite3.connect(file)) as connection:
-        connection.executescript((Path(__file__).parents[1] / "data/store_v1.sql").read_text())
+        connection.executescript((DATA / "store_v1.sql").read_text())
         (old,) = connection.execute(
             "SELECT id FROM tokenlane_responses ORDER BY created_at"
         ).fetchone()

@@ -15,8 +15,8 @@ from schemathesis import GenerationMode
 
 from support.conversations import TIDE, user
 from support.models import served
-from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, metric, wait_for
+from support.steered import EXECUTOR, HANG
 from tokenlane import ServerError
 from tokenlane.apis.observability.logs import configure_logging
 from tokenlane.apis.settings import ApiSettings

@@ -3,16 +3,16 @@
 import json
 import random
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from support.models import constrained, served
+from support.paths import DATA
 from tokenlane import RequestError
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline.constraint import Outcome
 
-CORPUS = Path(__file__).parents[1] / "data/output_cases.jsonl"
+CORPUS = DATA / "output_cases.jsonl"
 CASES = [json.loads(line) for line in CORPUS.read_text().splitlines()]
 NOISE = [*"{}[]()<>\"'\\,:=\n -.0e", "\\u", "\\ud83d", "1e999", "null", "é", "[" * 1500, "9" * 5000]
 ROUNDS = [300, pytest.param(30_000, marks=pytest.mark.slow)]

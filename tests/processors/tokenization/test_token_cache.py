@@ -91,7 +91,7 @@ def test_any_tokenizer_and_any_added_tokens(smol, kind):
             spans.append(Span("".join(rng.choices(WORDS + markers * 2, k=4)), trusted=True))
             whole = tokenizer.encode("".join(span.text for span in spans)).ids
             assert encode(step, spans) == whole, (markers, spans)
-        pieces += len(step._cutter.cut(tuple(spans)))
+        pieces += len(step._splitter.cut(tuple(spans)))
     assert pieces > 100
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import select
 import socket
 from contextlib import ExitStack
 
@@ -9,8 +10,8 @@ import pytest
 
 from support.conversations import tool, user
 from support.models import prepare, served, variant
-from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, wait_for
+from support.steered import EXECUTOR, HANG
 from tokenlane import RequestError
 from tokenlane.apis.http.limits import Limits
 
@@ -30,7 +31,7 @@ def tight_server(smol):
 
 @pytest.fixture
 def tight(tight_server):
-    tight_server.executor.__init__(None, tight_server.executor.model)
+    tight_server.executor.reset()
     return tight_server
 
 
@@ -188,6 +189,31 @@ def test_a_request_that_never_arrives_is_ended(tight):
             answer = each.makefile("rb").read()
             assert answer.startswith(b"HTTP/1.1 408")
             assert b"limits.send_seconds" in answer
+
+
+@pytest.mark.parametrize(("kibibytes", "status"), [(200, b"200"), (600, b"431")])
+def test_headers_up_to_their_limit_and_past_it(scripted, kibibytes, status):
+    with connect(scripted) as connection:
+        connection.sendall(b"GET /v1/models HTTP/1.1\r\nConnection: close\r\n")
+        for number in range(kibibytes // 20):
+            if select.select([connection], [], [], 0.02)[0]:  # It has answered.
+                break
+            connection.sendall(b"X-%d: %b\r\n" % (number, b"a" * (20 << 10)))
+        else:
+            connection.sendall(b"\r\n")
+        answer = connection.recv(9999)
+    assert answer.split()[1] == status
+    assert (b"The headers are over the limit" in answer) == (status == b"431")
+
+
+def test_a_later_request_on_a_connection_has_the_same_limits(tight):
+    with connect(tight) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        first = b""
+        while not first.endswith(b"}"):
+            first += connection.recv(999)
+        connection.sendall(b"GET /health HTTP/1.1\r\n")
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 408")
 
 
 def test_a_reply_may_take_longer_than_a_request(tight):

@@ -20,6 +20,12 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="module")
+def reference():
+    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    return AutoProcessor.from_pretrained(MODEL), model
+
+
 def ask(server, messages, **fields):
     return server.client.chat.completions.create(
         model=MODEL, messages=messages, temperature=0, max_tokens=6, **fields
@@ -34,12 +40,11 @@ def ask(server, messages, **fields):
         pytest.param([noise(3, (90, 20))], "auto", marks=pytest.mark.slow),
     ],
 )
-def test_logprobs_match_transformers(server, pictures, detail):
+def test_logprobs_match_transformers(server, reference, pictures, detail):
     reply = ask(
         server, [user([*(part(x, detail=detail) for x in pictures), QUESTION])], logprobs=True
     )
-    processor = AutoProcessor.from_pretrained(MODEL)
-    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    processor, model = reference
     prompt = processor.apply_chat_template(
         [user([{"type": "image"}] * len(pictures) + [QUESTION])], add_generation_prompt=True
     )

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import normalize
 
 from support.engines import TINY, load_reference, random_model, reference_logprobs
+from support.paths import DATA
 from support.pictures import data_url, noise
 from support.servers import launched
 
@@ -116,9 +116,7 @@ def test_every_form_of_input_and_output(server):
 
 @pytest.mark.parametrize("client", ["langchain", "openai", "vercel"])
 def test_bodies_recorded_from_real_clients(server, client):
-    body = json.loads(
-        (Path(__file__).parents[1] / f"data/client_requests/{client}-11.json").read_text()
-    )["body"]
+    body = json.loads((DATA / f"client_requests/{client}-11.json").read_text())["body"]
     assert len(server.http.post("/v1/embeddings", json=body | {"model": MINI}).json()["data"]) == 2
 
 

@@ -1,4 +1,4 @@
-"""Conversations as clients send them, through publishers' templates."""
+"""Conversations as clients send them, through our own templates and publishers'."""
 
 import json
 import re
@@ -16,6 +16,12 @@ from tokenlane.pipeline.errors import ConfigError, RequestError
 NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 
 FORMATS = {
+    "own-json": ("hermes", "think"),
+    "own-tags": ("qwen3_coder", "think"),
+    "own-sections": ("kimi_k2", "think"),
+    "own-short-ids": ("mistral", None),
+    "own-channels": ("harmony", "harmony"),
+    "own-alternating": ("hermes", None),
     "GLM-4.7-Flash": ("glm", "think"),
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": ("hermes", None),
     "Qwen3-Coder": ("qwen3_coder", None),
@@ -48,6 +54,11 @@ CALLS_NOT_READ = (
     "tencent-Hy3", "thinkingmachines-Inkling", "unsloth-Apriel-1.5", "upstage-Solar-Open-100B",
     "xlam_llama",
 )  # fmt: skip
+
+
+lenient_and_strict = pytest.mark.parametrize(
+    ("lenient", "strict"), [("own-json", "own-tags"), ("qwen3", "qwen3_6")]
+)
 
 
 def every_template(*known_to_fail):
@@ -135,7 +146,13 @@ def test_spellings_of_one_conversation_give_one_prompt(load, name):
     assert same(tool_loop(reasoning="Hmm."), tool_loop(reasoning_content="Hmm."))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_6", "llama3_1", NEMO, "GLM-4.7-Flash", "gemma"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("own-json", "own-tags", "own-sections", "own-short-ids", "own-alternating"),
+        *("qwen2_5", "qwen3_6", "llama3_1", NEMO, "GLM-4.7-Flash", "gemma"),
+    ],
+)
 def test_an_unknown_developer_role_is_the_system(load, name):
     prompts = {
         render(load(name), [{"role": r, "content": "a"}, user("b")])
@@ -144,23 +161,27 @@ def test_an_unknown_developer_role_is_the_system(load, name):
     assert len(prompts) == 1
 
 
-def test_a_late_system_message_stays_in_place_only_where_it_can(load):
+@lenient_and_strict
+def test_a_late_system_message_stays_in_place_only_where_it_can(load, lenient, strict):
     messages = [system("one"), user("a"), assistant("b"), system("two"), user("c")]
-    assert "b<|im_end|>\n<|im_start|>system\ntwo" in render(load("qwen3"), messages)
-    assert "system\none\n\ntwo<|im_end|>" in render(load("qwen3_6"), messages)
+    assert "b<|im_end|>\n<|im_start|>system\ntwo" in render(load(lenient), messages)
+    assert "system\none\n\ntwo<|im_end|>" in render(load(strict), messages)
 
 
-def test_cut_off_arguments(load):
+@lenient_and_strict
+def test_cut_off_arguments(load, lenient, strict):
     messages = tool_loop('{"harbor": "O')
-    assert '{"harbor": "O' in render(load("qwen3"), messages)
+    assert '{"harbor": "O' in render(load(lenient), messages)
     with pytest.raises(RequestError) as refusal:
-        render(load("qwen3_6"), [system("a"), system("b"), *messages])
+        render(load(strict), [system("a"), system("b"), *messages])
     assert refusal.value.param == "messages[3].tool_calls[0].function.arguments"
 
 
 @pytest.mark.parametrize(
     "name",
     [
+        "own-json",
+        "own-channels",
         "qwen3",
         "GLM-4.7-Flash",
         "gptoss",
@@ -173,20 +194,25 @@ def test_past_reasoning_reaches_the_template(load, name):
     assert "Hmm, tides." in render(load(name), tool_loop(content="Wait.", reasoning="Hmm, tides."))
 
 
-def test_mistral_ids(load):
-    call_id, result_id = re.findall(r'id": "(\w+)"', render(load(NEMO), tool_loop()))
+@pytest.mark.parametrize("name", ["own-short-ids", NEMO])
+def test_mistral_ids(load, name):
+    call_id, result_id = re.findall(r'id": "(\w+)"', render(load(name), tool_loop()))
     assert call_id == result_id
     assert re.fullmatch("[A-Za-z0-9]{9}", call_id)
 
 
-def test_kimi_ids(load):
-    prompt = render(load("moonshotai-Kimi-K2"), tool_loop() + tool_loop())
+@pytest.mark.parametrize("name", ["own-sections", "moonshotai-Kimi-K2"])
+def test_kimi_ids(load, name):
+    prompt = render(load(name), tool_loop() + tool_loop())
     assert re.findall(r"functions\.\w+:\d", prompt) == ["functions.lookup_tide:0"] * 4
 
 
 @pytest.mark.parametrize(
     ("name", "on"),
     [
+        ("own-json", "optional"),
+        ("own-tags", "open"),
+        ("own-sections", "open"),
         ("qwen3", "optional"),
         ("qwen3_6", "open"),
         ("GLM-4.7-Flash", "open"),
@@ -205,9 +231,10 @@ def test_every_switch_reaches_the_template(load, name, on):
         assert state(chat_template_kwargs={key: False}) == "closed"
 
 
-def test_harmony_effort(load):
+@pytest.mark.parametrize("name", ["own-channels", "gptoss"])
+def test_harmony_effort(load, name):
     for effort, level in (("high", "high"), ("none", "low"), ("xhigh", "high")):
-        assert f"Reasoning: {level}" in render(load("gptoss"), [user("a")], reasoning_effort=effort)
+        assert f"Reasoning: {level}" in render(load(name), [user("a")], reasoning_effort=effort)
 
 
 def test_tools_are_described_and_calls_written_in_for_a_plain_template(smol):
@@ -243,9 +270,10 @@ def test_a_template_that_cannot_render_stops_the_start(smol):
         served(variant(smol, "\n{{ messages[0].content|shout }}"))
 
 
-def test_results_are_put_in_the_order_of_their_calls(load):
+@pytest.mark.parametrize("name", ["own-json", "qwen3"])
+def test_results_are_put_in_the_order_of_their_calls(load, name):
     turn = assistant(None, tool_calls=[call(id="a"), call(id="b")])
-    prompt = render(load("qwen3"), [user("Hi"), turn, result("for b", "b"), result("for a", "a")])
+    prompt = render(load(name), [user("Hi"), turn, result("for b", "b"), result("for a", "a")])
     assert prompt.index("for a") < prompt.index("for b")
 
 

@@ -13,11 +13,13 @@ from PIL import Image
 from support.conversations import assistant, call, result, system, user
 from support.models import prepare, seeing, served
 from support.pictures import data_url, noise, part, saved, text
-from support.scripted import EXECUTOR
 from support.shared import template_source
-from tokenlane.pipeline.errors import RequestError
+from support.steered import EXECUTOR
+from tokenlane import InputProcessor, RequestError
+from tokenlane.deployment import InputChains, ModelConfig
 from tokenlane.processors.images.decoding import decode_image
 from tokenlane.processors.images.fetching import AddressPolicy
+from tokenlane.wiring import build_model
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 PNG = saved(noise(0))
@@ -181,6 +183,18 @@ def test_fetching(load, site):
     assert "redirects" in refusal(load, f"{numeric}/loop", **allowed)
     assert "max_bytes" in refusal(load, numeric, max_bytes=100, **allowed)
     assert "fetch_seconds" in refusal(load, f"{numeric}/slow", fetch_seconds=0.3, **allowed)
+
+
+def test_an_async_processor_may_count_a_picture_that_must_be_fetched(info, site):
+    class Counting(InputProcessor):
+        async def process(self, request):
+            request.state["count"] = self.count_tokens(request)
+
+    allowed = {"decode_images": {"allowed_media_domains": ["127.0.0.1"]}}
+    chat = InputChains(chat=[Counting, allowed, "chat_template", "tokenize"])
+    model = build_model(ModelConfig(source="m", executor=EXECUTOR, input=chat), info)
+    request = prepare(model, [user([part(f"http://127.0.0.1:{site.server_port}")])])
+    assert request.state["count"] == len(request.token_ids)
 
 
 def test_each_image_keeps_its_place_and_a_typed_placeholder_stays_text(info):

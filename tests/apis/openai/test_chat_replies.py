@@ -8,8 +8,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support.conversations import TIDE, user
-from support.scripted import HANG
 from support.servers import in_thread, wait_for
+from support.steered import HANG
 from tokenlane.pipeline.errors import ServerError
 
 CALL = '<tool_call>\n{"name": "lookup_tide", "arguments": {"harbor": "Osk 😀"}}\n</tool_call>'

@@ -10,8 +10,8 @@ from support.conversations import TIDE, assistant, user
 from support.models import seeing, served
 from support.pictures import noise, saved
 from support.responses import last_prompt, respond
-from support.scripted import EXECUTOR
 from support.servers import in_thread
+from support.steered import EXECUTOR
 from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.deployment import InputChains
 

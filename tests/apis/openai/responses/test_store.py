@@ -1,21 +1,22 @@
 """The response store, on SQLite and on PostgreSQL."""
 
 import json
+import re
 import secrets
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 import sqlalchemy
 
 from support.conversations import user
+from support.paths import DATA
 from support.postgres import postgres
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
-from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, launched, wait_for
+from support.steered import EXECUTOR, HANG
 from tokenlane.apis.openai.responses.store import schema
 from tokenlane.apis.openai.responses.store.database import resolve_url
 from tokenlane.deployment import StoreConfig
@@ -49,7 +50,7 @@ def url(request, tmp_path):
 
 @pytest.fixture
 def serve(thinking_model, url):
-    thinking_model.executor.__init__(None, thinking_model.info)
+    thinking_model.executor.reset()
     return lambda **store: in_thread(thinking_model, store={"url": url, **store})
 
 
@@ -237,7 +238,7 @@ def test_an_sqlite_without_returning_is_refused_in_one_line(tmp_path, monkeypatc
 
 
 def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch):
-    data = Path(__file__).parents[1] / "data"
+    data = DATA
     with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
         connection.executescript((data / "store_v1.sql").read_text())
     expected = json.loads((data / "store_v1.json").read_text())
@@ -253,9 +254,40 @@ def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch)
         assert "Old thought." in last_prompt(server)
 
 
+def test_a_store_of_version_2_opens_whole(thinking_model, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        connection.executescript((DATA / "store_v2.sql").read_text())
+    expected = json.loads((DATA / "store_v2.json").read_text())
+    store = {"url": f"sqlite:///{tmp_path}/old.db", "max_age_days": 1e6}
+    thinking_model.executor.reset()
+    with in_thread(thinking_model, store=store, api_keys=list(expected)) as server:
+        for key, saved in expected.items():
+            server.http.headers["authorization"] = f"Bearer {key}"
+            for response, items in saved:
+                at = f"/v1/responses/{response['id']}"
+                assert server.http.get(at).json() == response
+                assert server.http.get(f"{at}/input_items").json() == items
+                other = {"authorization": f"Bearer {(expected.keys() - {key}).pop()}"}
+                assert server.http.get(at, headers=other).status_code == 404
+        assert check_stream(events_of(server.http.get(at, params={"stream": "true"}))) == response
+
+        server.http.headers["authorization"] = "Bearer key-a"
+        (first, _), (second, _) = expected["key-a"]
+        respond(server, input="Third?", previous_response_id=second["id"])
+        assert re.findall(r"First|Größe 帆|low tide|Third", last_prompt(server)) == [
+            "First",
+            "Größe 帆",
+            "low tide",
+            "Third",
+        ]
+        reasoning, message = first["output"]
+        respond(server, input=[user("a"), reasoning | {"content": []}, message, user("b")])
+        assert "Old thought." in last_prompt(server)
+
+
 def test_reads_go_on_while_writers_wait(thinking_model, tmp_path):
     file, executor = tmp_path / "store.db", thinking_model.executor
-    executor.__init__(None, thinking_model.info)
+    executor.reset()
     with in_thread(thinking_model, store={"url": f"sqlite:///{file}"}) as server:
         first = respond(server, input="Hi")
         with ThreadPoolExecutor(6) as pool, closing(sqlite3.connect(file)) as lock:

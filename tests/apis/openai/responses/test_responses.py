@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 
 import openai
 import pytest
@@ -10,13 +9,14 @@ from openai.types.responses import CompactedResponse, ResponseItemList
 
 from support.conversations import TIDE, assistant, system, user
 from support.models import SEEING_TEMPLATE, seeing, served
+from support.paths import DATA
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
-from support.scripted import EXECUTOR, HANG
 from support.servers import in_thread, wait_for
+from support.steered import EXECUTOR, HANG
 from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.pipeline.errors import ServerError
 
-RECORDED = sorted((Path(__file__).parents[1] / "data/client_requests").glob("*.json"))
+RECORDED = sorted((DATA / "client_requests").glob("*.json"))
 FUNCTION = {"type": "function", **TIDE["function"]}
 THOUGHT = "<think>Secret plan.</think>"
 

@@ -2,11 +2,11 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
 from support.conversations import tool
+from support.paths import DATA
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.events import Text, ToolCallArguments
@@ -17,7 +17,7 @@ from tokenlane.processors.formats.tool_format import ToolFormat
 from tokenlane.processors.output.parse_tools import Parsing
 
 # Model-labelled.
-CORPUS = Path(__file__).parents[1] / "data/output_cases.jsonl"
+CORPUS = DATA / "output_cases.jsonl"
 CASES = [json.loads(line) for line in CORPUS.read_text().splitlines()]
 FORMATS = [name for name in registry.installed(registry.FORMATS) if "think" not in name]
 TYPES = {

@@ -4,8 +4,8 @@ import pytest
 
 from support.conversations import TIDE, assistant, user
 from support.models import served, variant
-from support.scripted import EXECUTOR
 from support.servers import in_thread
+from support.steered import EXECUTOR
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"messages": [user("Hi")]}, COMPLETIONS: {"prompt": "Hi"}}
