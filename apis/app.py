@@ -24,7 +24,7 @@ from tokenlane.apis.openai.completions.route import create_completion
 from tokenlane.apis.openai.dialect import OpenAiDialect
 from tokenlane.apis.openai.embeddings import create_embeddings
 from tokenlane.apis.openai.models import list_models, retrieve_model
-from tokenlane.apis.openai.responses.background import Background
+from tokenlane.apis.openai.responses.background import BackgroundResponses
 from tokenlane.apis.openai.responses.routes import responses_router
 from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.store.store import Store
@@ -46,7 +46,7 @@ def create_app(
     settings: ApiSettings,
     encryption_key: str | None = None,
 ) -> AdmissionMiddleware:
-    background, measured = Background(store), Metrics(models)
+    background, measured = BackgroundResponses(store), Metrics(models)
     keys = [encryption_key.encode()] if encryption_key else []
 
     @asynccontextmanager

@@ -38,6 +38,8 @@ class StepSpec(NamedTuple):
 
 
 class InputChain:
+    """Input processors in the order of their stages. Building one raises `ConfigError`."""
+
     def __init__(self, kind: ChainKind, specs: Sequence[StepSpec], model: ModelInfo) -> None:
         self.steps: list[tuple[str, InputProcessor]] = []
         # The executor's, which alone knows how many tokens an image becomes.
@@ -80,6 +82,8 @@ def run_processor(name: str, processor: InputProcessor, request: InputRequest) -
 
 
 class OutputChain:
+    """Output processors in the order of their stages. It is opened once for each choice."""
+
     def __init__(self, specs: Sequence[StepSpec], model: ModelInfo) -> None:
         found = [
             (

@@ -27,6 +27,8 @@ class ToolGrammars(Protocol):
 
 
 class Constraint(Struct, frozen=True, kw_only=True):
+    """An executor enforces the first of its grammars that it can compile."""
+
     # Structural tag formats in JSON. The first that compiles is used: the later ones are looser,
     # but only about tools that are not strict.
     grammars: Sequence[bytes]  # With tools, each is built when it is first read.

@@ -60,6 +60,8 @@ class Step(Struct, frozen=True, array_like=True):
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
+    """What an executor can do. A request that needs more is refused before it gets there."""
+
     context_length: int
     prompt_logprobs: bool = False
     grammars: bool = False
@@ -82,6 +84,8 @@ class Statistics(Struct, frozen=True, tag=True):
 
 
 class StepStream(Protocol):
+    """One sequence in progress. Whoever has it must close it."""
+
     async def next(self) -> Step:
         """The next step, until one has a finish reason. Raises `ServerError` on a failure."""
 

@@ -14,6 +14,8 @@ class Image(Struct, frozen=True):
 
 
 class ImagePart(Struct, tag="image"):
+    """A picture in a message: its URL, and after `decode_images` the picture itself."""
+
     url: str
     param: str  # its place in the request, for errors
     low_detail: bool = False

@@ -26,6 +26,8 @@ class SamplingDefaults(Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelInfo:
+    """Read from a model's small files at start-up. Nothing changes it afterwards."""
+
     source: str  # a hub id or a folder
     folder: Path  # holds its configuration and tokenizer files
     context_length: int

@@ -32,6 +32,8 @@ class Component:
 
 
 class InputStage(IntEnum):
+    """A chain runs them in this order, with exactly one step to render and one to tokenize."""
+
     MESSAGES = 1
     RENDER = 2
     TEXT = 3
@@ -54,6 +56,8 @@ class InputProcessor(Component, ABC):
 
 
 class OutputStage(IntEnum):
+    """A chain runs them in this order, with exactly one step to detokenize."""
+
     TOKENS = 1
     DETOKENIZE = 2
     REASONING = 3
@@ -76,6 +80,8 @@ class OutputStream(ABC):
 
 
 class OutputProcessor(Component, ABC):
+    """Built once. What it holds for one reply belongs in the stream that it opens."""
+
     stage: ClassVar[OutputStage] = OutputStage.TEXT
     # Request fields that work only through this processor. Without it they are refused.
     honours: ClassVar[tuple[str, ...]] = ()

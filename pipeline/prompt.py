@@ -18,6 +18,8 @@ class Span(Struct, frozen=True):
 
 
 class MarkedText(Struct, frozen=True):
+    """A control token in it is real only inside a trusted span."""
+
     spans: tuple[Span, ...]
 
     @classmethod

@@ -23,6 +23,8 @@ _CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedd
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    """All that an API may ask of a model. It holds no state of any request."""
+
     name: str
     info: ModelInfo
     input: Mapping[ChainKind, InputChain]

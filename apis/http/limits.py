@@ -19,6 +19,8 @@ _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 class Limits(Options, frozen=True, kw_only=True):
+    """`server.limits`. A check that fails raises a `RequestError` that names the limit."""
+
     body_size: int | str = "32MiB"
     json_depth: Positive = 256
     json_values: Positive = 2_000_000

@@ -38,6 +38,8 @@ def configure_logging(settings: ObservabilitySettings) -> None:
 
 
 class _Formatter(logging.Formatter):
+    """JSON or text. It shows an exception's message only with `secrets`."""
+
     def __init__(self, *, as_json: bool, secrets: bool) -> None:
         super().__init__()
         self._as_json, self._secrets = as_json, secrets

@@ -46,6 +46,8 @@ _HISTOGRAMS = {
 
 
 class Metrics:
+    """One server process's registry. With several, `text` gives the sum of all."""
+
     def __init__(self, models: Sequence[ServedModel]) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -105,6 +107,8 @@ class Metrics:
 
 
 class ModelMetrics:
+    """One model's series, labelled once so that a token costs no look-up."""
+
     def __init__(self, metrics: Metrics, name: str) -> None:
         self._counters = {key: each.labels(name) for key, each in metrics.counters.items()}
         self._gauges = {key: each.labels(name) for key, each in metrics.gauges.items()}

@@ -62,11 +62,15 @@ class Operations(Protocol):
 
 
 class Program(Protocol):
+    """Recorded operations, bound to their tensors."""
+
     def __call__(self, rows: int, batch: Batch | None = None) -> None:
         """Run on the first `rows` rows. Only attention needs the batch."""
 
 
 class Backend(Protocol):
+    """Owns the layout of weights and caches on one device, and runs operations on them."""
+
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations

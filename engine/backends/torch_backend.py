@@ -16,6 +16,8 @@ _SCRATCH_ELEMENTS = 1 << 22
 
 
 class TorchBackend:
+    """Works on any device and in any dtype. It describes the model anew for each step."""
+
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -58,6 +60,8 @@ class TorchBackend:
 
 
 class _Eager:
+    """Does each operation at once."""
+
     def __init__(self, rows: int, batch: Batch | None) -> None:
         self._rows = rows
         self._batch = batch

@@ -21,6 +21,8 @@ _FROZEN_SECONDS = 10  # with work to do, and no CPU time used
 
 
 class WorkerClient(asyncio.Protocol):
+    """Routes one worker's results to whoever waits. When it dies, all open work fails."""
+
     def __init__(self, process: WorkerProcess, report: Callable[[Statistics], None]) -> None:
         self.healthy = False
         self.process = process

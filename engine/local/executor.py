@@ -26,8 +26,8 @@ from tokenlane.engine.local.messages import (
     Submit,
 )
 from tokenlane.engine.local.process import WorkerProcess
+from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.engine.vision.server.expansion import PlaceholderExpander
-from tokenlane.engine.vision.server.preprocessing import Preprocessor, pack_arrays
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import (
     Capabilities,
@@ -47,6 +47,8 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 
 
 class LocalExecutor(Executor):
+    """Restarts a worker that dies or hangs. Until one is ready, requests get a 503."""
+
     options_type = LocalOptions
 
     def __init__(self, options: LocalOptions, model: ModelInfo) -> None:

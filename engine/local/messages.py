@@ -73,6 +73,8 @@ class ForgetGrammar(Struct, tag=True):
 
 
 class Load(Struct, tag=True, kw_only=True):
+    """The server's first message. The answer is `Ready` or `LoadFailed`."""
+
     source: str
     folder: str
     context_length: int
@@ -101,11 +103,15 @@ class ForgetImage(Struct, tag=True):
 
 
 class Placement(Struct):
+    """Where an image's tokens stand in a prompt."""
+
     key: bytes
     positions: list[int]  # of the image's tokens
 
 
 class Encode(Struct, tag=True):
+    """An input to embed or rank. Its vector comes in `Outputs`, under its id."""
+
     id: int
     token_ids: list[int]
     type_ids: list[int] = []
@@ -114,6 +120,8 @@ class Encode(Struct, tag=True):
 
 
 class Submit(Struct, tag=True):
+    """A sequence to generate. Its steps come in `Outputs`, under its id."""
+
     id: int
     request: GenerationRequest
     grammar: Grammar | None = None

@@ -101,6 +101,8 @@ class LoadedBlock(ABC):
 
 
 class AttentionBlock(LoadedBlock):
+    """Attention over keys and values in the scheduler's blocks."""
+
     def __init__(self, block: Attention, layer: str, space: Workspace) -> None:
         size = block.head_size
         widths = [heads * size for heads in (block.heads, block.kv_heads, block.kv_heads)]
@@ -132,6 +134,8 @@ class AttentionBlock(LoadedBlock):
 
 
 class DenseBlock(LoadedBlock):
+    """One SwiGLU for every token."""
+
     def __init__(self, block: DenseFeedForward, layer: str, space: Workspace) -> None:
         projected = space.buffer("gate_up", 2 * block.width)
         super().__init__(block, layer, space, projected)

@@ -30,6 +30,8 @@ class _Mask:
 
 
 class PagedRunner(Runner):
+    """Raises `Unsuited`, with the model left as it was, unless a trial agrees with it."""
+
     description = "transformers with paged attention"
 
     def __init__(self, model: Any, backend: Backend) -> None:

@@ -1,4 +1,4 @@
-"""The model loop for embedding and reranking: waiting inputs run in batches of like length."""
+"""The loop for embedding and reranking: waiting inputs run in batches of like length."""
 
 import logging
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.local.messages import Encode
-from tokenlane.engine.vision.server.preprocessing import read_json
+from tokenlane.engine.vision.preprocessing import read_json
 from tokenlane.engine.vision.worker.placed import as_tensors
 from tokenlane.engine.weights.checkpoint import load_pretrained
 from tokenlane.pipeline.errors import ConfigError
@@ -44,6 +44,8 @@ def _load(kind: Any, folder: Path, dtype: torch.dtype, **loading: Any) -> Any:
 
 
 class Head(ABC):
+    """Holds a model. Called with a batch of inputs, it gives a row for each."""
+
     normalizes = False
     model: Any
 
@@ -140,6 +142,8 @@ def _activation(path: str) -> Callable[[Tensor], Tensor]:
 
 
 class CrossEncoderHead(Head):
+    """Reads a query and a document together, and gives one score."""
+
     def __init__(
         self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
     ) -> None:

@@ -50,6 +50,8 @@ class EngineFault(Exception):
 
 
 class Unreachable(EngineFault):
+    """There is no connection to the engine."""
+
     def __init__(self, error: Exception) -> None:
         """The error's own message has the engine's address, which is not for clients."""
         cause = ""
@@ -61,12 +63,16 @@ class Unreachable(EngineFault):
 
 
 class Stalled(EngineFault):
+    """The engine has said nothing for too long."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(504, f"it sent no token for {seconds:g} seconds")
         self.seconds = seconds
 
 
 class UpstreamClient:
+    """Sends an engine its key, and keeps that key out of all that it shows."""
+
     def __init__(self, options: RemoteOptions) -> None:
         self.url = _read_url(options.url)
         self._key = (options.api_key or "").strip()

@@ -39,6 +39,8 @@ _CONFIRM_SECONDS = 10  # Then a stream begins regardless, so that keep-alives ca
 
 
 class RemoteExecutor(Executor):
+    """Does the HTTP, the health and the grammars. An adapter gives `body` and `parser`."""
+
     options_type = RemoteOptions
 
     engine: ClassVar[str]
@@ -54,7 +56,7 @@ class RemoteExecutor(Executor):
             raise ConfigError(f"it only generates, and this model's task is to {model.task}")
         self.client = UpstreamClient(options)
         self._health = HealthMonitor(
-            self.client, self._meet, min(options.token_timeout, _HEALTH_SECONDS)
+            self.client, self._handshake, min(options.token_timeout, _HEALTH_SECONDS)
         )
         self._translator = Translator(model, self.notation)
         self._context_length = model.context_length
@@ -125,7 +127,7 @@ class RemoteExecutor(Executor):
     def _encode(self, request: GenerationRequest, grammar: str | None) -> bytes:
         return msgspec.json.encode(self.body(request, grammar))
 
-    async def _meet(self) -> None:
+    async def _handshake(self) -> None:
         sample = TokenizerCheck(self.model)
         try:
             async with asyncio.timeout(self.options.first_token_timeout):

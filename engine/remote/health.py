@@ -15,15 +15,15 @@ _PAUSE_SECONDS = {True: 2.0, False: 0.5}  # between looks at an engine that is u
 
 
 class HealthMonitor:
-    """An engine is up from a successful `meet` until it fails. Then it must be met again."""
+    """An engine is up from a successful `handshake` until it fails. Then it needs another."""
 
     def __init__(
-        self, client: UpstreamClient, meet: Callable[[], Awaitable[None]], patience: float
+        self, client: UpstreamClient, handshake: Callable[[], Awaitable[None]], patience: float
     ) -> None:
-        """`meet` raises `EngineFault`, or `ConfigError` if waiting cannot help."""
-        self._client, self._meet, self._patience = client, meet, patience
+        """`handshake` raises `EngineFault`, or `ConfigError` if waiting cannot help."""
+        self._client, self._handshake, self._patience = client, handshake, patience
         self.fault: str | None = "it has not answered yet"  # None: it is up
-        self._misfit: ConfigError | None = None
+        self._mismatch: ConfigError | None = None
         self._looked, self._suspect = asyncio.Event(), asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -32,8 +32,8 @@ class HealthMonitor:
         self._task = asyncio.create_task(self._run())
         with suppress(TimeoutError):
             await asyncio.wait_for(self._looked.wait(), _START_SECONDS)
-        if self._misfit:
-            raise ConfigError(f"the engine at {self._client.url} cannot be used: {self._misfit}")
+        if self._mismatch:
+            raise ConfigError(f"the engine at {self._client.url} cannot be used: {self._mismatch}")
 
     async def stop(self) -> None:
         if self._task:
@@ -61,9 +61,9 @@ class HealthMonitor:
                 await self._look()
             except EngineFault as fault:
                 self._set(self._client.quote(fault))
-            except ConfigError as misfit:
-                self._misfit = misfit
-                self._set(str(misfit))
+            except ConfigError as mismatch:
+                self._mismatch = mismatch
+                self._set(str(mismatch))
             except Exception:  # The monitor must outlive anything, or nothing would recover.
                 logger.exception("Checking the engine at %s failed", self._client.url)
                 self._set("it could not be checked")
@@ -79,10 +79,10 @@ class HealthMonitor:
             if self._silent_for(self._patience):  # While tokens flow, it is only busy.
                 raise EngineFault(504, "it does not answer") from None
         except EngineFault as fault:
-            if fault.status not in (401, 403):  # `meet` says more about a key.
+            if fault.status not in (401, 403):  # `handshake` says more about a key.
                 raise
         if self.fault:
-            await self._meet()
+            await self._handshake()
             self._set(None)
 
     def _silent_for(self, seconds: float) -> bool:

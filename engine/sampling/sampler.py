@@ -21,6 +21,8 @@ _CANDIDATES = 128
 
 
 class Sampler(Protocol):
+    """Draws a step's tokens from its logits, and gives them to each sequence's verifier."""
+
     def launch(self, logits: Tensor, verifiers: Rows[DraftVerifier]) -> Callable[[], None]:
         """Returns what waits for the tokens and has them accepted. Call that before the next."""
 

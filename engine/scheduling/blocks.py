@@ -18,6 +18,8 @@ def prefix_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
+    """Counts each block's holders. One that has none keeps its prefix until it is taken."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._holders: dict[int, int] = {}

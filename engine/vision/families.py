@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenlane.engine.vision.server.preprocessing import Preprocessor
+from tokenlane.engine.vision.preprocessing import Preprocessor
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.image import Image
 

@@ -52,6 +52,8 @@ _REPORT_SECONDS = 0.5  # The server takes a long silence for a hang.
 
 
 class _ServerConnection:
+    """Raises `ConnectionError` once the server has gone."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._unframer: Unframer[ServerMessage] = Unframer(msgspec.msgpack.Decoder(ServerMessage))

@@ -26,6 +26,8 @@ class SchemaFault(Exception):
 
 
 class Validator:
+    """Building one raises `SchemaFault` for a schema that is not valid."""
+
     def __init__(self, schema: Any, *, repair: bool = False) -> None:
         """With `repair`, what is broken is left out instead of refused."""
         dialect = _dialect(schema)

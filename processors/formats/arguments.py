@@ -44,6 +44,8 @@ class OpenCall:
 
 
 class Arguments(ABC):
+    """One notation. What `write` gives, `read` reads back and `grammar` allows."""
+
     opening = ""
 
     def framings(self) -> tuple[str, ...]:

@@ -37,6 +37,8 @@ class NeedsObject(Exception):
 
 
 class CallSink(Protocol):
+    """Takes a call as a reader finds it."""
+
     tools: Mapping[str, Any]  # each tool's parameter schema by its name, longest name first
 
     def start(self, name: str) -> None:
@@ -46,6 +48,8 @@ class CallSink(Protocol):
 
 
 class Body(ABC):
+    """A call between its markers. What `write` gives, `read` reads back and `grammar` allows."""
+
     def framings(self) -> tuple[str, ...]:
         return ()
 

@@ -32,6 +32,8 @@ _UNTIL_TAG = all_but("<")
 
 @dataclass(frozen=True, kw_only=True)
 class Harmony(ReasoningFormat):
+    """A message's header, not a marker, says whether it is reasoning, a call or the answer."""
+
     def framings(self) -> tuple[str, ...]:
         return (*_HEADER_MARKERS, _MESSAGE, *_ENDS)
 

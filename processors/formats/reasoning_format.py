@@ -21,6 +21,8 @@ _AFTER_CLOSE = regex(r"\n{0,2}")
 
 
 class ReasoningSink(Protocol):
+    """Takes each part of the output as a reader tells them apart."""
+
     def reasoning(self, text: str) -> None: ...
 
     def framing(self, text: str) -> None:

@@ -23,6 +23,8 @@ def all_but(characters: str) -> re.Pattern[str]:
 
 
 class Source:
+    """Its readers are generators, which wait for more text and never see where it was cut."""
+
     def __init__(self) -> None:
         self.ended = False
         self.cut = False  # ended by the token limit

@@ -30,6 +30,8 @@ _DECIDING_LENGTH = 64
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedArguments(Arguments):
+    """Such text has no types of its own, so the tool's schema gives them."""
+
     before_key: str
     before_value: str
     after_value: str

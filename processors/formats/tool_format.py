@@ -130,6 +130,8 @@ def _through_name(head: str, name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
+    """A family's ways to write calls. All its layouts are read."""
+
     name: str
     layouts: tuple[Layout, ...]  # All are read. The first is the one that is written.
     # Text by which a template that renders no calls asks for this format.

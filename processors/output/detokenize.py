@@ -30,6 +30,8 @@ class Detokenize(OutputProcessor):
 
 
 class _Decoding(OutputStream):
+    """Holds back bytes until they make whole characters."""
+
     def __init__(
         self, vocabulary: Vocabulary, skipped: frozenset[int], request: InputRequest
     ) -> None:

@@ -60,6 +60,8 @@ class ParseTools(OutputProcessor):
 
 
 class Parsing(OutputStream):
+    """One reply's text, parted into content and calls."""
+
     def __init__(
         self, tool_format: ToolFormat, tools: Sequence[dict[str, Any]], *, parallel: bool = True
     ) -> None:

@@ -48,6 +48,8 @@ class SplitReasoning(OutputProcessor):
 
 
 class Splitting(OutputStream):
+    """One reply's text, parted into reasoning and answer."""
+
     def __init__(self, reasoning: ReasoningFormat, state: ReasoningState, separate: bool) -> None:
         self._source = Source()
         self._reader = reasoning.read(self._source, self, state)

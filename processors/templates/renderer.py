@@ -29,6 +29,8 @@ class TemplateError(Exception):
 
 
 class OverLimit(Exception):
+    """Rendering took too many steps, or wrote too much."""
+
     @classmethod
     def of_output(cls, characters: int) -> "OverLimit":
         return cls(f"over the limit of {characters} characters (`max_output` of `chat_template`)")

@@ -20,6 +20,8 @@ _COMPARISONS = {
 
 
 class Untranslatable(Exception):
+    """The template uses something that minijinja cannot be made to do."""
+
     def __init__(self, construct: str, line: int) -> None:
         super().__init__(f"line {line}: {construct} is not supported")
 
@@ -31,6 +33,8 @@ def translate(template: nodes.Template) -> str:
 
 
 class _Writer:
+    """Writes Jinja2's syntax tree as minijinja's source."""
+
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self._line = 1

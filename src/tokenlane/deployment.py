@@ -69,6 +69,8 @@ class PreprocessConfig(Options, frozen=True):
 
 
 class Deployment(Options, frozen=True):
+    """The whole file. Its fields, and those of its parts, are the keys that operators write."""
+
     server: ServerConfig = field(default_factory=ServerConfig)
     store: StoreConfig = field(default_factory=StoreConfig)
     preprocess: PreprocessConfig = field(default_factory=PreprocessConfig)

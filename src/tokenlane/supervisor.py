@@ -24,6 +24,8 @@ _STOP_SECONDS = 10  # beyond the time to drain
 
 
 class Supervisor:
+    """Starts the server processes and passes signals on. It answers no request itself."""
+
     def __init__(self, serve: Serve, say: Say, drain_seconds: float) -> None:
         """`serve` must pickle. Workers are spawned, since plugins may not survive a fork."""
         self._serve, self._say = serve, say

@@ -44,6 +44,8 @@ def read_yaml(file: Path, kind: type[T]) -> T:
 
 
 class _Document:
+    """The file's nodes, kept to find the line of a fault."""
+
     def __init__(self, text: str) -> None:
         # Variables are expanded after parsing, so that no value can change the file's structure.
         # Until then they are plain words, since braces would not parse inside `{...}`.

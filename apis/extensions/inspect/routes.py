@@ -97,6 +97,8 @@ async def generate(request: HttpRequest) -> ASGIApp:
 
 
 class _Trace:
+    """Streams each step's raw text beside the events that the output chain made of it."""
+
     def __init__(self, model: ServedModel, reply: Reply) -> None:
         self._spell, self._reply = model.info.vocabulary.token_bytes, reply
 

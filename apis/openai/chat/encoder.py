@@ -24,6 +24,8 @@ from tokenlane.pipeline.served_model import ServedModel
 
 
 class ChatEncoder(ChoicesEncoder):
+    """Writes each choice as a message, or as deltas that add up to the same message."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

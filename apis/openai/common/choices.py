@@ -16,6 +16,8 @@ from tokenlane.pipeline.served_model import ServedModel
 
 
 class ChoicesEncoder(ABC):
+    """Writes one reply, once: whole or as a stream. A subclass spells a single choice."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

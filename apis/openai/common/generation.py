@@ -43,6 +43,8 @@ class StreamOptions(Struct):
 
 
 class GenerationBody(Struct, kw_only=True):
+    """The fields for sampling and stopping, under OpenAI's, vLLM's and SGLang's names."""
+
     model: str | None = None
     rid: str | list[str] | None = None
     stream: bool = False

@@ -13,6 +13,8 @@ from tokenlane.pipeline.served_model import ServedModel
 
 
 class CompletionEncoder(ChoicesEncoder):
+    """Writes each choice as text, after its prompt if that is to be echoed."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

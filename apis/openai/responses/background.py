@@ -22,7 +22,9 @@ _INTERVAL_SECONDS = 0.2
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-class Background:
+class BackgroundResponses:
+    """Those that this server is generating. Its length counts against the queue."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tasks: set[asyncio.Task[None]] = set()
@@ -84,7 +86,7 @@ async def _generate(reply: Reply, writer: ResponseWriter) -> None:
         writer.fail(error_body(as_request_error(error))["error"])
 
 
-class Follower:
+class StoredEventStream:
     """Streams a background response's events from the store."""
 
     def __init__(self, store: Store, response: Json, after: int, owner: str) -> None:

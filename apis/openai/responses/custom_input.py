@@ -15,6 +15,8 @@ class _Arguments(msgspec.Struct):
 
 
 class CustomInput:
+    """Takes a call's arguments in fragments, and gives the input's text as it comes."""
+
     def __init__(self) -> None:
         self._pending = ""
         self._opened = False

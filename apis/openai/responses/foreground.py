@@ -16,7 +16,9 @@ def named_events(events: Iterable[Json]) -> bytes:
     return b"".join([b"event: %b\n%b" % (event["type"].encode(), sse(event)) for event in events])
 
 
-class Foreground:
+class ForegroundEncoder:
+    """Stores a response before it tells the client that it is complete."""
+
     def __init__(
         self, job: ResponseJob, reply: Reply, writer: ResponseWriter, store: Store
     ) -> None:

@@ -42,6 +42,8 @@ async def load_inputs(body: ResponseBody, store: Store, owner: str) -> list[Chai
 
 
 class ResponseJob:
+    """What one response is made from. Building it may be slow, and raises any refusal."""
+
     def __init__(
         self,
         model: ServedModel,

@@ -18,12 +18,12 @@ from tokenlane.apis.http.replies import (
     respond_with_stream,
 )
 from tokenlane.apis.openai.common.fields import read_fields
-from tokenlane.apis.openai.responses.background import Follower
+from tokenlane.apis.openai.responses.background import StoredEventStream
 from tokenlane.apis.openai.responses.compaction import finish_compaction, start_compaction
-from tokenlane.apis.openai.responses.foreground import Foreground
+from tokenlane.apis.openai.responses.foreground import ForegroundEncoder
 from tokenlane.apis.openai.responses.job import ResponseJob, load_inputs
 from tokenlane.apis.openai.responses.request import ResponseBody, read_body
-from tokenlane.apis.openai.responses.store.store import Store, Stored
+from tokenlane.apis.openai.responses.store.store import Store, StoredResponse
 from tokenlane.apis.openai.responses.writer import ResponseWriter
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
@@ -54,7 +54,7 @@ async def _read_job(fields: Json, context: RequestContext, state: State) -> Resp
     return job
 
 
-async def _find(store: Store, response_id: str, request: HttpRequest) -> Stored:
+async def _find(store: Store, response_id: str, request: HttpRequest) -> StoredResponse:
     if (stored := await store.get(response_id, context_of(request).owner)) is None:
         raise _not_found(response_id)
     return stored
@@ -72,13 +72,13 @@ async def create(request: HttpRequest, state: State) -> ASGIApp:
     if not job.body.background:
         return respond(
             job.start,
-            lambda reply: Foreground(job, reply, writer, state.store),
+            lambda reply: ForegroundEncoder(job, reply, writer, state.store),
             stream=job.body.stream,
         )
     queued = writer.response
     await state.background.start(job, writer)
     if job.body.stream:
-        return respond_with_stream(Follower(state.store, queued, -1, job.owner))
+        return respond_with_stream(StoredEventStream(state.store, queued, -1, job.owner))
     return respond_with_json(queued)
 
 
@@ -93,7 +93,7 @@ async def retrieve(response_id: FromPath[str], request: HttpRequest, state: Stat
             "stream", "only a response made with `background: true` can be streamed again"
         )
     return respond_with_stream(
-        Follower(state.store, response, query.starting_after, context_of(request).owner)
+        StoredEventStream(state.store, response, query.starting_after, context_of(request).owner)
     )
 
 

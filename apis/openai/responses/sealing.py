@@ -14,8 +14,9 @@ _NONCE_BYTES = 12
 
 
 class Sealer:
+    """Seals with its first key, and opens with any of them."""
+
     def __init__(self, *keys: bytes) -> None:
-        """The first key seals, and any of them opens."""
         self._ciphers = [AESGCM(sha256(key).digest()) for key in keys]
 
     def seal(self, kind: str, value: Any) -> str:

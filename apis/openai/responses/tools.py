@@ -57,6 +57,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Tools:
+    """Remembers where each function came from, so that its calls get their own shape back."""
+
     def __init__(self, given: Sequence[Json], added: Sequence[Json]) -> None:
         """`added` are the tools of `additional_tools` items. Of two alike, `given` wins."""
         self.origins: dict[str, Origin] = {}

@@ -21,6 +21,8 @@ _SCALE_ROWS = 2  # of a group of int8, that its fp16 scales fill
 
 
 class NativeBackend:
+    """Computes in fp32 over an fp16 cache. Raises `Unavailable` if the kernels are not built."""
+
     device = torch.device("cpu")
     dtype = torch.float32
 
@@ -121,6 +123,8 @@ class NativeBackend:
 
 
 class _Recorder:
+    """Writes each operation as its C struct, and keeps alive the tensors that it points to."""
+
     def __init__(self) -> None:
         self.calls: list[ctypes.Structure] = []
         self.capacity = 1 << 62

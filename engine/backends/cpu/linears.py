@@ -10,6 +10,8 @@ from tokenlane.engine.backends.cpu.backend import NativeBackend
 
 
 class NativeLinear(nn.Module):
+    """Stands in for `nn.Linear` or `Conv1D`, and holds only the packed weights."""
+
     def __init__(self, original: nn.Linear | Conv1D, backend: NativeBackend) -> None:
         super().__init__()
         self._transposed = isinstance(original, Conv1D)

@@ -12,6 +12,8 @@ from tokenlane.engine.scheduling.sequence import Sequence
 
 
 class NativeChooser:
+    """Chooses for `HostSampler`, all rows in one call."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._scratch = (ctypes.c_float * 0)()

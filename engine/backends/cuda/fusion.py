@@ -93,6 +93,8 @@ def run(launches: list[Launch], rows: int, batch: Batch | None = None) -> None:
 
 
 class _Recorder:
+    """Joins a residual sum to the norm after it, and a rotation to its attention."""
+
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self.rotation: tuple[Tensor, Tensor, Tensor] | None = None

@@ -75,6 +75,8 @@ class SelfCheck:
 
 
 class _Inputs:
+    """Random tensors, the same for the kernels and for torch."""
+
     def __init__(self, backend: TorchBackend, rows: int) -> None:
         self.backend, self.rows = backend, rows
         self._generator = torch.Generator().manual_seed(0)

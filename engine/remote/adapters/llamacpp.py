@@ -27,6 +27,8 @@ class _Properties(Struct):
 
 
 class LlamaCppExecutor(RemoteExecutor):
+    """Sends token ids to `/completion`, and grammars as GBNF."""
+
     engine = "llama.cpp"
     route = "/completion"
     notation = "gbnf"

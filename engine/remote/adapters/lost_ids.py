@@ -14,6 +14,8 @@ _MOST_SEARCHED_BYTES = 256
 
 
 class IdRecovery:
+    """Works from the text of a frame and the vocabulary's bytes."""
+
     def __init__(self, model: ModelInfo) -> None:
         """Slow: call it in a thread."""
         self._vocabulary = vocabulary = model.vocabulary

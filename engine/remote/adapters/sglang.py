@@ -25,6 +25,8 @@ class _ServerInfo(Struct):
 
 
 class SglangExecutor(RemoteExecutor):
+    """Sends token ids to `/generate`, and grammars as structural tags."""
+
     engine = "SGLang"
     route = "/generate"
 

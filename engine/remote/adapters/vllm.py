@@ -15,6 +15,8 @@ from tokenlane.pipeline.json_object import Json
 
 
 class VllmExecutor(RemoteExecutor):
+    """Sends token ids, and grammars as structural tags."""
+
     engine = "vLLM"
     route = "/inference/v1/generate"
     route_advice = ", started with --enable-scale-out"

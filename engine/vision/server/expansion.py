@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenlane.engine.local.messages import Array, ForgetImage, NewImage, Placement
 from tokenlane.engine.vision.families import family_of
-from tokenlane.engine.vision.server.preprocessing import Preprocessor, pack_arrays
+from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
 
@@ -22,6 +22,8 @@ class Prepared(NamedTuple):
 
 
 class PlaceholderExpander:
+    """Expands image placeholders, and knows which images the worker holds."""
+
     def __init__(self, model: ModelInfo) -> None:
         from transformers import AutoConfig  # late, as in `Preprocessor`
 

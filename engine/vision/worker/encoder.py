@@ -11,6 +11,8 @@ from tokenlane.engine.vision.worker.placed import EncodedImage, as_tensors
 
 
 class VisionEncoder:
+    """Turns an image's pixels into its features, a piece at a time."""
+
     def __init__(self, model: Any) -> None:
         self._model, self._family = model, family_of(model.config)
 

@@ -20,6 +20,8 @@ def as_tensors(arrays: dict[str, Array]) -> dict[str, Tensor]:
 
 @dataclass(eq=False)
 class EncodedImage:
+    """Shared by all the sequences that show it. Its features come as `pending` empties."""
+
     key: bytes
     pending: list[dict[str, Tensor]]  # the inputs of each call of the encoder that is still to come
     grid: tuple[int, int] | None  # its tokens' rows and columns, where positions depend on them
@@ -30,6 +32,8 @@ class EncodedImage:
 
 @dataclass(frozen=True, slots=True)
 class PlacedImage:
+    """One showing of an image in one sequence."""
+
     image: EncodedImage
     positions: list[int]  # of its tokens in the sequence
 

@@ -15,6 +15,8 @@ _BATCH = 500
 
 
 class ChainNode(NamedTuple):
+    """An item at its place in a conversation. Its key covers all that came before it."""
+
     key: bytes
     parent: bytes | None
     item: Item

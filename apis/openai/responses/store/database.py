@@ -43,6 +43,8 @@ def resolve_url(url: str | None, base: Path = Path()) -> URL:
 
 
 class Database:
+    """Runs a function as one transaction, in a thread."""
+
     def __init__(self, url: URL) -> None:
         try:
             self._engine = (

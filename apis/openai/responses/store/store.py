@@ -28,13 +28,15 @@ _ABANDONED = {"code": "server_error", "message": "The server that was working on
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     response: Json
     inputs: list[ChainNode]  # all that the model was given, earlier turns included
     chain: list[ChainNode]  # those, and its output
 
 
 class Store:
+    """Any number of servers may share one. An owner finds only its own, and those with none."""
+
     def __init__(self, url: URL, *, max_age: float, max_size: int) -> None:
         """In seconds and in bytes."""
         self._database = Database(url)
@@ -93,8 +95,8 @@ class Store:
         self._count(written or 0)
         return written is not None
 
-    async def get(self, response_id: str, owner: str = "") -> Stored | None:
-        def work(connection: Connection) -> tuple[Stored | None, bool]:
+    async def get(self, response_id: str, owner: str = "") -> StoredResponse | None:
+        def work(connection: Connection) -> tuple[StoredResponse | None, bool]:
             if (row := self._row(connection, response_id, owner)) is None:
                 return None, False
             chain = chains.load(connection, row.last_output)
@@ -105,7 +107,7 @@ class Store:
             response["output"] = [node.item for node in chain[count:]]
             if row.status == "failed" and not response["error"]:
                 response["error"] = _ABANDONED
-            return Stored(response, chain[:count], chain), _lapsed(row)
+            return StoredResponse(response, chain[:count], chain), _lapsed(row)
 
         stored, lapsed = await self._database.read(work)
         if not lapsed:

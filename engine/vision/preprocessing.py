@@ -19,6 +19,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 class Preprocessor:
+    """Turns one picture into the arrays that the model's tower takes."""
+
     def __init__(self, folder: Path) -> None:
         import transformers  # It takes a second, which only vision should pay.
 
