@@ -38,7 +38,7 @@ class StepSpec(NamedTuple):
 
 
 class InputChain:
-    """Input processors in the order of their stages. Building one raises `ConfigError`."""
+    """Input processors in the order of their stages. Any other order is a `ConfigError`."""
 
     def __init__(self, kind: ChainKind, specs: Sequence[StepSpec], model: ModelInfo) -> None:
         self.steps: list[tuple[str, InputProcessor]] = []

@@ -17,7 +17,7 @@ from tokenlane.pipeline.served_model import ServedModel
 
 def explain(model: ServedModel, request: InputRequest) -> Json:
     """Prepares the request, here rather than in the preprocess pool."""
-    model.stamp(request)
+    model.apply_caller_settings(request)
     steps, before = [], _plain(request)
     for name, processor in [*model.chain_for(request).steps, ("constrain", model.constrain)]:
         run_processor(name, processor, request)

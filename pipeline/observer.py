@@ -7,7 +7,7 @@ from tokenlane.pipeline.request import Timing
 
 
 class RequestObserver:
-    """Hears of one request's progress, and brings its salt and limit. This one hears nothing."""
+    """Is told of one request's progress, and gives its cache salt. This one ignores it all."""
 
     cache_salt = ""
     token_limit: int | None = None  # for prompts that are only counted

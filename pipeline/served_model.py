@@ -44,23 +44,23 @@ class ServedModel:
 
     def prepare(self, request: InputRequest) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
-        self.stamp(request)
+        self.apply_caller_settings(request)
         if self.preprocess:
             self.preprocess(self.name, request)
         else:
             self.chain_for(request).run(request)
         self.observer.prepared(request.timings, request.prompt or request.token_ids)
 
-    def stamp(self, request: InputRequest) -> None:
+    def apply_caller_settings(self, request: InputRequest) -> None:
         request.cache_salt = self.observer.cache_salt
-        request.context_length = self.executor.capabilities.context_length
         request.token_limit = request.token_limit or self.observer.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:
         return self.input[_CHAINS[type(request.payload)]]
 
     def count_tokens(self, request: InputRequest) -> int:
-        """Prepares it, and counts its images' tokens too."""
+        """Prepares it, and counts its images' tokens too. The executor must have started."""
+        request.context_length = self.executor.capabilities.context_length
         self.prepare(request)
         return self.executor.prompt_length(request.token_ids or (), request.images)
 

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from support.models import SMOL
@@ -7,3 +9,14 @@ from tokenlane.model_files import load_model_info
 @pytest.fixture(scope="session")
 def smol():
     return load_model_info(SMOL)
+
+
+def pytest_collection():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk all that the test modules have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()

@@ -123,7 +123,7 @@ class AdmissionMiddleware:
             refusal = RequestError(message, code="invalid_api_key", status=401)
             return refusal, [(b"www-authenticate", dialect.challenge)]
         context.owner = owner
-        if dialect.takes_a_place(method, path):
+        if dialect.counts_against_queue(method, path):
             if len(self._queued) + len(self._background) >= (most := context.limits.queue):
                 message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."
                 refusal = RequestError(message, code="queue_full", status=429)

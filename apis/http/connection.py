@@ -9,7 +9,7 @@ from typing import Any, cast
 import httptools
 import msgspec
 import uvicorn
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenlane.apis.http.admission import ON_OPEN, AdmissionMiddleware
 from tokenlane.apis.http.context import RequestContext
@@ -30,7 +30,7 @@ class LimitedConnection(asyncio.Protocol):
         assert isinstance(config.app, AdmissionMiddleware)
         self._admission, self._limits = config.app, config.app.settings.limits
         options |= {"config": config, "app_state": app_state | {ON_OPEN: self._opened}}
-        self._inner = AutoHTTPProtocol(**options)
+        self._inner = HttpToolsProtocol(**options)
         self._parser = httptools.HttpRequestParser(self)
         self._loop = asyncio.get_running_loop()
         self._context: RequestContext | None = None  # of the latest request to reach the app
@@ -41,7 +41,7 @@ class LimitedConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
-        self._inner.connection_made(transport)
+        self._inner.connection_made(self._transport)
         with suppress(OSError, AttributeError):
             option = (socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             transport.get_extra_info("socket").setsockopt(*option)
@@ -64,8 +64,8 @@ class LimitedConnection(asyncio.Protocol):
         if counted and self._header_bytes and counted > _MOST_HEADER_BYTES:
             self._refuse(431, f"The headers are over the limit of {_MOST_HEADER_BYTES} bytes.")
 
-    def eof_received(self) -> bool | None:
-        return self._inner.eof_received()
+    def eof_received(self) -> None:
+        self._inner.eof_received()
 
     def pause_writing(self) -> None:
         self._inner.pause_writing()

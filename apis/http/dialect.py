@@ -25,6 +25,5 @@ class Dialect(ABC):
     @abstractmethod
     def error_body(self, error: RequestError) -> Json: ...
 
-    def takes_a_place(self, method: str | None, path: str) -> bool:
-        """Whether a request counts against `limits.queue`."""
+    def counts_against_queue(self, method: str | None, path: str) -> bool:
         return method == "POST"

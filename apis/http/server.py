@@ -10,7 +10,7 @@ from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.http.connection import LimitedConnection
 
 _INTERRUPTED_SECONDS = 1  # After Ctrl-C, somebody is waiting at the terminal.
-_LAST_WORDS_SECONDS = 2
+_GRACE_SECONDS = 2
 
 
 class HttpServer(uvicorn.Server):
@@ -36,5 +36,5 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._admission.drain(self._drain_seconds)
-        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _LAST_WORDS_SECONDS
+        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _GRACE_SECONDS
         await super().shutdown(sockets)

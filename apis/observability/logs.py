@@ -15,7 +15,7 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 def log_fields(**fields: Any) -> dict[str, Any]:
-    """For the `extra` of a logging context."""
+    """For the `extra` of a logging call."""
     return {"fields": fields}
 
 

@@ -21,9 +21,9 @@ class OpenAiDialect(Dialect):
     def error_body(self, error: RequestError) -> Json:
         return error_body(error)
 
-    def takes_a_place(self, method: str | None, path: str) -> bool:
+    def counts_against_queue(self, method: str | None, path: str) -> bool:
         """Cancelling frees a place, so it must work when there is none."""
-        return super().takes_a_place(method, path) and not path.endswith("/cancel")
+        return super().counts_against_queue(method, path) and not path.endswith("/cancel")
 
 
 def error_body(error: RequestError) -> Json:

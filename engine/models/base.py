@@ -9,7 +9,7 @@ from tokenlane.engine.models.cache_spec import CacheSpec
 from tokenlane.engine.scheduling.batch import Chunk
 
 
-class Unsuited(Exception):
+class UnsupportedModel(Exception):
     """A runner cannot run this model exactly. The message says why."""
 
 

@@ -14,7 +14,7 @@ from tokenlane.engine.backends.base import Backend
 from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.local.messages import Load
-from tokenlane.engine.models.base import Runner, Unsuited
+from tokenlane.engine.models.base import Runner, UnsupportedModel
 from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.models.families import describe
 from tokenlane.engine.models.probe import overflows
@@ -37,14 +37,14 @@ def choose_runner(
 ) -> tuple[Runner, VisionEncoder | None]:
     try:
         if load.trust_remote_code and getattr(config, "auto_map", None):
-            raise Unsuited("it brings its own code")
+            raise UnsupportedModel("it brings its own code")
         decoder = describe(config.get_text_config())
         if quantization_of(config):
-            raise Unsuited("it is quantized")
+            raise UnsupportedModel("it is quantized")
         with closing(_open_weights(config, load, backend)) as source:
             fast = DecoderRunner(decoder, config, source, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
-    except Unsuited as reason:
+    except UnsupportedModel as reason:
         if isinstance(backend, GpuBackend) and (kind := backend.quantization):
             raise ConfigError(
                 f"on a GPU, `weights: {kind}` needs the fast path: {reason}"
@@ -65,9 +65,9 @@ def choose_runner(
         use_native_linears(model, backend)
     try:
         if load.images and hasattr(model.model, "get_rope_index"):
-            raise Unsuited("its positions in images need the fast path")
+            raise UnsupportedModel("its positions in images need the fast path")
         return PagedRunner(model, backend), VisionEncoder(model) if load.images else None
-    except Unsuited as reason:
+    except UnsupportedModel as reason:
         if load.images:
             raise ConfigError(f"images cannot be run exactly: {reason}") from None
         notes.fall_back("paged_attention", f"no paged attention or prefix cache: {reason}")

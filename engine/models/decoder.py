@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tokenlane.engine.backends.base import Backend, Operations
-from tokenlane.engine.models.base import Runner, Unsuited
-from tokenlane.engine.models.blocks import LoadedBlock, Workspace, load_block
+from tokenlane.engine.models.base import Runner, UnsupportedModel
 from tokenlane.engine.models.cache_spec import CacheSpec
 from tokenlane.engine.models.description import Decoder
+from tokenlane.engine.models.sublayers import LoadedSublayer, Workspace, load_sublayer
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.worker.placed import grid_offsets
@@ -36,7 +36,7 @@ class DecoderRunner(Runner):
             getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ())
         )
         if self._deep_layers >= len(decoder.layers):
-            raise Unsuited("it adds image features after its last layer")
+            raise UnsupportedModel("it adds image features after its last layer")
         self._decoder, self._backend = decoder, backend
         self._inverse_frequencies = decoder.rope.inverse_frequencies.to(backend.device)
         self._space = space = Workspace(decoder, source, backend, budget.tokens)
@@ -45,15 +45,17 @@ class DecoderRunner(Runner):
         self._final_norm = space.vector(f"{prefix}.{decoder.final_norm}")
         self._layers = [
             [
-                load_block(x, f"{prefix}.layers.{index}", space)
+                load_sublayer(x, f"{prefix}.layers.{index}", space)
                 for x in (layer.mixer, layer.feed_forward)
             ]
             for index, layer in enumerate(decoder.layers)
         ]
-        # A model with several parts keeps its others under other prefixes.
+        # A model with several parts cache_use its others under other prefixes.
         own = ("",) if config.get_text_config() is config else (f"{prefix}.", f"{head}.")
         check_unused((name for name in source.unread if name.startswith(own)), config)
-        self.cache_spec = CacheSpec(tuple(mixer.keeps for mixer, _ in self._layers if mixer.keeps))
+        self.cache_spec = CacheSpec(
+            tuple(mixer.cache_use for mixer, _ in self._layers if mixer.cache_use)
+        )
         self._logits = space.hidden.new_empty(budget.logit_rows, decoder.vocab_size)
         self._run_head = backend.record(self._describe_head)
 
@@ -61,7 +63,7 @@ class DecoderRunner(Runner):
         for mixer, _ in self._layers:
             mixer.allocate_cache(blocks)
         cuts = pairwise([*range(self._deep_layers + 1), len(self._layers)])
-        self._stretches = [
+        self._segments = [
             self._backend.record(partial(self._describe_layers, slice(*cut))) for cut in cuts
         ]
 
@@ -76,7 +78,7 @@ class DecoderRunner(Runner):
         hidden[:tokens] = self._backend.lookup(self._embeddings, batch.token_ids)
         self._set_angles(batch)
         images = list(batch.image_features())
-        for depth, run in enumerate(self._stretches):
+        for depth, run in enumerate(self._segments):
             for image_rows, features in images:
                 earlier = hidden[image_rows] if depth else 0
                 hidden[image_rows] = earlier + features[depth].to(hidden.dtype)
@@ -103,8 +105,8 @@ class DecoderRunner(Runner):
         torch.mul(angles.cos(), rope.scale, out=self._space.cos[: len(angles)])
         torch.mul(angles.sin(), rope.scale, out=self._space.sin[: len(angles)])
 
-    def _describe_layers(self, stretch: slice, ops: Operations) -> None:
-        for layer in self._layers[stretch]:
+    def _describe_layers(self, segment: slice, ops: Operations) -> None:
+        for layer in self._layers[segment]:
             layer[0].begin(ops)
             if layer is not self._layers[-1]:
                 _describe_rest(layer, ops)
@@ -117,7 +119,7 @@ class DecoderRunner(Runner):
         ops.linear(space.normed, self._head, self._logits)
 
 
-def _describe_rest(layer: Sequence[LoadedBlock], ops: Operations) -> None:
+def _describe_rest(layer: Sequence[LoadedSublayer], ops: Operations) -> None:
     """What follows the mixing of tokens."""
     mixer, feed_forward = layer
     mixer.end(ops)
@@ -134,7 +136,7 @@ def _find_names(decoder: Decoder, config: Any, source: WeightSource) -> tuple[st
     )
     tied = any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config()))
     if len(embeddings) != 1 or not (heads or tied):
-        raise Unsuited("its weights are not safetensors under the usual names")
+        raise UnsupportedModel("its weights are not in a format or under names that it knows")
     # Like transformers, believe the weights over a config that calls them tied.
     own_head = heads and not torch.equal(source.read(heads[0]), source.read(embeddings[0]))
     head = heads[0].removesuffix(".weight") if own_head else None

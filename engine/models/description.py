@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
+class Sublayer:
     """Half a layer. It adds `norm_after(output(f(inputs(norm_before(x)))))` to `x`.
 
     Names are relative to the layer's, and lack `.weight` and `.bias`.
@@ -21,7 +21,7 @@ class Block:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Block):
+class Attention(Sublayer):
     """Its inputs give the queries, the keys and the values."""
 
     heads: int
@@ -35,7 +35,7 @@ class Attention(Block):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseFeedForward(Block):
+class DenseFeedForward(Sublayer):
     """SwiGLU. Its inputs give the gates, and then what they multiply."""
 
     width: int
@@ -65,7 +65,7 @@ class Decoder:
     rope: Rope
     norm_epsilon: float
     embedding_scale: float = 1
-    residual_scale: float = 1  # of what each block adds
+    residual_scale: float = 1  # of what each sublayer adds
     logit_scale: float = 1
     embeddings: str = "embed_tokens"  # The names beside it are those of the language model.
     final_norm: str = "norm"

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tokenlane.engine.backends.base import AttentionSpec, Backend, LayerCache
-from tokenlane.engine.models.base import Runner, Unsuited
+from tokenlane.engine.models.base import Runner, UnsupportedModel
 from tokenlane.engine.models.cache_spec import CacheSpec, KeysAndValues
 from tokenlane.engine.models.own_cache import cache_of
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
@@ -30,7 +30,7 @@ class _Mask:
 
 
 class PagedRunner(Runner):
-    """Raises `Unsuited`, with the model left as it was, unless a trial agrees with it."""
+    """Raises `UnsupportedModel`, with the model left as it was, unless a trial agrees with it."""
 
     description = "transformers with paged attention"
 
@@ -39,12 +39,12 @@ class PagedRunner(Runner):
         self._model, self._backend = model, backend
         self._config = config = model.config.get_text_config()
         if not model._supports_attention_backend:
-            raise Unsuited("its attention cannot be replaced")
+            raise UnsupportedModel("its attention cannot be replaced")
         if switch_length(config) is not None:
-            raise Unsuited("its RoPE changes with the length of the sequence")
+            raise UnsupportedModel("its RoPE changes with the length of the sequence")
         kinds = set(getattr(config, "layer_types", None) or ())
         if others := kinds - {"full_attention", "sliding_attention"}:
-            raise Unsuited(f"it has layers of the kind {', '.join(sorted(others))}")
+            raise UnsupportedModel(f"it has layers of the kind {', '.join(sorted(others))}")
         self._specs: list[AttentionSpec] = []
         self._caches: list[LayerCache] = []
         own_attention = config._attn_implementation
@@ -52,9 +52,9 @@ class PagedRunner(Runner):
             self._try_out()
         except Exception as error:
             self._use(own_attention)
-            if isinstance(error, Unsuited):
+            if isinstance(error, UnsupportedModel):
                 raise
-            raise Unsuited(f"it fails with our attention ({error!r})") from error
+            raise UnsupportedModel(f"it fails with our attention ({error!r})") from error
         self.cache_spec = CacheSpec(
             tuple(KeysAndValues(backend.cache_bytes_per_token(x), x.window) for x in self._specs)
         )
@@ -114,7 +114,7 @@ class PagedRunner(Runner):
         self._use(_DISCOVERY)
         self._call(PackedBatch.pack([Chunk(0, texts[0], 0, 2, [0], 1)], device), self._discover)
         if not self._specs:
-            raise Unsuited("none of its layers uses our attention")
+            raise UnsupportedModel("none of its layers uses our attention")
         self._use(_IMPLEMENTATION)
 
         blocks = blocks_for(PROBE_TOKENS)
@@ -128,18 +128,18 @@ class PagedRunner(Runner):
             logits = self.forward(chunks)
             expected = reference.logits[:, start : start + half].flatten(0, 1)
             if not agree(logits, expected, self._model.dtype):
-                raise Unsuited("its results differ with our attention")
+                raise UnsupportedModel("its results differ with our attention")
 
     def _discover(self, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         options.pop("position_ids", None)
         sinks = options.pop("s_aux", None)
         if extra := [name for name, value in options.items() if isinstance(value, Tensor)]:
-            raise Unsuited(f"its attention takes `{extra[0]}`")
+            raise UnsupportedModel(f"its attention takes `{extra[0]}`")
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
-            raise Unsuited("its attention is not causal")
+            raise UnsupportedModel("its attention is not causal")
         window = options["mask"].window
         if self._windows.get(module.layer_idx, window) != window:
-            raise Unsuited("its mask and its cache disagree about the sliding window")
+            raise UnsupportedModel("its mask and its cache disagree about the sliding window")
         spec = AttentionSpec(
             kv_heads=k.shape[1],
             key_size=k.shape[3],
@@ -169,5 +169,5 @@ def _windows(cache: dict[str, Any]) -> dict[int, int | None]:
     """Each layer's window. Any state beside keys and values marks a hybrid, whatever it claims."""
     layers = getattr(next(iter(cache.values()), None), "layers", None)
     if not layers or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers):
-        raise Unsuited("it keeps state beside attention's keys and values")
+        raise UnsupportedModel("it keeps state beside attention's keys and values")
     return {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(layers)}

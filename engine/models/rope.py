@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tokenlane.engine.models.base import Unsuited
+from tokenlane.engine.models.base import UnsupportedModel
 
 
 def frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     """The inverse frequencies, and the factor on their cosines and sines."""
     if switch_length(config) is not None:
-        raise Unsuited("its RoPE changes with the length of the sequence")
+        raise UnsupportedModel("its RoPE changes with the length of the sequence")
     parameters = config.rope_parameters
     if parameters["rope_type"] == "default":
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
@@ -20,7 +20,7 @@ def frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     # `dynamic` too: it changes only past max_position_embeddings, where the context ends.
     inverse, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
     if 2 * len(inverse) != head_size:
-        raise Unsuited("it rotates only a part of each head")
+        raise UnsupportedModel("it rotates only a part of each head")
     return inverse, scale
 
 

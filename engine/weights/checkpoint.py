@@ -38,7 +38,7 @@ def download_weights(source: str, folder: Path) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that are there, of the first kind that is."""
+    """Its safetensors files, or else its PyTorch ones, or none."""
     for single, index in _KINDS:
         files = [folder / name for name in _file_names(folder, single, index)]
         if files[0].is_file():

@@ -49,7 +49,7 @@ class ToolSet:
 
     def __init__(
         self,
-        written: bytes,
+        tools_json: bytes,
         text_grammars: Mapping[str, TextGrammar],
         tool_format: ToolFormat,
         reader: ToolReader,
@@ -58,7 +58,7 @@ class ToolSet:
         build: Callable[[Tools], bytes],
     ) -> None:
         """From the tools in JSON: it outlives the request, whose processors may change theirs."""
-        given = msgspec.json.decode(written)
+        given = msgspec.json.decode(tools_json)
         self._functions = functions = {x["function"]["name"]: x["function"] for x in given}
         self._texts = texts = dict(text_grammars)
         self._reader, self._salt, self._layouts = reader, salt, enforced_layouts(tool_format)

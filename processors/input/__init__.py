@@ -1,1 +1,1 @@
-"""One module for each input step that a chain can name, and `constrain`, which ends every chain."""
+"""One module for each input step that a chain can name, and `constrain`, which follows them."""

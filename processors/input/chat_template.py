@@ -78,11 +78,11 @@ class ChatTemplate(InputProcessor):
     def _render(self, request: InputRequest) -> None:
         chat, bounds = request.chat, self._bounds
         probed = self._choose(request)
-        tools, written = chat.tools, msgspec.json.encode(chat.tools, enc_hook=str)
-        sizes = {"tools": len(written)}
+        tools, tools_json = chat.tools, msgspec.json.encode(chat.tools, enc_hook=str)
+        sizes = {"tools": len(tools_json)}
         if self._guard:
-            self._guard.check_growth(chat, written)
-            if self._guard.may_mark(written):
+            self._guard.check_growth(chat, tools_json)
+            if self._guard.may_mark(tools_json):
                 tools, sizes = self._guard.protect(tools), {}
         request.images = request.decoded_images(self.model.takes_images)
         messages = [probed.profile.spell(message, self._protect) for message in chat.messages]

@@ -79,9 +79,9 @@ class Constrain(InputProcessor):
         budget = None if state == "closed" else output.thinking_budget
         if not (output.format or tools or budget is not None):
             return
-        written = msgspec.json.encode(tools)
+        tools_json = msgspec.json.encode(tools)
         calls = (
-            msgspec.Raw(written),
+            msgspec.Raw(tools_json),
             output.text_grammars,
             output.must_call,
             output.parallel_tool_calls,
@@ -91,7 +91,7 @@ class Constrain(InputProcessor):
         with self._lock:
             known = self._known.get(key)
         if known is None:
-            built = self._build(output, written, state, budget, request.cache_salt)
+            built = self._build(output, tools_json, state, budget, request.cache_salt)
             known = *built, len(encoded) * _GROWTH
             with self._lock:
                 self._known[key] = known
@@ -100,12 +100,11 @@ class Constrain(InputProcessor):
     def _build(
         self,
         output: OutputOptions,
-        written: bytes,
+        tools_json: bytes,
         state: ReasoningState,
         budget: int | None,
         salt: str,
     ) -> tuple[Constraint, _Check | None]:
-        """`written` is the tools in JSON."""
         param = (
             output.format.param
             if output.format
@@ -134,7 +133,13 @@ class Constrain(InputProcessor):
         if self._tool_format and output.tools:
             alone = msgspec.json.encode(content.grammar) if content else None
             tools = ToolSet(
-                written, output.text_grammars, self._tool_format, self._reader, salt, alone, whole
+                tools_json,
+                output.text_grammars,
+                self._tool_format,
+                self._reader,
+                salt,
+                alone,
+                whole,
             )
         strict = tools.strict if tools else {}
         promises = bool(content or must_call or strict)

@@ -8,6 +8,7 @@ import pytest
 from support.models import served
 from support.steered import EXECUTOR, HANG
 from tokenlane import Completion, Finished, InputRequest, RequestError, ServerError, Text
+from tokenlane.pipeline.explain import explain
 from tokenlane.pipeline.observer import RequestObserver
 from tokenlane.pipeline.request import Sampling
 from tokenlane.pipeline.served_model import select_model
@@ -68,6 +69,13 @@ def test_a_failed_choice_ends_the_others(model):
     with pytest.raises(ServerError, match="Lost"):
         asyncio.run(finish(model, [prompt(5)], n=2))
     assert (model.observer.reasons, model.executor.aborts) == (["error", "abort"], 2)
+
+
+def test_preparing_and_explaining_ask_nothing_of_the_executor(model):
+    """`render` never starts one, and a plugin's may know nothing until then."""
+    without = replace(model, executor=None)
+    without.prepare(request := prompt(5, 6))
+    assert request.token_ids == explain(without, prompt(5, 6))["token_ids"] == [5, 6]
 
 
 def test_scores_pass_by_the_output_chain(model):

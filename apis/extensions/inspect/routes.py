@@ -79,6 +79,7 @@ async def explain_request(request: HttpRequest) -> dict[str, Any]:
 
 
 def _explain(model: ServedModel, request: InputRequest) -> dict[str, Any]:
+    request.context_length = model.executor.capabilities.context_length
     report, vocabulary = explain(model, deepcopy(request)), model.info.vocabulary
     control = {*vocabulary.special_ids, *model.info.marker_tokens.values()}
     texts = vocabulary.pieces(ids := report["token_ids"])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenlane.engine.models.base import Unsuited
+from tokenlane.engine.models.base import UnsupportedModel
 from tokenlane.engine.models.description import Decoder
 from tokenlane.engine.models.families import granite, llama, olmo, qwen
 
@@ -22,7 +22,7 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
 
 
 def describe(text_config: Any) -> Decoder:
-    """Raises `Unsuited` for a model that no family describes exactly."""
+    """Raises `UnsupportedModel` for a model that no family describes exactly."""
     if text_config.model_type not in FAMILIES:
-        raise Unsuited(f"no family describes `{text_config.model_type}`")
+        raise UnsupportedModel(f"no family describes `{text_config.model_type}`")
     return FAMILIES[text_config.model_type](text_config)

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from tokenlane.engine.models.base import Unsuited
+from tokenlane.engine.models.base import UnsupportedModel
 from tokenlane.engine.models.description import Attention, Decoder, DenseFeedForward, Layer, Rope
 from tokenlane.engine.models.rope import frequencies
 
 
 def llama(config: Any) -> Decoder:
     if config.hidden_act not in ("silu", "swish"):
-        raise Unsuited(f"its activation is `{config.hidden_act}`")
+        raise UnsupportedModel(f"its activation is `{config.hidden_act}`")
     if not getattr(config, "is_causal", True):
-        raise Unsuited("its attention is not causal")
+        raise UnsupportedModel("its attention is not causal")
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     attention = Attention(
@@ -43,7 +43,7 @@ def mistral(config: Any) -> Decoder:
 
 
 def smollm3(config: Any) -> Decoder:
-    uses_rope = config.no_rope_layers  # Despite its name, it holds 1 for the layers that do.
+    uses_rope = config.no_rope_layers  # Despite its name, it holds 1 for the layers with RoPE.
     return with_windows(config).with_each_mixer(lambda index: {"rotary": bool(uses_rope[index])})
 
 

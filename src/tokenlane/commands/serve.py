@@ -56,7 +56,7 @@ def run(options: Namespace) -> int:
         if deployment.server.workers == 1:
             serve(_say, _say)
         else:
-            open_store(deployment.store).close()  # PreprocessPool then find it made and migrated.
+            open_store(deployment.store).close()  # The servers then find it made and migrated.
             _say(f"Starting {deployment.server.workers} workers")
             with TemporaryDirectory(prefix="tokenlane-metrics-") as folder:
                 os.environ[SHARED_FOLDER_VARIABLE] = folder

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from support.conversations import assistant, system, tool_loop, user
-from support.models import prepare, served
+from support.models import served
 from tokenlane import Capabilities
+from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.testing import Harness, ScriptedExecutor
 
 
@@ -61,6 +62,7 @@ def test_truncate_history_fits_the_executors_shorter_context(smol):
     model = served(smol, input={"chat": ["truncate_history", "chat_template", "tokenize"]})
     model = replace(model, executor=Cramped(None, smol))
     turns = [message for _ in range(40) for message in (user("a " * 9), assistant("b " * 9))]
-    request = prepare(model, [*turns, user("Last")], max_tokens=50)
+    _, request = read_chat({"messages": [*turns, user("Last")], "max_tokens": 50})
+    model.count_tokens(request)
     assert 200 < len(request.token_ids) <= 250
     assert request.chat.messages[-1].content == "Last"

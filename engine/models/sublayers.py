@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tokenlane.engine.backends.base import AttentionSpec, Backend, Operations, Weights
 from tokenlane.engine.models.cache_spec import FixedState, KeysAndValues
-from tokenlane.engine.models.description import Attention, Block, Decoder, DenseFeedForward
+from tokenlane.engine.models.description import Attention, Decoder, DenseFeedForward, Sublayer
 from tokenlane.engine.weights.source import WeightSource
 
 
 class Workspace:
-    """What a model's blocks share: the backend, the weights to load, and the activations."""
+    """What a model's sublayers share: the backend, the weights to load, and the activations."""
 
     def __init__(self, decoder: Decoder, source: WeightSource, backend: Backend, rows: int) -> None:
         self.decoder, self.backend, self._source, self._rows = decoder, backend, source, rows
@@ -56,20 +56,20 @@ class Workspace:
         return self._source.read(f"{name}.bias") if f"{name}.bias" in self._source.names else None
 
 
-class LoadedBlock(ABC):
+class LoadedSublayer(ABC):
     """It has two parts. Between them, the last layer drops the rows that need no logits."""
 
     result: Tensor  # what `begin` leaves for `end`
-    keeps: KeysAndValues | FixedState | None = None
+    cache_use: KeysAndValues | FixedState | None = None
 
-    def __init__(self, block: Block, layer: str, space: Workspace, projected: Tensor) -> None:
+    def __init__(self, sublayer: Sublayer, layer: str, space: Workspace, projected: Tensor) -> None:
         self._space = space
         self._norm_before, self._norm_after = (
             space.vector(f"{layer}.{name}") if name else None
-            for name in (block.norm_before, block.norm_after)
+            for name in (sublayer.norm_before, sublayer.norm_after)
         )
-        self._inputs = space.linears([f"{layer}.{name}" for name in block.inputs], projected)
-        self._output = space.linear(f"{layer}.{block.output}")
+        self._inputs = space.linears([f"{layer}.{name}" for name in sublayer.inputs], projected)
+        self._output = space.linear(f"{layer}.{sublayer.output}")
 
     def allocate_cache(self, blocks: int) -> None:  # noqa: B027 (a feed-forward keeps nothing)
         """Before its operations are recorded."""
@@ -100,26 +100,28 @@ class LoadedBlock(ABC):
         ops.rms_norm(x, weight, self._space.decoder.norm_epsilon, out)
 
 
-class AttentionBlock(LoadedBlock):
+class LoadedAttention(LoadedSublayer):
     """Attention over keys and values in the scheduler's blocks."""
 
-    def __init__(self, block: Attention, layer: str, space: Workspace) -> None:
-        size = block.head_size
-        widths = [heads * size for heads in (block.heads, block.kv_heads, block.kv_heads)]
+    def __init__(self, sublayer: Attention, layer: str, space: Workspace) -> None:
+        size = sublayer.head_size
+        widths = [heads * size for heads in (sublayer.heads, sublayer.kv_heads, sublayer.kv_heads)]
         projected = space.buffer("qkv", sum(widths))
-        super().__init__(block, layer, space, projected)
+        super().__init__(sublayer, layer, space, projected)
         self._qkv = projected.split_with_sizes(widths, dim=1)
-        self._rotated = projected[:, : -widths[2]] if block.rotary else None
-        self._qk_norms = [space.vector(f"{layer}.{name}") for name in block.qk_norms or ()]
+        self._rotated = projected[:, : -widths[2]] if sublayer.rotary else None
+        self._qk_norms = [space.vector(f"{layer}.{name}") for name in sublayer.qk_norms or ()]
         self._spec = AttentionSpec(
-            kv_heads=block.kv_heads,
+            kv_heads=sublayer.kv_heads,
             key_size=size,
             value_size=size,
-            scale=block.scale,
-            window=block.window,
+            scale=sublayer.scale,
+            window=sublayer.window,
         )
         self.result = space.buffer("attended", widths[0])
-        self.keeps = KeysAndValues(space.backend.cache_bytes_per_token(self._spec), block.window)
+        self.cache_use = KeysAndValues(
+            space.backend.cache_bytes_per_token(self._spec), sublayer.window
+        )
 
     def allocate_cache(self, blocks: int) -> None:
         self._cache = self._space.backend.allocate_cache(self._spec, blocks)
@@ -133,24 +135,24 @@ class AttentionBlock(LoadedBlock):
         ops.attend(q, k, v, self._cache, self.result)
 
 
-class DenseBlock(LoadedBlock):
+class LoadedFeedForward(LoadedSublayer):
     """One SwiGLU for every token."""
 
-    def __init__(self, block: DenseFeedForward, layer: str, space: Workspace) -> None:
-        projected = space.buffer("gate_up", 2 * block.width)
-        super().__init__(block, layer, space, projected)
+    def __init__(self, sublayer: DenseFeedForward, layer: str, space: Workspace) -> None:
+        projected = space.buffer("gate_up", 2 * sublayer.width)
+        super().__init__(sublayer, layer, space, projected)
         self.result, self._up = projected.chunk(2, dim=1)
 
     def _compute(self, ops: Operations) -> None:
         ops.gated_silu(self.result, self._up, self.result)
 
 
-_BLOCKS: dict[type[Block], Callable[[Any, str, Workspace], LoadedBlock]] = {
-    Attention: AttentionBlock,
-    DenseFeedForward: DenseBlock,
+_LOADERS: dict[type[Sublayer], Callable[[Any, str, Workspace], LoadedSublayer]] = {
+    Attention: LoadedAttention,
+    DenseFeedForward: LoadedFeedForward,
 }
 
 
-def load_block(block: Block, layer: str, space: Workspace) -> LoadedBlock:
+def load_sublayer(sublayer: Sublayer, layer: str, space: Workspace) -> LoadedSublayer:
     """`layer` is the name of its layer."""
-    return _BLOCKS[type(block)](block, layer, space)
+    return _LOADERS[type(sublayer)](sublayer, layer, space)
