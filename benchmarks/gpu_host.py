@@ -91,7 +91,7 @@ def null_engine(sequences: int) -> Engine:
     def forward(chunks: Any) -> Tensor:
         return logits[: len(stager.stage(chunks).logit_rows)]
 
-    model: Any = SimpleNamespace(description="", forward=forward)
+    model: Any = SimpleNamespace(description="", cache_spec=None, forward=forward)
     model.run_layers = model.run_head = lambda _: logits
     scheduler = Scheduler(BlockPool(1 << 16), budget, drafter=Drafter())
     scheduler.costs = FixedCosts()

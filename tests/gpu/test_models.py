@@ -59,7 +59,8 @@ def test_the_fast_path_matches_transformers_through_padded_graphs(gpu, tmp_path,
     engine, ready = load(gpu, tmp_path)
     assert "Triton kernels" in ready.notes[0]
     assert any(note.startswith("CUDA graphs") for note in ready.notes), ready.notes
-    caches = [x for cache in engine.runner._model._caches for x in (cache.keys, cache.values)]
+    layers = [mixer._cache for mixer, _ in engine.runner._model._layers]
+    caches = [x for cache in layers for x in (cache.keys, cache.values)]
     with torch.inference_mode():
         for cache in caches:
             cache.fill_(torch.nan)
@@ -229,7 +230,7 @@ def test_a_model_that_does_not_fit_is_a_clear_error(gpu, tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [{"weights": "int8"}, {"kernels": "portable"}])
 def test_options_that_cannot_be_honoured_are_refused(gpu, tmp_path, options):
     save_tiny(tmp_path, "gpt2", base=SMALL)
-    with pytest.raises(ConfigError, match=r"needs (`device: cpu`|the fast path: `gpt2`)"):
+    with pytest.raises(ConfigError, match=r"needs (`device: cpu`|the fast path: .*`gpt2`)"):
         load(gpu, tmp_path, **options)
 
 
