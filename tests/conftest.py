@@ -20,3 +20,11 @@ def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """What is made of GGUF files goes here, and not into the user's cache."""
+    monkeypatch.setattr(
+        "tokenlane.engine.weights.gguf.folder.user_cache_path", lambda *_, **__: tmp_path
+    )

@@ -21,6 +21,7 @@ from tokenlane.engine.models.probe import overflows
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.worker.encoder import VisionEncoder
 from tokenlane.engine.weights.checkpoint import load_pretrained, weight_files
+from tokenlane.engine.weights.gguf import is_gguf
 from tokenlane.engine.weights.memory import check_memory, check_memory_in_fp32
 from tokenlane.engine.weights.random import RandomSource, model_class, random_model
 from tokenlane.engine.weights.safetensors import SafetensorsSource
@@ -28,6 +29,7 @@ from tokenlane.engine.weights.source import WeightSource
 from tokenlane.engine.weights.validation import quantization_of
 from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.sizes import format_size
 
 _LANGUAGE_LAYER = re.compile(r"(language_model|text_model|^model)\.(model\.)?layers\.\d")
 
@@ -41,10 +43,12 @@ def choose_runner(
         decoder = describe(config.get_text_config())
         if quantization_of(config):
             raise UnsupportedModel("it is quantized")
-        with closing(_open_weights(config, load, backend)) as source:
+        with closing(_open_weights(config, load, backend, notes)) as source:
             fast = DecoderRunner(decoder, config, source, backend, budget)
         return fast, _vision_alone(config, load, backend) if load.images else None
     except UnsupportedModel as reason:
+        if is_gguf(Path(load.folder)):
+            raise ConfigError(f"a GGUF model needs the fast path: {reason}") from None
         if isinstance(backend, GpuBackend) and (kind := backend.quantization):
             raise ConfigError(
                 f"on a GPU, `weights: {kind}` needs the fast path: {reason}"
@@ -88,13 +92,23 @@ def _vision_alone(config: Any, load: Load, backend: Backend) -> VisionEncoder:
     return VisionEncoder(model.to(backend.device))
 
 
-def _open_weights(config: Any, load: Load, backend: Backend) -> WeightSource:
+def _open_weights(config: Any, load: Load, backend: Backend, notes: StartupNotes) -> WeightSource:
+    folder, source = Path(load.folder), None
     if load.options.weights == "random":
         return RandomSource(config, backend.device)
-    files = [file for file in weight_files(Path(load.folder)) if file.suffix == ".safetensors"]
+    if is_gguf(folder):
+        from tokenlane.engine.weights.gguf.source import GgufSource
+
+        size = (source := GgufSource(folder, config, backend.device)).bytes
+        if source.converted:
+            kinds = ", ".join(source.converted)
+            notes.add(f"its {kinds} tensors are converted to fp16, {format_size(size)} in all")
+    else:
+        files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
+        size = sum(file.stat().st_size for file in files)
     if not isinstance(backend, GpuBackend):
-        check_memory(files, int8=load.options.weights == "int8")
-    return SafetensorsSource(files, backend.device)
+        check_memory(size, int8=load.options.weights == "int8")
+    return source or SafetensorsSource(files, backend.device)
 
 
 def _load_model(

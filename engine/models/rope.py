@@ -16,7 +16,8 @@ def frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     parameters = config.rope_parameters
     if parameters["rope_type"] == "default":
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        divisors = torch.tensor(getattr(config, "rope_divisors", 1.0))  # A GGUF file may list them.
+        return 1.0 / parameters["rope_theta"] ** exponents / divisors, 1.0
     # `dynamic` too: it changes only past max_position_embeddings, where the context ends.
     inverse, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
     if 2 * len(inverse) != head_size:

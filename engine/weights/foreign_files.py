@@ -11,11 +11,9 @@ from tokenlane.pipeline.errors import ConfigError
 def refuse_foreign_files(source: str) -> None:
     """For a source that lacks something, to give the reason that its user would understand."""
     names = _file_names(source)
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise ConfigError(
-            f"`{source}` is a GGUF model, which Tokenlane cannot read. Serve the model that it "
-            "was made from, on the `llamacpp` executor if this file is to run"
-        )
+    if files := sorted(name for name in names if name.lower().endswith(".gguf")):
+        example = Path(source, files[0]) if Path(source).is_dir() else f"{source}:Q4_K_M"
+        raise ConfigError(f"`{source}` holds GGUF files. Name one of them, as in `{example}`")
     if any(name.startswith(("adapter_config.", "adapter_model.")) for name in names):
         raise ConfigError(
             f"`{source}` is an adapter, such as LoRA, not a whole model. Merge it into its base "
@@ -27,10 +25,7 @@ def _file_names(source: str) -> list[str]:
     path = Path(source)
     if path.is_dir():
         return [file.name for file in path.iterdir()]
-    repository, _, quantization = source.partition(":")
-    if quantization and repository.count("/") == 1:  # as llama.cpp names a file on the hub
-        return [f"{quantization}.gguf"]
-    if path.suffix != ".gguf" and not path.exists():
+    if not path.exists():
         with suppress(Exception):  # The caller has its own, plainer reason.
             return list_repo_files(source)
     return [path.name]

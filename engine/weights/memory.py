@@ -13,9 +13,8 @@ from tokenlane.pipeline.sizes import format_size
 _HALF = ("F16", "BF16", "float16", "bfloat16")  # as safetensors spells them, and as torch does
 
 
-def check_memory(files: Collection[Path], *, int8: bool) -> None:
-    """For weights that keep their precision, or become int8. It errs toward trying."""
-    size = sum(file.stat().st_size for file in files)
+def check_memory(size: int, *, int8: bool) -> None:
+    """For weights of this many bytes, before any become int8. It errs toward trying."""
     _require(size // 4 if int8 else size, "" if int8 else "; `weights: int8` halves them")
 
 

@@ -178,6 +178,6 @@ def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:
     return replace(
         entry,
         name=entry.name or entry.source,
-        source=str(folder) if folder.is_dir() else entry.source,
+        source=str(folder) if folder.exists() else entry.source,
         chat_template=entry.chat_template and str(base / _at_home(entry.chat_template)),
     )

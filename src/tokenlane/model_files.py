@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from huggingface_hub.errors import (
 )
 
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
+from tokenlane.engine.weights.gguf import is_gguf
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
 
@@ -118,6 +120,8 @@ def load_model_info(
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    if is_gguf(folder):  # The model's usual class would rebuild the tokenizer its own way.
+        return PreTrainedTokenizerFast.from_pretrained(folder)
     with suppress(ImportError):  # Some classes want sentencepiece, though tokenizer.json would do.
         wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if hasattr(wrapper, "backend_tokenizer"):
@@ -148,8 +152,12 @@ def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
 
 def _locate(source: str, patterns: list[str]) -> Path:
     folder = Path(source)
+    if not folder.is_dir() and (file := _gguf_file(source)):
+        from tokenlane.engine.weights.gguf.folder import described_folder
+
+        return described_folder(file)
     if not folder.is_dir():
-        if folder.exists() or folder.suffix == ".gguf" or ":" in source:
+        if folder.exists():
             refuse_foreign_files(source)
         try:
             folder = Path(_download(source, patterns))
@@ -161,6 +169,28 @@ def _locate(source: str, patterns: list[str]) -> Path:
         refuse_foreign_files(source)
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
+
+
+def _gguf_file(source: str) -> Path | None:
+    """A path, or `owner/repo:QUANT`, as llama.cpp names a file on the hub."""
+    if source.lower().endswith(".gguf"):
+        return Path(source)
+    if Path(source).exists() or not (named := re.fullmatch(r"([\w.-]+/[\w.-]+):(\w+)", source)):
+        return None
+    repository, kind = named.groups()
+    spellings = {kind, kind.upper(), kind.lower()}
+    patterns = [f"*[-.]{each}{part}.gguf" for each in spellings for part in ("", "-0*-of-*")]
+    try:
+        folder = Path(_download(repository, patterns))
+    except Exception as error:
+        raise ConfigError(f"`{repository}` is not a folder, and {_hub_fault(error)}") from error
+    files = sorted({file for pattern in patterns for file in folder.rglob(pattern)})
+    # Not a vision tower, nor a later part of a split model.
+    files = [x for x in files if not re.search(r"mmproj|-(?!00001)\d{5}-of-", x.name)]
+    if len(files) != 1:
+        found = ", ".join(f"`{file}`" for file in files) or "none"
+        raise ConfigError(f"`{source}` must name one GGUF file, but it names {found}")
+    return files[0]
 
 
 def _download(source: str, patterns: list[str]) -> str:

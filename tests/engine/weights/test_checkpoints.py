@@ -115,7 +115,7 @@ def test_an_encoder_may_keep_its_training_head_but_not_a_scale(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "said"), [("m.Q4_K_M.gguf", "is a GGUF model"), ("adapter_config.json", "an adapter")]
+    ("file", "said"), [("m.Q4_K_M.gguf", "holds GGUF files"), ("adapter_config.json", "an adapter")]
 )
 def test_other_kinds_of_folder_are_named_whatever_lies_beside_them(smol, tmp_path, file, said):
     (tmp_path / file).write_text("{}")
@@ -126,10 +126,3 @@ def test_other_kinds_of_folder_are_named_whatever_lies_beside_them(smol, tmp_pat
     load_model_info(str(tmp_path))  # A remote executor needs no more.
     with pytest.raises(ConfigError, match=said):
         load(tmp_path)
-
-
-def test_a_gguf_file_is_named(tmp_path):
-    (file := tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for source in (str(file), "model.gguf", "owner/Model-GGUF:Q4_K_M"):
-        with pytest.raises(ConfigError, match="is a GGUF model"):
-            load_model_info(source)
