@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import random
 import sqlite3
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +22,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _THREADS = 4
-_TRIES = 3
+_TRIES, _FIRST_PAUSE_SECONDS = 10, 0.002
 _WAIT_SECONDS = 10
 _OLDEST_SQLITE = (3, 35)  # the first with RETURNING, without which nothing would be deleted
 
@@ -84,6 +86,8 @@ class Database:
             # Another replica added or removed a shared item meanwhile.
             raced = isinstance(error, IntegrityError) or "deadlock" in str(error)
             if raced and tries > 1:
+                # At random, or writers that collided would keep colliding.
+                time.sleep(random.uniform(0, _FIRST_PAUSE_SECONDS * 2 ** (_TRIES - tries)))
                 return self._run(engine, work, tries - 1)
             logger.error("The response store failed: %s", getattr(error, "orig", error))
             message = (
