@@ -22,7 +22,7 @@ run: $(SERVING)
 
 # One thread each: kernels that share a core stall at every barrier.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 test-full: $(INSTALLED)
 	$(BIN)/pytest -q -m ""

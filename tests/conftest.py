@@ -3,6 +3,7 @@ import gc
 import pytest
 
 from support.models import SMOL
+from support.paths import ROOT
 from tokenlane.model_files import load_model_info
 
 
@@ -13,6 +14,11 @@ def smol():
 
 def pytest_collection():
     gc.disable()
+
+
+def pytest_collection_modifyitems(items):
+    """The top folder's tests build packages. Left until last, they would run on one core."""
+    items.sort(key=lambda item: item.path.parent != ROOT / "tests")
 
 
 def pytest_collection_finish():
