@@ -93,22 +93,22 @@ def _vision_alone(config: Any, load: Load, backend: Backend) -> VisionEncoder:
 
 
 def _open_weights(config: Any, load: Load, backend: Backend, notes: StartupNotes) -> WeightSource:
-    folder, source = Path(load.folder), None
     if load.options.weights == "random":
         return RandomSource(config, backend.device)
-    if is_gguf(folder):
+    source: WeightSource
+    if is_gguf(folder := Path(load.folder)):
         from tokenlane.engine.weights.gguf.source import GgufSource
 
-        size = (source := GgufSource(folder, config, backend.device)).bytes
-        if source.converted:
-            kinds = ", ".join(source.converted)
-            notes.add(f"its {kinds} tensors are converted to fp16, {format_size(size)} in all")
+        source = GgufSource(folder, config, backend.device)
+        if kinds := ", ".join(source.converted):
+            size = format_size(source.size)
+            notes.add(f"its {kinds} tensors are converted to fp16, {size} in all")
     else:
         files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
-        size = sum(file.stat().st_size for file in files)
+        source = SafetensorsSource(files, backend.device)
     if not isinstance(backend, GpuBackend):
-        check_memory(size, int8=load.options.weights == "int8")
-    return source or SafetensorsSource(files, backend.device)
+        check_memory(source.size, int8=load.options.weights == "int8")
+    return source
 
 
 def _load_model(

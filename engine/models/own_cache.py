@@ -24,6 +24,11 @@ def cache_of(output: Any) -> dict[str, Any]:
     return next(({n: output[n]} for n in _CACHE_NAMES if output.get(n) is not None), {})
 
 
+def layers_of(cache: dict[str, Any]) -> Sequence[Any]:
+    """Of what `cache_of` gives. Empty for a cache that is not in layers."""
+    return getattr(next(iter(cache.values()), None), "layers", None) or ()
+
+
 class OwnCacheRunner(Runner):
     """Like `generate`: the prompt in one call, then single tokens.
 
@@ -111,7 +116,7 @@ class OwnCacheRunner(Runner):
 
 def _fixed_states(cache: dict[str, Any]) -> list[FixedState]:
     """What the layers of one sequence's cache hold beside keys and values."""
-    layers = getattr(next(iter(cache.values()), None), "layers", ())
+    layers = layers_of(cache)
     sizes = (sum(_bytes(getattr(layer, name, None)) for name in _STATE_NAMES) for layer in layers)
     return [FixedState(size) for size in sizes if size]
 

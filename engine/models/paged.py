@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from tokenlane.engine.backends.base import AttentionSpec, Backend, LayerCache
 from tokenlane.engine.models.base import Runner, UnsupportedModel
 from tokenlane.engine.models.cache_spec import CacheSpec, KeysAndValues
-from tokenlane.engine.models.own_cache import cache_of
+from tokenlane.engine.models.own_cache import cache_of, layers_of
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
@@ -167,7 +167,7 @@ def _attention(
 
 def _windows(cache: dict[str, Any]) -> dict[int, int | None]:
     """Each layer's window. Any state beside keys and values marks a hybrid, whatever it claims."""
-    layers = getattr(next(iter(cache.values()), None), "layers", None)
+    layers = layers_of(cache)
     if not layers or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers):
         raise UnsupportedModel("it keeps state beside attention's keys and values")
     return {index: getattr(layer, "sliding_window", None) for index, layer in enumerate(layers)}

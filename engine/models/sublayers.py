@@ -77,7 +77,8 @@ class LoadedSublayer(ABC):
     def begin(self, ops: Operations) -> None:
         x = self._space.hidden
         if self._norm_before is not None:
-            self._norm(ops, x, self._norm_before, x := self._space.normed)
+            self._norm(ops, x, self._norm_before, self._space.normed)
+            x = self._space.normed
         for weights, columns in self._inputs:
             ops.linear(x, weights, columns)
         self._compute(ops)

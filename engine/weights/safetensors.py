@@ -20,6 +20,7 @@ class SafetensorsSource(WeightSource):
         self._device = device
         self._files: dict[str, Path] = {}
         for path in files:
+            self.size += path.stat().st_size
             with safe_open(path, "pt") as file:
                 self._files |= dict.fromkeys(file.keys(), path)
         self.names = self._files.keys()

@@ -10,6 +10,7 @@ class WeightSource(ABC):
     """A model's tensors under transformers' names, whatever kind of file they come from."""
 
     names: Collection[str]
+    size = 0  # the bytes that its files' tensors take once they are read
     unread: Collection[str] = ()  # A runner refuses a model of which it has not used all.
 
     @abstractmethod

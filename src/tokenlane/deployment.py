@@ -158,9 +158,8 @@ def _read(file: Path) -> Deployment:
 def _anchor_store(store: StoreConfig, base: Path) -> StoreConfig:
     if store.url is None:
         return store
-    from tokenlane.apis.openai.responses.store.database import (
-        resolve_url,  # SQLAlchemy is slow to import.
-    )
+    # SQLAlchemy is slow to import.
+    from tokenlane.apis.openai.responses.store.database import resolve_url
 
     return replace(store, url=resolve_url(store.url, base).render_as_string(hide_password=False))
 

@@ -5,7 +5,6 @@ import json
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import psutil
@@ -15,13 +14,14 @@ from transformers import AutoTokenizer
 from support.conversations import user
 from support.engines import TINY, save_tiny
 from support.models import SMOL
+from support.paths import ROOT
 from support.servers import launched, wait_for
 from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.model_files import load_model_info
 from tokenlane.wiring import build_model
 
-CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 import shutil
 import subprocess
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import httpx
 
+from support.paths import ROOT
 from support.servers import Server, free_port, missing, wait_for
 
-_EXAMPLE = Path(__file__).parents[2] / "configs/nginx.conf"
+_EXAMPLE = ROOT / "configs/nginx.conf"
 
 
 @contextmanager

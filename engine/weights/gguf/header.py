@@ -10,7 +10,7 @@ import gguf
 
 from tokenlane.pipeline.errors import ConfigError
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
+_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.IGNORECASE)
 _STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 _SIZES = {kind: scalar().nbytes for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
 
@@ -24,13 +24,14 @@ class TensorPlace(NamedTuple):
 
 def parts_of(file: Path) -> list[Path]:
     """Given any part of a split model, all of them."""
-    named = _PART.fullmatch(file.name)
-    numbers = range(1, int(named[2]) + 1) if named else ()
-    parts = [file.with_name(f"{named[1]}-{n:05}-of-{named[2]}.gguf") for n in numbers if named]
-    for part in parts or [file]:
+    parts = [file]
+    if named := _PART.fullmatch(file.name):
+        stem, count = named.groups()
+        parts = [file.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+    for part in parts:
         if not part.is_file():
             raise ConfigError(f"there is no file `{part}`")
-    return parts or [file]
+    return parts
 
 
 def read_header(parts: list[Path]) -> tuple[dict[str, Any], dict[str, TensorPlace]]:

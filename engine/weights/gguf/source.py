@@ -29,7 +29,7 @@ class GgufSource(WeightSource):
         self.names = self._places.keys()
         self.unread: set[str] = set(self.names)
         self.converted = sorted({place.kind for place in self._places.values()} - _PLAIN.keys())
-        self.bytes = sum(
+        self.size = sum(
             math.prod(x.shape) * _PLAIN.get(x.kind, torch.half).itemsize
             for x in self._places.values()
         )

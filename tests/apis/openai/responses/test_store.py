@@ -238,10 +238,9 @@ def test_an_sqlite_without_returning_is_refused_in_one_line(tmp_path, monkeypatc
 
 
 def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch):
-    data = DATA
     with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript((data / "store_v1.sql").read_text())
-    expected = json.loads((data / "store_v1.json").read_text())
+        connection.executescript((DATA / "store_v1.sql").read_text())
+    expected = json.loads((DATA / "store_v1.json").read_text())
     with in_thread(
         thinking_model, store={"url": f"sqlite:///{tmp_path}/old.db", "max_age_days": 1e6}
     ) as server:
