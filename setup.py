@@ -30,7 +30,18 @@ def kernels(name: str, *flags: str) -> Extension:
     )
 
 
-libraries = [kernels("_portable")]
-if platform.machine() == "x86_64":
-    libraries.append(kernels("_avx2", "-DTOKENLANE_AVX2", "-mavx2", "-mfma", "-mf16c"))
-setup(ext_modules=libraries)
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+X86 = {
+    "avx2": AVX2,
+    "avx2_vnni": (*AVX2, "-mavxvnni"),
+    "avx512": AVX512,
+    "avx512_vnni": (*AVX512, "-mavx512vnni"),
+    "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16"),
+}
+ARM = {"arm_dot": ("-march=armv8.2-a+dotprod",)}
+BUILDS = {"portable": ()} | {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(
+    platform.machine(), {}
+)
+
+setup(ext_modules=[kernels(f"_{name}", *flags) for name, flags in BUILDS.items()])

@@ -14,7 +14,8 @@ from support.conversations import user
 from support.models import SMOL
 from support.paths import ROOT
 from support.servers import launched
-from tokenlane.engine.backends.cpu.kernels.binding import Unavailable, load_library
+from support.native import BUILDS
+from tokenlane.engine.backends.cpu.kernels import binding
 
 LEFT_OUT = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
 
@@ -56,12 +57,7 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     build = (sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
     run(*build, env=os.environ | {"CC": str(compiler)})
     log = install_and_chat(next(tmp_path.glob("dist/*.whl")), tmp_path)
-    try:
-        _, kind = load_library()
-    except Unavailable:
-        assert "falling back to torch" in log
-    else:
-        assert f"native {kind} kernels" in log
+    assert (f"native {binding.BUILDS[BUILDS[0]]} kernels" if BUILDS else "back to torch") in log
 
 
 def test_a_git_url_with_no_compiler(checkout, tmp_path):

@@ -7,8 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tokenlane.engine.backends.scaling import Scaling
 from tokenlane.engine.scheduling.batch import Batch, Chunk
-from tokenlane.engine.weights.quantized import Scaling
+from tokenlane.engine.weights.quantized import Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +18,8 @@ class Weights:
 
     data: Tensor
     bias: Tensor | None
-    inputs: int = 0  # for layouts that pad them
     scaling: Scaling | None = None  # if `data` holds codes
+    order: Tensor | None = None  # the input that each of its columns meets, if they are shuffled
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,10 +76,10 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
         """From torch's [outputs, inputs]."""
 
-    def pack_embeddings(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+    def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
         """Or the head. These suffer most from quantizing, and must serve for `lookup`."""
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
+from tokenlane.engine.backends.scaling import dequantize, quantize_in_rows, read_in_rows
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
-from tokenlane.engine.weights.quantized import dequantize
+from tokenlane.engine.weights.quantized import Matrix, Quantization, QuantizedMatrix
 
 # Bounds the memory that attention scores and widened weights take.
 _SCRATCH_ELEMENTS = 1 << 22
@@ -20,22 +21,31 @@ class TorchBackend:
 
     name = "torch"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        self.dtype = dtype
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None
+    ) -> None:
+        self.device, self.dtype, self.quantization = device, dtype, quantization
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        if self.quantization and isinstance(weight, Tensor):
+            codes, scaling = quantize_in_rows(weight.to(self.device), self.quantization)
+            return Weights(codes, self._bias(bias), scaling)
+        return self.pack_embeddings(weight, bias)
+
+    def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        if isinstance(weight, QuantizedMatrix):
+            codes, scaling = read_in_rows(weight, self.device)
+            order = None if weight.order is None else weight.order.to(self.device)
+            return Weights(codes, self._bias(bias), scaling, order)
         # The CPU computes in fp32, but keeps 16-bit weights as they are to spare memory.
         stored = weight.dtype if self.device.type == "cpu" else self.dtype
-        return Weights(
-            weight.to(self.device, stored, copy=True),
-            None if bias is None else bias.to(self.device, self.dtype, copy=True),
-        )
+        return Weights(weight.to(self.device, stored, copy=True), self._bias(bias))
 
-    pack_embeddings = pack
+    def _bias(self, bias: Tensor | None) -> Tensor | None:
+        return None if bias is None else bias.to(self.device, self.dtype, copy=True)
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
-        return weights.data[ids]
+        return _rows_of(weights, ids)
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
         return spec.kv_heads * (spec.key_size + spec.value_size) * self.dtype.itemsize
@@ -68,13 +78,14 @@ class _Eager:
 
     def linear(self, x: Tensor, weights: Weights, out: Tensor, *, add: bool = False) -> None:
         x, out = x[: self._rows], out[: self._rows]
-        matrix = dequantize(weights.data, weights.scaling) if weights.scaling else weights.data
-        outputs, inputs = matrix.shape
-        stride = outputs if matrix.dtype == x.dtype else max(_SCRATCH_ELEMENTS // inputs, 1)
+        if weights.order is not None:
+            x = x[:, weights.order]
+        outputs, ready = len(weights.data), weights.data.dtype == x.dtype
+        stride = outputs if ready else max(_SCRATCH_ELEMENTS // x.shape[1], 1)
         for start in range(0, outputs, stride):
             part = slice(start, start + stride)
             bias = None if weights.bias is None else weights.bias[part]
-            product = functional.linear(x, matrix[part].to(x.dtype), bias)
+            product = functional.linear(x, _rows_of(weights, part).to(x.dtype), bias)
             if add:
                 out[:, part] += product
             else:
@@ -111,6 +122,11 @@ class _Eager:
                 out[rows] = _attend(
                     queries[rows], batch.reaches[rows], cache, table, *span
                 ).flatten(1)
+
+
+def _rows_of(weights: Weights, rows: slice | Tensor) -> Tensor:
+    stored, scaling = weights.data[rows], weights.scaling
+    return dequantize(stored, scaling.of_rows(rows)) if scaling else stored
 
 
 def _pieces(chunk: Chunk, heads: int) -> list[tuple[int, int]]:

@@ -18,7 +18,7 @@ _HEADER_BYTES = 8
 
 class LocalOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
-    kernels: Literal["auto", "portable", "torch"] = "auto"
+    kernels: Literal["auto", "avx2", "portable", "torch"] = "auto"
     weights: Literal["exact", "int8", "int4", "fp8", "random"] = "exact"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     threads: Positive | None = None

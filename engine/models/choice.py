@@ -29,7 +29,6 @@ from tokenlane.engine.weights.source import WeightSource
 from tokenlane.engine.weights.validation import quantization_of
 from tokenlane.engine.worker.notes import StartupNotes
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.sizes import format_size
 
 _LANGUAGE_LAYER = re.compile(r"(language_model|text_model|^model)\.(model\.)?layers\.\d")
 
@@ -100,12 +99,11 @@ def _open_weights(config: Any, load: Load, backend: Backend, notes: StartupNotes
         from tokenlane.engine.weights.gguf.source import GgufSource
 
         source = GgufSource(folder, config, backend.device)
-        if kinds := ", ".join(source.converted):
-            size = format_size(source.size)
-            notes.add(f"its {kinds} tensors are converted to fp16, {size} in all")
     else:
         files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
         source = SafetensorsSource(files, backend.device)
+    for line in source.notes:
+        notes.add(line)
     if not isinstance(backend, GpuBackend):
         check_memory(source.size, int8=load.options.weights == "int8")
     return source

@@ -17,6 +17,7 @@ from tokenlane.engine.models.sublayers import LoadedSublayer, Workspace, load_su
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.worker.placed import grid_offsets
+from tokenlane.engine.weights.quantized import Matrix
 from tokenlane.engine.weights.source import WeightSource
 from tokenlane.engine.weights.validation import check_unused
 
@@ -50,7 +51,7 @@ class DecoderRunner(Runner):
             ]
             for index, layer in enumerate(decoder.layers)
         ]
-        # A model with several parts cache_use its others under other prefixes.
+        # A model with several parts keeps its others under other prefixes.
         own = ("",) if config.get_text_config() is config else (f"{prefix}.", f"{head}.")
         check_unused((name for name in source.unread if name.startswith(own)), config)
         self.cache_spec = CacheSpec(
@@ -127,6 +128,10 @@ def _describe_rest(layer: Sequence[LoadedSublayer], ops: Operations) -> None:
     feed_forward.end(ops)
 
 
+def _same(a: Matrix, b: Matrix) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
+
+
 def _find_names(decoder: Decoder, config: Any, source: WeightSource) -> tuple[str, str | None]:
     """The prefix of the language model's weights, and the name of its head unless that is tied."""
     ending = f".{decoder.embeddings}.weight"
@@ -138,6 +143,6 @@ def _find_names(decoder: Decoder, config: Any, source: WeightSource) -> tuple[st
     if len(embeddings) != 1 or not (heads or tied):
         raise UnsupportedModel("its weights are not in a format or under names that it knows")
     # Like transformers, believe the weights over a config that calls them tied.
-    own_head = heads and not torch.equal(source.read(heads[0]), source.read(embeddings[0]))
+    own_head = heads and not _same(source.read_matrix(heads[0]), source.read_matrix(embeddings[0]))
     head = heads[0].removesuffix(".weight") if own_head else None
     return embeddings[0].removesuffix(ending), head

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from tokenlane.engine.backends.base import AttentionSpec, Backend, Operations, Weights
 from tokenlane.engine.models.cache_spec import FixedState, KeysAndValues
 from tokenlane.engine.models.description import Attention, Decoder, DenseFeedForward, Sublayer
+from tokenlane.engine.weights.quantized import concatenate, kind_of
 from tokenlane.engine.weights.source import WeightSource
 
 
@@ -38,19 +40,18 @@ class Workspace:
 
     def linear(self, name: str, *, embeddings: bool = False) -> Weights:
         pack = self.backend.pack_embeddings if embeddings else self.backend.pack
-        return pack(self._source.read(f"{name}.weight"), self._bias(name))
+        return pack(self._source.read_matrix(f"{name}.weight"), self._bias(name))
 
     def linears(self, names: Sequence[str], out: Tensor) -> list[tuple[Weights, Tensor]]:
-        """Of one input, each with its columns of `out`. Those of one format are fused."""
-        weights = [self._source.read(f"{name}.weight") for name in names]
-        biases = list(map(self._bias, names))
-        if len({(x.dtype, bias is None) for x, bias in zip(weights, biases, strict=True)}) == 1:
-            given = [bias for bias in biases if bias is not None]
-            return [
-                (self.backend.pack(torch.cat(weights), torch.cat(given) if given else None), out)
-            ]
-        columns = out.split_with_sizes([len(weight) for weight in weights], dim=1)
-        return list(zip(map(self.backend.pack, weights, biases), columns, strict=True))
+        """Of one input, each with its columns of `out`. Neighbours of one format are fused."""
+        layers = [(self._source.read_matrix(f"{x}.weight"), self._bias(x)) for x in names]
+        fused = []
+        for _, run in groupby(layers, lambda layer: (kind_of(layer[0]), layer[1] is None)):
+            weights, biases = zip(*run, strict=True)
+            weight, bias = concatenate(weights), None if biases[0] is None else torch.cat(biases)
+            fused.append((self.backend.pack(weight, bias), weight.shape[0]))
+        packed, widths = zip(*fused, strict=True)
+        return list(zip(packed, out.split_with_sizes(widths, dim=1), strict=True))
 
     def _bias(self, name: str) -> Tensor | None:
         return self._source.read(f"{name}.bias") if f"{name}.bias" in self._source.names else None

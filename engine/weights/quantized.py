@@ -1,59 +1,169 @@
-"""Quantized matrices: small codes, with a scale and perhaps an offset for each group of inputs."""
+"""Quantized matrices: small codes, with a scale and perhaps an offset for each group of inputs.
 
-from dataclasses import dataclass
-from typing import Literal
+Every kind of file is read into this one form, with its values unchanged, and backends pack it.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenlane.pipeline.errors import ConfigError
+
 Quantization = Literal["int4", "int8", "fp8"]
 
-_GROUPS = {"int4": 64, "int8": 128}  # FP8 has one scale for a whole row.
+SUPERBLOCK = 256
+FP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of E2M1
+
+_READ_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
 _LEAST_SCALE = 2.0**-24  # that fp16 holds
 
 
-@dataclass(frozen=True, slots=True)
-class Scaling:
-    """What turns codes [..., outputs, inputs] into weights: code * scale + offset.
+class Levels(NamedTuple):
+    """A number for each group of inputs. Many formats store it as a product, to save bits."""
 
-    Codes are int8, float8_e4m3fn, or uint8 with two in a byte, the first in its low half.
+    fine: Tensor  # [..., outputs, groups]
+    coarse: Tensor | None = None  # [..., outputs, superblocks]
+
+    def product(self, group: int) -> Tensor:
+        """In fp32."""
+        if self.coarse is None:
+            return self.fine.float()
+        spread = self.coarse.float().repeat_interleave(SUPERBLOCK // group, -1)
+        return self.fine.float() * spread[..., : self.fine.shape[-1]]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """With offsets, a weight is scale * code + offset. Without, it is scale * value.
+
+    A value is the code's entry in `table`, the code itself if that is FP8, or else the code less
+    half of its range.
     """
 
-    inputs: int
-    group: int  # a power of two. The last group of a row may be cut short.
-    scales: Tensor  # [..., outputs, groups]
-    offsets: Tensor | None = None  # likewise
-    table: Tensor | None = None  # fp32 [16]: what 4-bit codes stand for, if not for 0 to 15
+    codes: Tensor  # [..., outputs, inputs]: uint8 with one in a byte, or float8_e4m3fn
+    bits: int  # 4, 5, 6 or 8
+    group: int  # a power of two, from 16 up. The last group of a row may be cut short.
+    scales: Levels
+    offsets: Levels | None = None  # in the same dtypes
+    table: tuple[int, ...] | None = None  # for 4 bits
 
 
-def quantize(weight: Tensor, kind: Quantization) -> tuple[Tensor, Scaling]:
+@dataclass(frozen=True, slots=True)
+class QuantizedMatrix:
+    """It is read a few rows at a time, so that no unpacked copy of it is ever held."""
+
+    shape: tuple[int, int]  # outputs, inputs
+    read: Callable[[slice], Quantized]
+    order: Tensor | None = None  # the input that each of its columns meets, if they are shuffled
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[slice, Quantized]]:
+        outputs, inputs = self.shape
+        step = max(_READ_AT_ONCE // inputs // multiple, 1) * multiple
+        for start in range(0, outputs, step):
+            rows = slice(start, min(start + step, outputs))
+            yield rows, self.read(rows)
+
+
+Matrix = Tensor | QuantizedMatrix
+
+
+def kind_of(matrix: Matrix) -> Hashable:
+    """Matrices of one kind can be concatenated."""
+    if isinstance(matrix, Tensor):
+        return matrix.dtype
+    row = matrix.read(slice(0, 1))
+    dtypes = tuple(x if x is None else x.dtype for x in (row.codes, *row.scales))
+    order = None if matrix.order is None else tuple(matrix.order.tolist())
+    return row.bits, row.group, row.offsets is None, row.table, dtypes, order
+
+
+def concatenate(matrices: Sequence[Matrix]) -> Matrix:
+    """Of one kind, with one's outputs after another's."""
+    if len(matrices) == 1:
+        return matrices[0]
+    if not (parts := [x for x in matrices if isinstance(x, QuantizedMatrix)]):
+        return torch.cat([x for x in matrices if isinstance(x, Tensor)])
+    ends = list(accumulate(part.shape[0] for part in parts))
+
+    def read(rows: slice) -> Quantized:
+        found = [
+            part.read(slice(max(rows.start - start, 0), min(rows.stop, end) - start))
+            for part, start, end in zip(parts, [0, *ends], ends, strict=False)
+            if start < rows.stop and rows.start < end
+        ]
+        return found[0] if len(found) == 1 else _join(found)
+
+    return QuantizedMatrix((ends[-1], parts[0].shape[1]), read, parts[0].order)
+
+
+def _join(parts: list[Quantized]) -> Quantized:
+    def levels(each: list[Levels]) -> Levels:
+        coarse = [x.coarse for x in each if x.coarse is not None]
+        return Levels(torch.cat([x.fine for x in each]), torch.cat(coarse) if coarse else None)
+
+    offsets = [part.offsets for part in parts if part.offsets]
+    return replace(
+        parts[0],
+        codes=torch.cat([part.codes for part in parts]),
+        scales=levels([part.scales for part in parts]),
+        offsets=levels(offsets) if offsets else None,
+    )
+
+
+def check_finite(name: str, matrix: Quantized) -> Quantized:
+    """Any bits are valid codes, so damage shows only in the scales."""
+    for levels in (*matrix.scales, *(matrix.offsets or ())):
+        if (
+            levels is not None
+            and levels.is_floating_point()
+            and not levels.float().isfinite().all()
+        ):
+            raise ConfigError(f"`{name}` is damaged: its scales are not all finite")
+    return matrix
+
+
+def whole_rows(inputs: int) -> int:
+    """The group that gives each row one scale."""
+    return max(1 << (inputs - 1).bit_length(), 32)
+
+
+def mx_scales(exponents: Tensor) -> Levels:
+    """MXFP4's E8M0 bytes, halved to suit `FP4_TABLE`."""
+    return Levels(torch.exp2(exponents.double() - 128).bfloat16())
+
+
+def quantize(weight: Tensor, kind: Quantization, group: int) -> Quantized:
     """Rounds each weight to the nearest that its group can hold."""
     inputs = weight.shape[-1]
-    group = _GROUPS.get(kind, 1 << (inputs - 1).bit_length())
-    padding = 0 if kind == "fp8" else -inputs % group
+    padding = -inputs % group if group < inputs else 0
     groups = functional.pad(weight.float(), (0, padding)).unflatten(-1, (-(-inputs // group), -1))
+    offsets = None
     if kind == "int4":
-        least, most = groups.aminmax(dim=-1, keepdim=True)
-        offsets, scales = least.half(), ((most - least) / 15).clamp(min=_LEAST_SCALE).half()
-        codes = ((groups - offsets) / scales).round_().clamp_(0, 15).to(torch.uint8).flatten(-2)
-        pairs = (codes[..., 0::2] | codes[..., 1::2] << 4)[..., : (inputs + 1) // 2]
-        return pairs.contiguous(), Scaling(inputs, group, scales[..., 0], offsets[..., 0])
-    dtype, highest = (torch.int8, 127) if kind == "int8" else (torch.float8_e4m3fn, 448)
-    scales = (groups.abs().amax(-1, keepdim=True) / highest).clamp(min=_LEAST_SCALE)
-    scaled = (groups / scales).flatten(-2)[..., :inputs]
-    codes = (scaled.round() if kind == "int8" else scaled).to(dtype)
-    return codes.contiguous(), Scaling(inputs, group, scales[..., 0])
+        least = groups.amin(-1, keepdim=True).half()
+        scales = ((groups.amax(-1, keepdim=True) - least) / 15).clamp(min=_LEAST_SCALE).half()
+        codes = ((groups - least) / scales).round_().clamp_(0, 15).to(torch.uint8)
+        offsets = Levels(least[..., 0])
+    elif kind == "int8":
+        scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=_LEAST_SCALE).half()
+        codes = (groups / scales).round_().clamp_(-127, 127).add_(128).to(torch.uint8)
+    else:
+        scales = (groups.abs().amax(-1, keepdim=True) / 448).clamp(min=_LEAST_SCALE)
+        codes = (groups / scales).to(torch.float8_e4m3fn)
+    bits = 4 if kind == "int4" else 8
+    return Quantized(codes.flatten(-2)[..., :inputs], bits, group, Levels(scales[..., 0]), offsets)
 
 
-def dequantize(codes: Tensor, scaling: Scaling) -> Tensor:
-    """In fp32."""
-
-    def for_each_input(by_group: Tensor) -> Tensor:
-        return by_group.repeat_interleave(scaling.group, -1)[..., : scaling.inputs]
-
-    if codes.dtype == torch.uint8:
-        codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)[..., : scaling.inputs]
-    values = codes.float() if scaling.table is None else scaling.table[codes.int()]
-    values *= for_each_input(scaling.scales)
-    return values if scaling.offsets is None else values.add_(for_each_input(scaling.offsets))
+def split_bits(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """One field in each byte. Each `run` bytes give all their lowest fields, then the next ones."""
+    word = next(x for x in (torch.int64, torch.int32, torch.uint8) if run % x.itemsize == 0)
+    words = data.clone(memory_format=torch.contiguous_format).view(-1).view(word)
+    mask = int.from_bytes(bytes([(1 << bits) - 1] * word.itemsize))
+    fields = [
+        (words >> at).bitwise_and_(mask).view(-1, run // word.itemsize) for at in range(0, 8, bits)
+    ]
+    return torch.stack(fields, 1).view(torch.uint8).view(*data.shape[:-1], -1)

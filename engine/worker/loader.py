@@ -133,21 +133,23 @@ def choose_device(options: LocalOptions) -> torch.device:
 def _choose_backend(
     options: LocalOptions, config: Any, gpu: Gpu | None, notes: StartupNotes
 ) -> Backend:
-    weights, dtype = options.weights, choose_dtype(options, config, on_gpu=bool(gpu))
+    dtype, kernels = choose_dtype(options, config, on_gpu=bool(gpu)), options.kernels
+    kind = None if options.weights in ("exact", "random") else options.weights
     if gpu:
-        if options.kernels == "portable":
-            raise ConfigError("`kernels: portable` needs `device: cpu`")
-        return GpuBackend(gpu, dtype, notes, None if weights in ("exact", "random") else weights)
-    if weights in ("int4", "fp8"):
-        raise ConfigError(f"`weights: {weights}` needs a GPU; the CPU has `weights: int8`")
-    if (int8 := weights == "int8") and options.kernels == "torch":
-        raise ConfigError("on the CPU, `weights: int8` needs the native kernels")
-    if options.kernels != "torch":
+        if kernels not in ("auto", "torch"):
+            raise ConfigError(f"`kernels: {kernels}` needs `device: cpu`")
+        return GpuBackend(gpu, dtype, notes, kind)
+    if kind == "fp8":
+        raise ConfigError("`weights: fp8` needs a GPU; the CPU has `int8` and `int4`")
+    if kind and kernels == "torch":
+        raise ConfigError(f"on the CPU, `weights: {kind}` needs the native kernels")
+    if kernels != "torch":
         try:
-            return NativeBackend(int8=int8, portable=options.kernels == "portable")
+            build = None if kernels == "auto" else kernels
+            return NativeBackend(build, kind, narrow=options.dtype == "auto")
         except Unavailable as reason:
-            if int8:
-                raise ConfigError(f"`weights: int8` needs the native kernels: {reason}") from None
+            if kind:
+                raise ConfigError(f"`weights: {kind}` needs the native kernels: {reason}") from None
             line = f"falling back to torch, which is slower. No native kernels: {reason}"
             notes.fall_back("kernels", line)
     return TorchBackend(torch.device("cpu"), torch.float32)

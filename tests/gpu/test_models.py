@@ -13,9 +13,9 @@ from support.gpus import SimulatedGpu
 from tokenlane.engine.backends import cuda
 from tokenlane.engine.backends.cuda import graphs
 from tokenlane.engine.backends.cuda.kernels import attention, elementwise, sampling
+from tokenlane.engine.backends.scaling import dequantize, quantize_in_rows
 from tokenlane.engine.local.messages import Load, LocalOptions
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
-from tokenlane.engine.weights.quantized import dequantize, quantize
 from tokenlane.engine.worker.loader import load_engine
 from tokenlane.pipeline.errors import ConfigError
 
@@ -240,7 +240,7 @@ def test_quantized_weights_match_transformers_on_the_rounded_ones(gpu, tmp_path,
     reference = save_tiny(tmp_path, "qwen2", base=SMALL, num_hidden_layers=1)
     for layer in reference.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.weight.copy_(dequantize(*quantize(layer.weight.to(gpu.device), kind)))
+            layer.weight.copy_(dequantize(*quantize_in_rows(layer.weight.to(gpu.device), kind)))
     engine, ready = load(gpu, tmp_path, weights=kind)
     assert not ready.fallbacks
     check_generation(engine, reference)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from support.gpus import SimulatedGpu, packed_weights, relative_error, without_waiting
 from tokenlane.engine.backends.cuda.kernels import grouped, linear, weights
-from tokenlane.engine.weights.quantized import Scaling
+from tokenlane.engine.backends.scaling import Scaling
 
 KINDS = ["int4", "int8", "fp8", "fp8 groups", "table"]
 TOLERANCES = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 1e-5}

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.weights.quantized import Scaling, dequantize, quantize
+from tokenlane.engine.backends.scaling import Scaling, dequantize, quantize_in_rows
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")
 
@@ -30,7 +30,9 @@ def packed_weights(kind, *shape, dtype=torch.float32, device="cpu", bias=False):
     added = torch.randn(shape[:-1]).to(device, dtype) if bias else None
     weights = Weights(matrix, added)
     if kind != "plain":
-        codes, scaling = quantize(matrix, {"table": "int4", "fp8 groups": "fp8"}.get(kind, kind))
+        codes, scaling = quantize_in_rows(
+            matrix, {"table": "int4", "fp8 groups": "fp8"}.get(kind, kind)
+        )
         if kind in ("table", "fp8 groups"):  # as in NVFP4, and in FP8 with a scale for each block
             group, table = (16, torch.randn(16).to(device)) if kind == "table" else (128, None)
             scales = (0.5 + torch.rand(*shape[:-1], -(-shape[-1] // group))).to(device)

@@ -5,69 +5,82 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
 from tokenlane.engine.backends.cpu.arena import Arena
 from tokenlane.engine.backends.cpu.kernels import binding
-from tokenlane.engine.backends.cpu.kernels.binding import GROUP, PANEL
+from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL
+from tokenlane.engine.backends.cpu.packing import Panels, fits, pack_plain, pack_quantized, padded
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
+from tokenlane.engine.weights.quantized import Matrix, Quantization, QuantizedMatrix, quantize
 from tokenlane.pipeline.errors import ConfigError
 
-_FORMATS = (torch.bfloat16, torch.float16, torch.float32, torch.int8)  # in the order of `Format`
-_PACKED_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
-_SCALE_ROWS = 2  # of a group of int8, that its fp16 scales fill
+_ROUNDED_GROUP = 32
 
 
 class NativeBackend:
-    """Computes in fp32 over an fp16 cache. Raises `Unavailable` if the kernels are not built."""
+    """Keeps activations in fp32 and the cache in fp16. Raises `Unavailable` without its kernels."""
 
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, *, int8: bool = False, portable: bool = False) -> None:
-        self.library, kind = binding.load_library(portable=portable)
-        self.name = f"native {kind}"
-        self._int8 = int8
+    def __init__(
+        self,
+        build: str | None = None,
+        quantization: Quantization | None = None,
+        *,
+        narrow: bool = True,
+    ) -> None:
+        """`narrow`: quantized weights may meet int8 inputs, and bf16 weights bf16 ones."""
+        build = build or next(binding.usable_builds())
+        self.library, self.name = binding.load_library(build), f"native {binding.BUILDS[build]}"
+        self._quantization, self._narrow = quantization, narrow
+        self._prefers_bf16 = narrow and build.endswith("bf16")
         self._arena = Arena()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
-        """Into panels, [outputs / PANEL, inputs, PANEL]. Only int8 changes any value."""
-        outputs, inputs = weight.shape
-        dtype = weight.dtype if weight.dtype in _FORMATS[:3] else torch.float32
-        dtype = torch.int8 if self._int8 else dtype
-        shape = (_whole_panels(outputs) // PANEL, _depth(inputs, dtype), PANEL)
-        panels, count = self._arena.zeros(shape, dtype), max(_PACKED_AT_ONCE // PANEL // inputs, 1)
-        for rows, target in zip(weight.split(count * PANEL), panels.split(count), strict=True):
-            if len(rows) % PANEL:
-                rows = functional.pad(rows, (0, 0, 0, -len(rows) % PANEL))
-            columns = rows.reshape(-1, PANEL, inputs).transpose(1, 2)
-            if dtype == torch.int8:
-                target.copy_(_quantize(columns))
-            elif dtype == torch.bfloat16:  # see `widen` in simd.h
-                target[..., 0::2], target[..., 1::2] = columns.chunk(2, dim=2)
-            else:
-                target.copy_(columns)
-        if bias is not None:
-            bias = functional.pad(bias.float(), (0, -outputs % PANEL))
-        return Weights(panels, bias, inputs)
+    def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        return self._pack(weight, bias, self._quantization)
 
-    pack_embeddings = pack
+    def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        return self._pack(weight, bias, self._quantization and "int8")
+
+    def _pack(self, weight: Matrix, bias: Tensor | None, kind: Quantization | None) -> Panels:
+        """Only a `kind` changes any value."""
+        (outputs, inputs), order = weight.shape, None
+        if isinstance(weight, QuantizedMatrix):
+            (data, layout), order = pack_quantized(weight, self._arena), weight.order
+        elif kind:
+            rounded = QuantizedMatrix(
+                (outputs, inputs), lambda rows: quantize(weight[rows], kind, _ROUNDED_GROUP)
+            )
+            data, layout = pack_quantized(rounded, self._arena)
+        else:
+            dtype = weight.dtype if weight.itemsize == 2 else torch.float32
+            # Most fp16 files were converted from bf16, and go back with no loss.
+            if self._prefers_bf16 and dtype == torch.float16 and fits(weight, torch.bfloat16):
+                dtype = torch.bfloat16
+            data, layout = pack_plain(weight, dtype, self._arena)
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Panels(data, bias, order=order, layout=layout, shape=(outputs, inputs))
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
-        wanted = ids.tolist()
-        if not 0 <= min(wanted) <= max(wanted) < len(weights.data) * PANEL:
+        assert isinstance(weights, Panels)
+        wanted, (outputs, inputs) = ids.tolist(), weights.shape
+        if not 0 <= min(wanted) <= max(wanted) < outputs:
             raise IndexError("a token id is outside the embeddings")
-        rows = torch.empty(len(wanted), weights.inputs)
-        matrix = binding.Matrix(rows.data_ptr(), weights.inputs, weights.inputs)
-        weight_format = _FORMATS.index(weights.data.dtype)
-        linear = binding.Linear(matrix, matrix, weights.data.data_ptr(), None, weight_format)
-        self.library.tokenlane_lookup(linear, (ctypes.c_int64 * len(wanted))(*wanted), len(wanted))
+        rows = torch.empty(len(wanted), inputs)
+        self.library.tokenlane_lookup(
+            weights.data.data_ptr(),
+            weights.layout,
+            (ctypes.c_int64 * len(wanted))(*wanted),
+            len(wanted),
+            binding.Matrix(rows.data_ptr(), inputs, inputs),
+        )
         return rows
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return spec.kv_heads * (spec.key_size + _whole_panels(spec.value_size)) * 2
+        return spec.kv_heads * (spec.key_size + padded(spec.value_size, PANEL)) * 2
 
     def allocate_cache(self, spec: AttentionSpec, blocks: int) -> LayerCache:
         if max(spec.key_size, spec.value_size) > binding.MAX_HEAD_SIZE:
@@ -79,7 +92,7 @@ class NativeBackend:
         values = (
             blocks,
             spec.kv_heads,
-            _whole_panels(spec.value_size) // PANEL,
+            padded(spec.value_size, PANEL) // PANEL,
             BLOCK_TOKENS,
             PANEL,
         )
@@ -89,7 +102,7 @@ class NativeBackend:
         return PackedBatch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
-        recorder = _Recorder()
+        recorder = _Recorder(narrow=self._narrow)
         describe(recorder)
         operations = (binding.Operation * len(recorder.calls))(
             *(
@@ -125,17 +138,25 @@ class NativeBackend:
 class _Recorder:
     """Writes each operation as its C struct, and keeps alive the tensors that it points to."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, narrow: bool) -> None:
+        self._narrow, self._scratch = narrow, torch.empty(0)
         self.calls: list[ctypes.Structure] = []
         self.capacity = 1 << 62
         self._tensors: list[Tensor] = []
 
     def linear(self, x: Tensor, weights: Weights, out: Tensor, *, add: bool = False) -> None:
-        if (len(weights.data) * PANEL, weights.inputs) != (_whole_panels(out.shape[1]), x.shape[1]):
+        assert isinstance(weights, Panels)
+        if weights.shape != (out.shape[1], x.shape[1]):
             raise ValueError(f"the weights do not map {x.shape[1]} columns to {out.shape[1]}")
-        pointers = map(self._pointer, (weights.data, weights.bias))
-        weight_format = _FORMATS.index(weights.data.dtype)
-        self.calls.append(binding.Linear(*self._matrices(x, out), *pointers, weight_format, add))
+        if (floats := len(x) * padded(x.shape[1], DEPTH_UNIT)) > len(self._scratch):
+            self._scratch = torch.empty(floats)
+        panels, *others = map(
+            self._pointer, (weights.data, weights.bias, weights.order, self._scratch)
+        )
+        layout = ctypes.pointer(weights.layout)
+        self.calls.append(
+            binding.Linear(*self._matrices(x, out), panels, layout, *others, self._narrow, add)
+        )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         if x.shape[1] % len(weight):
@@ -170,21 +191,3 @@ class _Recorder:
                 raise ValueError("the kernels need fp32 rows with no gaps")
             self.capacity = min(self.capacity, len(tensor))
         return [binding.Matrix(self._pointer(t), t.shape[1], t.stride(0)) for t in tensors]
-
-
-def _quantize(columns: Tensor) -> Tensor:
-    """[panels, inputs, PANEL] to groups of bytes, each led by its columns' fp16 scales."""
-    padded = functional.pad(columns.float(), (0, 0, 0, -columns.shape[1] % GROUP))
-    groups = padded.unflatten(1, (-1, GROUP)).contiguous()
-    scales = (groups.abs().amax(2, keepdim=True) / 127).half().clamp_(min=2**-24)
-    values = groups.div_(scales).round_().clamp_(-127, 127).to(torch.int8)
-    header = scales.view(torch.int8).view(*scales.shape[:2], _SCALE_ROWS, PANEL)
-    return torch.cat((header, values), dim=2).flatten(1, 2)
-
-
-def _depth(inputs: int, dtype: torch.dtype) -> int:
-    return -(-inputs // GROUP) * (_SCALE_ROWS + GROUP) if dtype == torch.int8 else inputs
-
-
-def _whole_panels(columns: int) -> int:
-    return columns + -columns % PANEL

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tokenlane.engine.backends.cpu.backend import NativeBackend
+from tokenlane.engine.backends.cpu.packing import fits
 
 
 class NativeLinear(nn.Module):
@@ -46,7 +47,4 @@ def use_native_linears(model: nn.Module, backend: NativeBackend) -> None:
 
 def _narrowest(weight: Tensor) -> Tensor:
     """Back in the precision it was stored in."""
-    for dtype in (torch.bfloat16, torch.float16):
-        if all(torch.equal(part.to(dtype).float(), part) for part in weight.split(256)):
-            return weight.to(dtype)
-    return weight
+    return next((weight.to(x) for x in (torch.bfloat16, torch.float16) if fits(weight, x)), weight)

@@ -6,15 +6,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
-from tokenlane.engine.backends.base import Operations, Program, Weights
+from tokenlane.engine.backends.base import Operations, Program
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.scheduler import Budget
-from tokenlane.engine.weights.quantized import Quantization, quantize
+from tokenlane.engine.weights.quantized import Quantization
 from tokenlane.engine.worker.notes import StartupNotes, summary
 
 if TYPE_CHECKING:
@@ -35,8 +34,8 @@ class GpuBackend(TorchBackend):
         notes: StartupNotes,
         quantization: Quantization | None = None,
     ) -> None:
-        super().__init__(gpu.device, dtype)
-        self.gpu, self._notes, self.quantization = gpu, notes, quantization
+        super().__init__(gpu.device, dtype, quantization)
+        self.gpu, self._notes = gpu, notes
         self.stager: Stager | None = None  # None while it runs on torch's kernels
 
     def use_triton(self, budget: Budget, context_length: int) -> None:
@@ -56,13 +55,6 @@ class GpuBackend(TorchBackend):
             self.fall_back(error)
         else:
             self.stager, self.name = stager, "Triton"
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Weights:
-        if not self.quantization:
-            return super().pack(weight, bias)
-        codes, scaling = quantize(weight.to(self.device), self.quantization)
-        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Weights(codes, bias, scaling=scaling)
 
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
         return self.stager.stage(chunks) if self.stager else super().stage(chunks)

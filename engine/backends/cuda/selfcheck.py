@@ -12,13 +12,13 @@ from tokenlane.engine.backends.base import AttentionSpec, Operations, Weights
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.cuda.staging import Stager
+from tokenlane.engine.backends.scaling import Scaling
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
-from tokenlane.engine.weights.quantized import Scaling
 from tokenlane.pipeline.executor import GenerationRequest
 
 # Of a row's error against its length. Rounding gives under a fifth of this.

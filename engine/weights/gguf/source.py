@@ -8,55 +8,106 @@ import gguf
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenlane.engine.weights.gguf import GGUF_INDEX
+from tokenlane.engine.weights.gguf.blocks import AS_4_BITS, PACKED
 from tokenlane.engine.weights.gguf.config import INTERLEAVED
 from tokenlane.engine.weights.gguf.header import TensorPlace
-from tokenlane.engine.weights.source import WeightSource
+from tokenlane.engine.weights.quantized import Matrix, Quantized, QuantizedMatrix, check_finite
+from tokenlane.engine.weights.source import FileSource
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.sizes import format_size
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_READERS = PACKED | AS_4_BITS
 _UNPACKED_AT_ONCE = 1 << 22  # weights, which bounds the memory that their fp32 values take
 
 
-class GgufSource(WeightSource):
-    """Gives quantized tensors as fp16, and undoes what llama.cpp's converter has rearranged."""
+class GgufSource(FileSource):
+    """Undoes what llama.cpp's converter has rearranged. Types with no layout here become fp16."""
 
     def __init__(self, folder: Path, config: Any, device: torch.device) -> None:
         index = (folder / GGUF_INDEX).read_bytes()
         self._places = msgspec.json.decode(index, type=dict[str, TensorPlace])
+        super().__init__(self._places)
         self._config, self._device = config, device
-        self.names = self._places.keys()
-        self.unread: set[str] = set(self.names)
-        self.converted = sorted({place.kind for place in self._places.values()} - _PLAIN.keys())
-        self.size = sum(
-            math.prod(x.shape) * _PLAIN.get(x.kind, torch.half).itemsize
-            for x in self._places.values()
-        )
+        self.size = sum(map(_loaded_bytes, self._places.values()))
+        kinds = {place.kind for place in self._places.values()} - _PLAIN.keys()
+        self.quantized = not kinds.isdisjoint(_READERS)
+        fates = {
+            "stay packed": kinds & PACKED.keys(),
+            "are converted to 4-bit codes with the same values": kinds & AS_4_BITS.keys(),
+            f"are converted to fp16, {format_size(self.size)} in all": kinds - _READERS.keys(),
+        }
+        self.notes = [
+            f"its {', '.join(sorted(some))} tensors {fate}" for fate, some in fates.items() if some
+        ]
 
     def read(self, name: str) -> torch.Tensor:
-        if name not in self._places:
-            raise ConfigError(f"the weights lack `{name}`")
-        self.unread.discard(name)
+        self.count_as_read(name)
         tensor = _load(name, self._places[name])
+        order = self._row_order(name)
+        return (tensor if order is None else tensor[order]).to(self._device)
+
+    def read_matrix(self, name: str) -> Matrix:
+        place = self._places.get(name)
+        if place is None or place.kind not in _READERS:
+            return self.read(name)
+        self.count_as_read(name)
+        (outputs, inputs), order = place.shape, self._row_order(name)
+        _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[place.kind]]
+
+        def read(rows: slice) -> Quantized:
+            if order is None:
+                stored = _read_rows(place, rows.start, rows.stop)
+            else:
+                wanted = order[rows]
+                stored = _read_rows(place, wanted.min(), wanted.max() + 1)[wanted - wanted.min()]
+            blocks = torch.from_numpy(stored).unflatten(1, (-1, block_bytes))
+            return check_finite(name, _READERS[place.kind](blocks))
+
+        return QuantizedMatrix((outputs, inputs), read)
+
+    def _row_order(self, name: str) -> NDArray[np.int64] | None:
+        """The stored row for each of transformers', where the rotary halves are interleaved."""
         if self._config.model_type in INTERLEAVED and name.split(".")[-2] in ("q_proj", "k_proj"):
-            pairs = tensor.unflatten(0, (-1, self._config.head_dim // 2, 2))
-            tensor = pairs.transpose(1, 2).flatten(0, 2)
-        return tensor.to(self._device)
+            pairs = np.arange(self._places[name].shape[0]).reshape(
+                -1, self._config.head_dim // 2, 2
+            )
+            return pairs.swapaxes(1, 2).ravel()
+        return None
+
+
+def _row_bytes(place: TensorPlace) -> int:
+    return gguf.quant_shape_to_byte_shape(place.shape, gguf.GGMLQuantizationType[place.kind])[-1]
+
+
+def _loaded_bytes(place: TensorPlace) -> int:
+    kept = place.kind in _PLAIN or place.kind in _READERS
+    return math.prod(place.shape[:-1]) * (_row_bytes(place) if kept else 2 * place.shape[-1])
+
+
+def _read_rows(place: TensorPlace, start: int, end: int) -> NDArray[np.uint8]:
+    size = _row_bytes(place)
+    stored = np.fromfile(
+        place.file, np.uint8, (end - start) * size, offset=place.offset + start * size
+    )
+    return stored.reshape(-1, size)
 
 
 def _load(name: str, place: TensorPlace) -> torch.Tensor:
-    kind = gguf.GGMLQuantizationType[place.kind]
-    shape = gguf.quant_shape_to_byte_shape(place.shape, kind)
-    stored = np.fromfile(place.file, np.uint8, math.prod(shape), offset=place.offset).reshape(shape)
+    rows = math.prod(place.shape[:-1])
     if place.kind in _PLAIN:
-        return torch.from_numpy(stored).view(_PLAIN[place.kind])
-    rows = stored.reshape(-1, shape[-1])
-    values = torch.empty(len(rows), place.shape[-1], dtype=torch.half)
+        return (
+            torch.from_numpy(_read_rows(place, 0, rows)).view(_PLAIN[place.kind]).view(place.shape)
+        )
+    values = torch.empty(rows, place.shape[-1], dtype=torch.half)
     step = max(_UNPACKED_AT_ONCE // place.shape[-1], 1)
-    for start in range(0, len(rows), step):
+    for start in range(0, rows, step):
+        stored = _read_rows(place, start, min(start + step, rows))
         try:
-            unpacked = gguf.dequantize(rows[start : start + step], kind)
+            unpacked = gguf.dequantize(stored, gguf.GGMLQuantizationType[place.kind])
         except NotImplementedError:
             raise ConfigError(f"`{name}` has the type {place.kind}, which cannot be read") from None
         values[start : start + step] = torch.from_numpy(unpacked)

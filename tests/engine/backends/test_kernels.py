@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from support.native import BUILDS, framed
 from tokenlane.engine.backends.base import AttentionSpec
 from tokenlane.engine.backends.cpu.backend import NativeBackend
-from tokenlane.engine.backends.cpu.kernels.binding import Unavailable
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
@@ -16,66 +16,9 @@ from tokenlane.engine.scheduling.blocks import blocks_for
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["fastest", "portable"])
-def native(request):
-    torch.manual_seed(0)
-    try:
-        backend = NativeBackend(portable=request.param == "portable")
-    except Unavailable as reason:
-        pytest.skip(f"no native kernels: {reason}")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)  # so that work divides unevenly
-    yield backend
-    torch.set_num_threads(threads)
-
-
-def framed(rows, width):
-    """A matrix inside a larger one, and a check that nothing around it was written."""
-    frame = torch.randn(rows + 2, width + 9)
-    before, inner = frame.clone(), frame[:rows, 4 : 4 + width]
-
-    def untouched():
-        before[:rows, 4 : 4 + width] = inner
-        return torch.equal(before, frame)
-
-    return inner, untouched
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("rows", [1, 2, 3, 5, 7, 16, 97, 200])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 9), (33, 48), (769, 17), (1700, 211)])
-def test_linear(native, dtype, rows, inputs, outputs):
-    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
-    x, _ = framed(rows, inputs)
-    out, untouched = framed(rows, outputs)
-    product = x.double() @ weight.double().T
-
-    native.record(lambda ops: ops.linear(x, native.pack(weight), out))(rows)
-    torch.testing.assert_close(out.double(), product, atol=1e-3, rtol=0)
-    native.record(lambda ops: ops.linear(x, native.pack(weight, bias), out, add=True))(rows)
-    torch.testing.assert_close(out.double(), 2 * product + bias, atol=2e-3, rtol=0)
-    assert untouched()
-
-
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 48), (800, 17), (1700, 211)])
-def test_int8_is_within_half_a_step_and_every_path_multiplies_by_the_same(native, inputs, outputs):
-    backend = NativeBackend(int8=True, portable="portable" in native.name)
-    weight, x = torch.randn(outputs, inputs), torch.randn(100, inputs)
-    weight[0, :32] = 0
-    packed = backend.pack(weight)
-    rounded = backend.lookup(packed, torch.arange(outputs))
-    for exact, kept in zip(weight.split(32, 1), rounded.split(32, 1), strict=True):
-        assert ((exact - kept).abs().amax(1) <= exact.abs().amax(1) / 127 * 0.501).all()
-    expected = torch.empty(100, outputs)
-    backend.record(lambda ops: ops.linear(x, packed, expected))(100)
-    torch.testing.assert_close(
-        expected.double(), x.double() @ rounded.double().T, atol=1e-3, rtol=0
-    )
-    for rows in (1, 2, 3, 7, 50):
-        out, untouched = framed(rows, outputs)
-        backend.record(lambda ops, out=out: ops.linear(x, packed, out))(rows)
-        assert torch.equal(out, expected[:rows])
-        assert untouched()
+@pytest.fixture
+def native(build):
+    return NativeBackend(build)
 
 
 def test_the_cache_rounds_as_torch_does(native):
@@ -91,23 +34,6 @@ def test_the_cache_rounds_as_torch_does(native):
         row[0] = sample
         run(1, batch)
         assert torch.equal(out[0], sample.half().float())
-
-
-def test_a_row_does_not_depend_on_its_batch(native):
-    weights, x = native.pack(torch.randn(100, 1000).bfloat16()), torch.randn(50, 1000)
-    out = torch.empty(50, 100)
-    run = native.record(lambda ops: ops.linear(x, weights, out))
-    firsts = []
-    for rows in (1, 2, 3, 5, 50):
-        run(rows)
-        firsts.append(out[0].clone())
-    assert all(torch.equal(firsts[0], first) for first in firsts)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_lookup_gives_back_the_rows(native, dtype):
-    weight, ids = torch.randn(37, 5).to(dtype), torch.randperm(37)
-    assert torch.equal(native.lookup(native.pack(weight), ids), weight[ids].float())
 
 
 @pytest.mark.parametrize(("size", "runs"), [(1, 1), (7, 3), (64, 9), (577, 1)])
@@ -157,7 +83,7 @@ def plain_attention(q, k, v, spec):
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), v)
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize("kernels", [*BUILDS, "torch"])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "key_size", "value_size", "extras", "longest"),
     [
@@ -171,8 +97,9 @@ def plain_attention(q, k, v, spec):
         (2, 1, 512, 512, {}, 70),
     ],
 )
-def test_attention(native, kernels, heads, kv_heads, key_size, value_size, extras, longest):
-    backend = native if kernels == "native" else TorchBackend(CPU, torch.float32)
+def test_attention(kernels, heads, kv_heads, key_size, value_size, extras, longest):
+    torch.manual_seed(0)
+    backend = TorchBackend(CPU, torch.float32) if kernels == "torch" else NativeBackend(kernels)
     spec = AttentionSpec(
         kv_heads=kv_heads, key_size=key_size, value_size=value_size, scale=key_size**-0.5, **extras
     )

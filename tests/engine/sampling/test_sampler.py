@@ -5,7 +5,8 @@ import torch
 from transformers import generation
 
 from support.engines import request
-from tokenlane.engine.backends.cpu.kernels.binding import Unavailable, load_library
+from support.native import BUILDS
+from tokenlane.engine.backends.cpu.kernels.binding import load_library
 from tokenlane.engine.backends.cpu.sampler import NativeChooser
 from tokenlane.engine.sampling import sampler
 from tokenlane.engine.scheduling.sequence import Sequence
@@ -18,15 +19,11 @@ def sequence(prompt=(0,), output=(), **settings):
     return made
 
 
-@pytest.fixture(params=["torch", "fastest", "portable"])
+@pytest.fixture(params=["torch", *BUILDS])
 def sample(request):
     if request.param == "torch":
         return sampler.sample
-    try:
-        library, _ = load_library(portable=request.param == "portable")
-    except Unavailable as reason:
-        pytest.skip(f"no native kernels: {reason}")
-    return partial(sampler.sample, choose=NativeChooser(library))
+    return partial(sampler.sample, choose=NativeChooser(load_library(request.param)))
 
 
 @pytest.fixture

@@ -10,7 +10,10 @@
 enum {
     TASK_ROWS = 48,
     SPAN_TOKENS = 256, /* of context, kept in cache while all of a task's rows go over it */
+    QUERY_STRIDE = MAX_HEAD_SIZE + 16, /* fixed, to spare registers, and off the cache's own period */
 };
+
+typedef Strip Sums[TILE_ROWS][ATTENTION_PANELS];
 
 typedef struct {
     int64_t group; /* query heads per KV head */
@@ -28,6 +31,7 @@ typedef struct {
     Shape shape;
     const int64_t *blocks;
     int64_t head;
+    int64_t end; /* of the positions that it has */
 } Context;
 
 INLINE uint16_t *keys_in(const Attention *a, Shape shape, int64_t block, int64_t head) {
@@ -40,48 +44,61 @@ INLINE uint16_t *values_in(const Attention *a, Shape shape, int64_t block, int64
 
 INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch) {
 #pragma omp for schedule(static)
-    for (int64_t token = 0; token < batch->tokens; token++) {
+    for (int64_t task = 0; task < a->kv_heads * batch->tokens; task++) {
+        int64_t head = task / batch->tokens, token = task % batch->tokens;
         int64_t block = batch->slots[token] / BLOCK_TOKENS, place = batch->slots[token] % BLOCK_TOKENS;
-        for (int64_t head = 0; head < a->kv_heads; head++) {
-            const float *key = row_of(a->keys, token) + head * shape.key_size;
-            const float *value = row_of(a->values, token) + head * shape.value_size;
-            uint16_t *keys = keys_in(a, shape, block, head) + place;
-            uint16_t *values = values_in(a, shape, block, head) + place * PANEL;
-            for (int64_t i = 0; i < shape.key_size; i++) keys[i * BLOCK_TOKENS] = to_half(key[i]);
-            for (int64_t i = 0; i < shape.value_size; i++)
-                values[i / PANEL * PANEL * BLOCK_TOKENS + i % PANEL] = to_half(value[i]);
-        }
+        const float *key = row_of(a->keys, token) + head * shape.key_size;
+        const float *value = row_of(a->values, token) + head * shape.value_size;
+        uint16_t *keys = keys_in(a, shape, block, head) + place, halves[MAX_HEAD_SIZE];
+        uint16_t *values = values_in(a, shape, block, head) + place * PANEL;
+        for (int64_t i = 0; i < shape.key_size; i += LANES) store_halves(halves + i, load_some(key + i, shape.key_size - i));
+        for (int64_t i = 0; i < shape.key_size; i++) keys[i * BLOCK_TOKENS] = halves[i];
+        for (int64_t i = 0; i < shape.value_size; i += LANES)
+            store_halves(values + i / PANEL * PANEL * BLOCK_TOKENS + i % PANEL, load_some(value + i, shape.value_size - i));
     }
 }
 
-/* scores[row][position - from], in whole blocks. `from` is the start of a block. */
-INLINE void score(int rows, const Context *c, const float *queries, int64_t from, int64_t to,
-                  float *scores) {
+/* sums[row][panel] += factors[row * stride] * halves[panel][at...]. `rows` must be a constant. */
+INLINE void accumulate(Sums sums, int rows, const float *factors, int64_t stride, const uint16_t *const *halves, int64_t at) {
+    Strip strips[ATTENTION_PANELS];
+    UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) strips[p] = widen(halves[p] + at, FP16);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        Vector factor = splat(factors[row * stride]);
+        UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) UNROLLED for (int part = 0; part < PARTS; part++)
+            sums[row][p].part[part] = add_product(sums[row][p].part[part], factor, strips[p].part[part]);
+    }
+}
+
+/* scores[row][position - from], in whole tiles. `from` is the start of a block. */
+INLINE void score(int rows, const Context *c, const float *queries, int64_t from, int64_t to, float *scores, int cold) {
+    enum { TOKENS = ATTENTION_PANELS * BLOCK_TOKENS };
     int64_t size = c->shape.key_size;
-    Tile tile = tile_at(queries, size, rows);
-    for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
-        int64_t block = c->blocks[position / BLOCK_TOKENS];
-        int64_t next = c->blocks[smaller(position + BLOCK_TOKENS, to - 1) / BLOCK_TOKENS];
-        const uint16_t *keys = keys_in(c->attention, c->shape, block, c->head);
-        const uint16_t *next_keys = keys_in(c->attention, c->shape, next, c->head);
-        const uint16_t *values = values_in(c->attention, c->shape, block, c->head);
-        Strip sums[TILE_ROWS] = {0};
-        int64_t i = 0;
-        for (; i + RUN <= size; i += RUN) {
-            UNROLLED for (int64_t k = 0; k < RUN; k++) {
-                /* Blocks are scattered, so the hardware cannot guess what comes next. */
-                __builtin_prefetch((k % 2 ? next_keys : values) + (i + k / 2 * 2) * BLOCK_TOKENS, 0, 2);
-                accumulate(sums, rows, &tile, i + k, widen(keys + (i + k) * BLOCK_TOKENS, FP16));
-            }
+    for (int64_t position = from; position < to; position += TOKENS) {
+        const uint16_t *keys[ATTENTION_PANELS], *next_keys[ATTENTION_PANELS], *values[ATTENTION_PANELS];
+        UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) {
+            int64_t at = position + p * BLOCK_TOKENS, block = c->blocks[smaller(at, to - 1) / BLOCK_TOKENS];
+            keys[p] = keys_in(c->attention, c->shape, block, c->head);
+            values[p] = values_in(c->attention, c->shape, block, c->head);
+            next_keys[p] = keys_in(c->attention, c->shape, c->blocks[smaller(at + TOKENS, c->end - 1) / BLOCK_TOKENS], c->head);
         }
-        for (; i < size; i++) accumulate(sums, rows, &tile, i, widen(keys + i * BLOCK_TOKENS, FP16));
-        UNROLLED for (int row = 0; row < rows; row++)
-            store_strip(scores + row * SPAN_TOKENS + position - from, sums[row]);
+        Sums sums = {0};
+        int64_t i = 0;
+        for (; i + 2 <= size; i += 2) {
+            /* Blocks are scattered, so the hardware cannot guess what comes next. */
+            if (cold) UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) {
+                __builtin_prefetch(next_keys[p] + i * BLOCK_TOKENS, 0, 2);
+                __builtin_prefetch(values[p] + i * BLOCK_TOKENS, 0, 2);
+            }
+            UNROLLED for (int k = 0; k < 2; k++) accumulate(sums, rows, queries + i + k, QUERY_STRIDE, keys, (i + k) * BLOCK_TOKENS);
+        }
+        if (i < size) accumulate(sums, rows, queries + i, QUERY_STRIDE, keys, i * BLOCK_TOKENS);
+        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++)
+            store_strip(scores + row * SPAN_TOKENS + position - from + p * BLOCK_TOKENS, sums[row][p]);
     }
 }
 
 /* Turns a row's scores into weights. Returns the factor by which its earlier sums shrink. */
-INLINE float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft_cap) {
+static float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft_cap) {
     int64_t count = divide_up(to - from, BLOCK_TOKENS) * BLOCK_TOKENS;
     for (int64_t i = 0; soft_cap && i < count; i += LANES) {
         Vector tanh = 1 - 2 / (exponential(minimum(splat(80), load(scores + i) * (2 / soft_cap))) + 1);
@@ -91,8 +108,7 @@ INLINE float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft
     for (int64_t i = larger(smaller(row->end, to) - from, 0); i < count; i++) scores[i] = -INFINITY;
 
     Vector peaks = splat(row->peak), totals = splat(0);
-    for (int64_t i = 0; i < count; i += 2 * LANES)
-        peaks = maximum(peaks, maximum(load(scores + i), load(scores + i + LANES)));
+    for (int64_t i = 0; i < count; i += LANES) peaks = maximum(peaks, load(scores + i));
     float peak = maximum_of(peaks);
     for (int64_t i = 0; i < count; i += LANES) {
         Vector weights = exponential(load(scores + i) - peak);
@@ -109,35 +125,37 @@ INLINE float weigh(Row *row, float *scores, int64_t from, int64_t to, float soft
 INLINE void mix_values(int rows, const Context *c, const float *weights, const float *shrink,
                        int64_t from, int64_t to, float *mixed) {
     int64_t size = c->shape.padded_value_size;
-    for (int64_t column = 0; column < size; column += PANEL) {
-        Strip sums[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) {
-            sums[row] = widen(mixed + row * size + column, FP32);
-            UNROLLED for (int part = 0; part < PARTS; part++) sums[row].part[part] *= shrink[row];
+    for (int64_t first = 0; first < size; first += ATTENTION_PANELS * PANEL) {
+        int64_t columns[ATTENTION_PANELS]; /* Past the last, its work is repeated. */
+        Sums sums;
+        UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) {
+            columns[p] = smaller(first + p * PANEL, size - PANEL);
+            UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int part = 0; part < PARTS; part++)
+                sums[row][p].part[part] = load(mixed + row * size + columns[p] + part * LANES) * shrink[row];
         }
         for (int64_t position = from; position < to; position += BLOCK_TOKENS) {
-            int64_t block = c->blocks[position / BLOCK_TOKENS], count = smaller(BLOCK_TOKENS, to - position);
-            const uint16_t *values = values_in(c->attention, c->shape, block, c->head) + column * BLOCK_TOKENS;
-            Tile tile;
-            UNROLLED for (int row = 0; row < rows; row++)
-                tile.row[row] = weights + row * SPAN_TOKENS + position - from;
-            int64_t i = 0;
-            for (; i + RUN <= count; i += RUN)
-                UNROLLED for (int64_t k = 0; k < RUN; k++)
-                    accumulate(sums, rows, &tile, i + k, widen(values + (i + k) * PANEL, FP16));
-            for (; i < count; i++) accumulate(sums, rows, &tile, i, widen(values + i * PANEL, FP16));
+            const uint16_t *block = values_in(c->attention, c->shape, c->blocks[position / BLOCK_TOKENS], c->head);
+            const uint16_t *values[ATTENTION_PANELS];
+            UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) values[p] = block + columns[p] * BLOCK_TOKENS;
+            const float *factors = weights + position - from;
+            int64_t i = 0, count = smaller(BLOCK_TOKENS, to - position);
+            for (; i + 2 <= count; i += 2)
+                UNROLLED for (int k = 0; k < 2; k++) accumulate(sums, rows, factors + i + k, SPAN_TOKENS, values, (i + k) * PANEL);
+            if (i < count) accumulate(sums, rows, factors + i, SPAN_TOKENS, values, i * PANEL);
         }
-        UNROLLED for (int row = 0; row < rows; row++) store_strip(mixed + row * size + column, sums[row]);
+        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++)
+            store_strip(mixed + row * size + columns[p], sums[row][p]);
     }
 }
 
+/* `cold`: it is the first to read this span. */
 INLINE void attend_tile(int count, const Context *c, Row *rows, const float *queries, int64_t span,
-                        float *mixed) {
+                        float *mixed, int cold) {
     int64_t from = larger(span, rows[0].first / BLOCK_TOKENS * BLOCK_TOKENS);
     int64_t to = smaller(span + SPAN_TOKENS, rows[count - 1].end);
     if (from >= to) return;
-    float scores[TILE_ROWS * SPAN_TOKENS], shrink[TILE_ROWS];
-    score(count, c, queries, from, to, scores);
+    _Alignas(LINE_BYTES) float scores[TILE_ROWS * SPAN_TOKENS], shrink[TILE_ROWS];
+    score(count, c, queries, from, to, scores, cold);
     for (int row = 0; row < count; row++)
         shrink[row] = weigh(rows + row, scores + row * SPAN_TOKENS, from, to, c->attention->soft_cap);
     mix_values(count, c, scores, shrink, from, to, mixed);
@@ -148,7 +166,7 @@ static void attend_rows(const Context *c, const Batch *batch, int64_t first_row,
     const Attention *a = c->attention;
     Shape shape = c->shape;
     Row rows[TASK_ROWS] = {0};
-    float queries[TASK_ROWS * MAX_HEAD_SIZE], mixed[TASK_ROWS * MAX_HEAD_SIZE];
+    _Alignas(LINE_BYTES) float queries[TASK_ROWS * QUERY_STRIDE], mixed[TASK_ROWS * MAX_HEAD_SIZE];
     memset(mixed, 0, count * shape.padded_value_size * sizeof(float));
     for (int64_t r = 0; r < count; r++) {
         int64_t token = (first_row + r) / shape.group;
@@ -157,13 +175,13 @@ static void attend_rows(const Context *c, const Batch *batch, int64_t first_row,
         rows[r] = (Row){.first = first, .end = batch->reaches[token] + 1,
                         .peak = a->sinks ? a->sinks[head] : -FLT_MAX, .total = a->sinks ? 1 : 0};
         const float *query = row_of(a->queries, token) + head * shape.key_size;
-        copy_scaled(queries + r * shape.key_size, query, shape.key_size, a->scale);
+        copy_scaled(queries + r * QUERY_STRIDE, query, shape.key_size, a->scale);
     }
     for (int64_t span = rows[0].first / SPAN_TOKENS * SPAN_TOKENS; span < rows[count - 1].end;
          span += SPAN_TOKENS) {
         for (int64_t r = 0; r < count; r += TILE_ROWS)
-            WITH_CONSTANT_ROWS(count - r, attend_tile, c, rows + r, queries + r * shape.key_size,
-                               span, mixed + r * shape.padded_value_size)
+            WITH_CONSTANT_ROWS(count - r, TILE_ROWS, attend_tile, c, rows + r, queries + r * QUERY_STRIDE,
+                               span, mixed + r * shape.padded_value_size, !r);
     }
     for (int64_t r = 0; r < count; r++) {
         int64_t head = c->head * shape.group + (first_row + r) % shape.group;
@@ -184,7 +202,8 @@ void run_attention(const Attention *a, const Batch *batch) {
         int64_t pieces = divide_up(end - first, TASK_ROWS);
 #pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < pieces * a->kv_heads; task++) {
-            Context context = {a, shape, batch->block_tables + sequence * batch->table_width, task / pieces};
+            Context context = {a, shape, batch->block_tables + sequence * batch->table_width, task / pieces,
+                               batch->reaches[batch->starts[sequence + 1] - 1] + 1};
             int64_t row = first + (pieces - 1 - task % pieces) * TASK_ROWS; /* The longest go first. */
             attend_rows(&context, batch, row, smaller(TASK_ROWS, end - row));
         }

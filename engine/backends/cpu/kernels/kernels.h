@@ -1,7 +1,7 @@
 /* The operations that a model is made of. binding.py mirrors these structs.
  *
- * Activations and sums are fp32. Every thread of one OpenMP team calls each operation, which
- * shares out its own work and ends in a barrier. */
+ * Activations are fp32 between operations. Every thread of one OpenMP team calls each operation,
+ * which shares out its own work and ends in a barrier. */
 #pragma once
 
 #include <stdint.h>
@@ -9,11 +9,23 @@
 enum {
     PANEL = 16,        /* output columns in a panel of weights */
     BLOCK_TOKENS = 16, /* tokens in a block of the KV cache, whose keys make one panel */
-    GROUP = 32,        /* inputs that share a scale in INT8 weights */
+    DEPTH_UNIT = 32,   /* Weights are padded to a multiple of this many inputs. */
+    SUPERBLOCK = 256,  /* inputs of a quantized panel whose scales lie together */
     MAX_HEAD_SIZE = 512,
 };
 
-typedef enum { BF16, FP16, FP32, INT8 } Format;
+typedef enum { ABSENT, BF16, FP16, FP32, FP8, INT8, INT6, INT5, INT4, TABLE4 } Format;
+
+/* How a matrix is packed. panels.h has the details. */
+typedef struct {
+    int64_t format;           /* of the weights, or of their codes */
+    int64_t group;            /* inputs that share a scale: a power of two from 16 to SUPERBLOCK */
+    int64_t fine, coarse;     /* the formats of a group's scale, and of a superblock's factor on it */
+    int64_t has_offsets;      /* in the same formats */
+    int64_t superblock_bytes; /* of a whole one */
+    int64_t panel_bytes;
+    uint8_t table[16]; /* the INT8 code that each of TABLE4's stands for */
+} Layout;
 
 /* One row per token. */
 typedef struct {
@@ -34,10 +46,13 @@ typedef struct {
 
 typedef struct {
     Matrix input, output;
-    const void *panels; /* [ceil(output.width / PANEL)][input.width][PANEL] */
-    const float *bias;  /* padded to whole panels, or NULL */
-    int64_t format;
-    int64_t add; /* add to the output instead of replacing it */
+    const char *panels;
+    const Layout *layout;
+    const float *bias;    /* or NULL */
+    const int64_t *order; /* the column of the input that each row of a panel meets, or NULL */
+    char *scratch;        /* room for the padded input in fp32 */
+    int64_t narrow;       /* the input may be rounded to int8 or bf16, to suit the weights */
+    int64_t add;          /* add to the output instead of replacing it */
 } Linear;
 
 typedef struct {

@@ -1,15 +1,6 @@
 /* Runs a recorded list of operations. */
 #include "kernels.h"
 
-/* Asked of the portable library. Every CPU with AVX2 also has F16C. */
-int tokenlane_has_avx2(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-    return 0;
-#endif
-}
-
 /* One team runs the whole list: a barrier costs far less than waking threads for each operation. */
 void tokenlane_run(const Operation *operations, int64_t count, const Batch *batch, int threads) {
 #pragma omp parallel num_threads(threads)

@@ -40,6 +40,8 @@ def tiling_for(rows: int, element_size: int) -> Tiling:
 def linear(x: Tensor, weights: Weights, out: Tensor | None = None) -> Tensor:
     matrix, bias = weights.data, weights.bias
     out = x.new_empty(len(x), len(matrix)) if out is None else out
+    if weights.order is not None:
+        x = x[:, weights.order]
     if weights.scaling:
         if _suits_fp8_cores(x, weights) and out.is_contiguous():
             return _fp8_linear(x, weights, out)

@@ -1,0 +1,164 @@
+/* Products of integer codes and an input rounded to int8, with a scale for each summed group.
+ *
+ * For each group, a tile's input has [row] Rounding, then [slice][row][16 bytes]. */
+#include "tiles.h"
+
+enum { SLICE = 16, SLICE_STEPS = SLICE / STEP_CODES };
+
+typedef struct {
+    int32_t start; /* what the integer sum begins at, to take off half of the codes' range */
+    float scale;
+    float total; /* of the rounded inputs, which the weights' offset multiplies */
+} Rounding;
+
+_Static_assert(sizeof(Rounding) == 12, "see rounded_bytes");
+
+/* Codes are wide if they fill their byte. Without a dot product, the sums of narrower ones are kept
+ * in two halves of 16 bits, which a group cannot overflow. */
+#if defined(UNSIGNED_DOT)
+INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) { return (void)wide, add_dot(sum, codes, input); }
+#elif defined(SIGNED_DOT)
+INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) {
+    return add_dot(sum, wide ? codes ^ 0x80808080 : codes, input);
+}
+#else
+#define HALF_SUMS
+INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) {
+    sum = wide ? sum + add_pairs(pair_products(codes ^ 0x80808080, input))
+               : (Integers)((ShortBits)sum + (ShortBits)small_pair_products(codes, input));
+#ifdef __AVX2__
+    __asm__ volatile("" : "+v"(sum)); /* Or GCC reorders the additions until the sums spill. */
+#endif
+    return sum;
+}
+#endif
+
+INLINE int is_wide(Format format) { return half_range(format) == 128; }
+
+INLINE Vector finished(Integers sum, int wide) {
+#ifdef HALF_SUMS
+    if (!wide) sum = add_pairs((Shorts)sum);
+#endif
+    return (void)wide, to_floats(sum);
+}
+
+/* `totals` is the sum of a group's vectors. */
+INLINE int32_t start_for(Vector totals, Format format) {
+    int32_t half = half_range(format), total = sum_of(totals);
+#ifndef UNSIGNED_DOT
+    if (is_wide(format)) return 0;
+#endif
+#ifdef HALF_SUMS
+    Integers second_pair;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) second_pair[lane] = lane & 2 ? -1 : 0;
+    int32_t second = sum_of(only_where(second_pair, totals));
+    return (uint32_t)(-half * second) << 16 | (uint16_t)(-half * (total - second));
+#endif
+    return -half * total;
+}
+
+INLINE void round_groups(int group, const float *input, int64_t count, Format format, int row, int rows, char *to) {
+    const float rounder = 0x1.8p23f;
+    for (int64_t k = 0; k < divide_up(count, DEPTH_UNIT) * DEPTH_UNIT; k += group) {
+        Vector values[DEPTH_UNIT / LANES], peaks = splat(0x1p-100f), totals = splat(0);
+        UNROLLED for (int i = 0; i < group / LANES; i++) {
+            values[i] = load_some(input + k + i * LANES, count - k - i * LANES);
+            peaks = maximum(peaks, absolute(values[i]));
+        }
+        float peak = maximum_of(peaks);
+        char *bytes = to + rows * sizeof(Rounding) + row * SLICE;
+        UNROLLED for (int i = 0; i < group / LANES; i++) {
+            Vector rounded = multiply_add(values[i], splat(127 / peak), splat(rounder)) - rounder;
+            store_bytes(bytes + i * LANES / SLICE * rows * SLICE + i * LANES % SLICE, __builtin_convertvector(rounded, Integers));
+            totals += rounded;
+        }
+        float total = sum_of(totals), scale = peak * (1.0f / 127) + 0 * total; /* NaN stays NaN. */
+        ((Rounding *)to)[row] = (Rounding){start_for(totals, format), scale, scale * total};
+        to += rows * (sizeof(Rounding) + group);
+    }
+}
+
+void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to) {
+    if (summed_depth(layout) == SLICE) round_groups(SLICE, input, count, layout->format, row, rows, to);
+    else round_groups(2 * SLICE, input, count, layout->format, row, rows, to);
+}
+
+typedef struct {
+    Integers part[TILE_ROWS][STREAMS][PARTS];
+} Dots;
+
+INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes, int slice, const char *input,
+                      Format format, int wide, const uint8_t *table) {
+    UNROLLED for (int step = 0; step < SLICE_STEPS; step++) {
+        Bits words[STREAMS][PARTS];
+        UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
+            words[p][part] = codes_at(codes[p], slice * SLICE_STEPS + step, part, format, table);
+        UNROLLED for (int row = 0; row < rows; row++) {
+            Bits value = splat_word(input + (slice * rows + row) * SLICE + step * STEP_CODES);
+            UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
+                dots->part[row][p][part] = accumulate(dots->part[row][p][part], words[p][part], value, wide);
+        }
+    }
+}
+
+INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *const *scalings, const Rounding *roundings,
+                       int wide, int has_offsets, Strip *restrict sums) {
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
+            Vector sum = sums[row * panels + p].part[part], scale = scalings[p]->scale.part[part] * roundings[row].scale;
+            if (has_offsets) sum = multiply_add(scalings[p]->offset.part[part], splat(roundings[row].total), sum);
+            sums[row * panels + p].part[part] = multiply_add(finished(dots->part[row][p][part], wide), scale, sum);
+        }
+}
+
+INLINE void multiply(int rows, Tile *tile, const Layout *layout, Format format, int wide, int direct) {
+    int panels = direct ? panels_for(rows) : TILE_PANELS, has_offsets = layout->has_offsets;
+    int long_groups = format == INT5 || (format != INT6 && summed_depth(layout) > SLICE);
+    int64_t group = long_groups ? 2 * SLICE : SLICE, pace = divide_up(tile->pace * group, DEPTH_UNIT);
+    const char *input = tile->input, *codes[STREAMS], *upcoming[STREAMS];
+    const Scaling *scalings[STREAMS];
+    Strip *sums = tile->sums;
+    UNROLLED for (int p = 0; p < panels; p++)
+        codes[p] = tile->weights[p], scalings[p] = tile->scalings[p], upcoming[p] = tile->upcoming[p];
+    for (int64_t left = tile->depth; left; left -= group) {
+        const Rounding *roundings = (const Rounding *)input;
+        input += rows * sizeof(Rounding);
+        Dots dots;
+        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < panels; p++)
+            UNROLLED for (int part = 0; part < PARTS; part++) dots.part[row][p][part] = (Integers)splat_word(&roundings[row].start);
+        UNROLLED for (int p = 0; p < panels; p++) {
+            for (int64_t line = 0; line < pace; line += LINE_BYTES) __builtin_prefetch(upcoming[p] + line, 0, 2);
+            upcoming[p] += pace;
+        }
+        add_slice(&dots, rows, panels, codes, 0, input, format, wide, layout->table);
+        if (long_groups) add_slice(&dots, rows, panels, codes, 1, input, format, wide, layout->table);
+        if (has_offsets) add_scaled(&dots, rows, panels, scalings, roundings, wide, 1, sums);
+        else add_scaled(&dots, rows, panels, scalings, roundings, wide, 0, sums);
+        input += rows * group;
+        UNROLLED for (int p = 0; p < panels; p++) codes[p] += code_bytes(format, group), scalings[p]++;
+    }
+    UNROLLED for (int p = 0; p < panels; p++) tile->upcoming[p] = upcoming[p];
+}
+
+INLINE void multiply_directly(Tile *tile, const Layout *layout, Format format) {
+    WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply, tile, layout, format, is_wide(format), 1);
+}
+
+void multiply_codes(Tile *tile, const Layout *layout) {
+    switch (layout->format) {
+    case INT4: multiply_directly(tile, layout, INT4); break;
+    case TABLE4: multiply_directly(tile, layout, TABLE4); break;
+    case INT5: multiply_directly(tile, layout, INT5); break;
+    case INT6: multiply_directly(tile, layout, INT6); break;
+    default: multiply_directly(tile, layout, INT8); break;
+    }
+}
+
+void multiply_unpacked_codes(Tile *tile, const Layout *layout) {
+    int rows = larger(tile->rows, 2);
+#ifndef UNSIGNED_DOT
+    if (!is_wide(layout->format)) WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply, tile, layout, INT8, 0, 0);
+    else
+#endif
+        WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply, tile, layout, INT8, 1, 0);
+}

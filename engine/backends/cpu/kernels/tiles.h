@@ -1,0 +1,42 @@
+/* A linear's innermost loops: a few rows of input against a stretch of a few panels.
+ *
+ * The input is first copied, in the precision that it is multiplied in, so that each tile reads
+ * its rows as one stream. Each output is summed in the order of its inputs whatever the tile's
+ * shape, so a token's result does not depend on what it is batched with. */
+#pragma once
+
+#include "panels.h"
+
+enum {
+    STREAMS = 4 / PARTS > TILE_PANELS ? 4 / PARTS : TILE_PANELS, /* panels that one row reads at once */
+    STREAM_AHEAD = 1024, /* bytes prefetched in each of them */
+    DIRECT_ROWS = 4,     /* Up to this many, codes are unpacked in registers. */
+};
+
+typedef struct {
+    int rows;
+    int64_t depth; /* a multiple of DEPTH_UNIT */
+    const char *input;
+    const char *weights[STREAMS];
+    const Scaling *scalings[STREAMS];
+    Strip *sums; /* [rows][panels], added to */
+    /* The tiles share the fetching of the next stretch, so that memory stays evenly busy. */
+    const char *upcoming[STREAMS];
+    int64_t pace; /* bytes, for each DEPTH_UNIT */
+} Tile;
+
+/* One stream of reads cannot use all of a core's memory bandwidth. */
+INLINE int panels_for(int tokens) { return tokens == 1 ? STREAMS : TILE_PANELS; }
+
+/* These write `count` inputs of one of a tile's rows. `to` is where the first row has them. */
+void copy_floats(const float *input, int64_t count, Format precision, int row, int rows, char *to);
+void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to);
+
+INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) { return depth + depth / summed_depth(layout) * 12; }
+
+/* With `alone`, it is the batch's only tile. */
+void multiply_floats(Tile *tile, Format weights, Format precision, int alone);
+/* Its weights are in the layout's own format. */
+void multiply_codes(Tile *tile, const Layout *layout);
+/* They have been through `unpack_codes`. */
+void multiply_unpacked_codes(Tile *tile, const Layout *layout);

@@ -1,0 +1,145 @@
+"""Packs matrices into the panels that panels.h describes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenlane.engine.backends.base import Weights
+from tokenlane.engine.backends.cpu.arena import Arena
+from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL, Format, Layout
+from tokenlane.engine.weights.quantized import SUPERBLOCK, Levels, Quantized, QuantizedMatrix
+
+_PACKED_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
+_NUMBERS = {
+    torch.bfloat16: Format.BF16,
+    torch.float16: Format.FP16,
+    torch.float32: Format.FP32,
+    torch.float8_e4m3fn: Format.FP8,
+    torch.int8: Format.INT8,
+}
+_CODES = {4: Format.INT4, 5: Format.INT5, 6: Format.INT6, 8: Format.INT8}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Panels(Weights):
+    """`data` is bytes, [panels, a panel's bytes]."""
+
+    layout: Layout
+    shape: tuple[int, int]  # outputs, inputs
+
+
+def padded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def fits(weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether that dtype holds every one of its values."""
+    return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in weight.split(256))
+
+
+def pack_plain(weight: Tensor, dtype: torch.dtype, arena: Arena) -> tuple[Tensor, Layout]:
+    outputs, depth = len(weight), padded(weight.shape[1], DEPTH_UNIT)
+    panels = arena.zeros((padded(outputs, PANEL) // PANEL, depth * PANEL), dtype)
+    word = torch.int16 if dtype == torch.float16 else torch.int32
+    count = max(_PACKED_AT_ONCE // PANEL // depth, 1)
+    for rows, target in zip(weight.split(count * PANEL), panels.split(count), strict=True):
+        words = _pad(rows.to(dtype), depth).view(word)
+        target.view(word).view(len(target), -1, PANEL).copy_(_across(words))
+    data = panels.view(torch.uint8)
+    return data, Layout(format=_NUMBERS[dtype], panel_bytes=data.shape[1])
+
+
+def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> tuple[Tensor, Layout]:
+    sample = matrix.read(slice(0, 1))
+    sizes = [[part[0].numel() for part in run] for run in _superblocks(sample)]
+    counts = [run[0].shape[1] for run in _superblocks(sample)]
+    layout = Layout(
+        format=_format_of(sample),
+        group=min(sample.group, SUPERBLOCK),
+        fine=_NUMBERS[sample.scales.fine.dtype],
+        coarse=Format.ABSENT
+        if sample.scales.coarse is None
+        else _NUMBERS[sample.scales.coarse.dtype],
+        has_offsets=sample.offsets is not None,
+        superblock_bytes=sum(sizes[0]) // counts[0],
+        panel_bytes=sum(map(sum, sizes)),
+        table=tuple(value + 128 for value in sample.table or ()),
+    )
+    panels = arena.zeros((padded(matrix.shape[0], PANEL) // PANEL, layout.panel_bytes), torch.uint8)
+    for rows, piece in matrix.pieces(PANEL):
+        target = panels[rows.start // PANEL : -(-rows.stop // PANEL)]
+        stretches = target.split_with_sizes(list(map(sum, sizes)), 1)
+        for run, stretch in zip(_superblocks(piece), stretches, strict=True):
+            places = stretch.unflatten(1, (run[0].shape[1], -1))
+            for part, place in zip(
+                run, places.split_with_sizes([x.shape[2] for x in run], 2), strict=True
+            ):
+                place.copy_(part)
+    return panels, layout
+
+
+def _format_of(matrix: Quantized) -> Format:
+    if matrix.codes.dtype == torch.float8_e4m3fn:
+        return Format.FP8
+    return Format.TABLE4 if matrix.table else _CODES[matrix.bits]
+
+
+def _superblocks(matrix: Quantized) -> list[list[Tensor]]:
+    """The whole ones, and the last if it is short. Their parts are bytes [panels, count, size]."""
+    depth = padded(matrix.codes.shape[1], DEPTH_UNIT)
+    whole, rest = divmod(depth, SUPERBLOCK)
+    # Each part as [panels, bytes], with the bytes that it has in a whole superblock.
+    parts = [
+        x
+        for levels in (matrix.scales, matrix.offsets)
+        if levels
+        for x in _levels(levels, matrix.group, depth)
+    ]
+    parts.append((_codes(matrix, depth), SUPERBLOCK * PANEL * matrix.bits // 8))
+    runs = [[part[:, : whole * size].unflatten(1, (whole, size)) for part, size in parts]] * bool(
+        whole
+    )
+    return runs + [[part[:, None, whole * size :] for part, size in parts]] * bool(rest)
+
+
+def _levels(levels: Levels, group: int, depth: int) -> list[tuple[Tensor, int]]:
+    fine = levels.fine
+    if group > SUPERBLOCK:
+        fine = fine.repeat_interleave(group // SUPERBLOCK, 1)[:, : -(-depth // SUPERBLOCK)]
+    found = []
+    for values, span in ((levels.coarse, SUPERBLOCK), (fine, min(group, SUPERBLOCK))):
+        if values is not None:
+            strips = _across(_pad(values, -(-depth // span))).contiguous().view(torch.uint8)
+            found.append((strips.flatten(1), SUPERBLOCK // span * strips.shape[2]))
+    return found
+
+
+def _codes(matrix: Quantized, depth: int) -> Tensor:
+    codes = _pad(matrix.codes, depth)
+    if codes.dtype == torch.float8_e4m3fn:
+        return _across(codes.view(torch.uint8)).flatten(1)
+    steps = _across(codes.view(torch.int32)).contiguous()
+    if extra := matrix.bits % 4:
+        high = (steps >> 4 & 0x03030303).unflatten(1, (-1, 8 // extra))
+        high = (high << torch.arange(0, 8, extra, dtype=torch.int32)[:, None]).sum(
+            2, keepdim=True, dtype=torch.int32
+        )
+        steps &= 0x0F0F0F0F
+    if matrix.bits < 8:
+        steps = torch.add(steps[:, 0::2], steps[:, 1::2], alpha=16)
+    if extra:
+        steps = torch.cat((steps.unflatten(1, (-1, 4 // extra)), high), 2)
+    return steps.flatten(1).view(torch.uint8)
+
+
+def _pad(rows: Tensor, width: int) -> Tensor:
+    """To whole panels of this width, with zeros."""
+    margins = (0, width - rows.shape[1], 0, -len(rows) % PANEL)
+    return (functional.pad(rows, margins) if any(margins) else rows).contiguous()
+
+
+def _across(rows: Tensor) -> Tensor:
+    """[outputs, width] to [panels, width, PANEL]."""
+    return rows.view(-1, PANEL, rows.shape[1]).transpose(1, 2)
