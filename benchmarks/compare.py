@@ -15,6 +15,7 @@ import random
 import sys
 from urllib.request import urlopen
 
+from limits import measure_limits
 from loadgen import WARM_UP, WORKLOADS, Client, Json, Round, ServerError, run_round, summarize
 
 # What each workload is judged by. Times are in ms, and less is better.
@@ -72,7 +73,9 @@ def main() -> None:
         for peer in options.peers:
             label, _, url = peer.rpartition("=")
             clients[label or url] = connect(url, options.extra | options.peer_extra)
+        print(f"Before: {measure_limits()}", flush=True)
         asyncio.run(compare(clients, options.workloads, options.repeats))
+        print(f"After: {measure_limits()}")
     except (ServerError, OSError) as error:
         sys.exit(f"compare: {error}")
 

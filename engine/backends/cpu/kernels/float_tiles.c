@@ -38,6 +38,7 @@ INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int 
     enum { RUN = 4 }; /* words between two tests of the loop */
     int panels = alone ? panels_for(rows) : TILE_PANELS, run_depth = precision == BF16 ? 2 * RUN : RUN;
     int64_t run_bytes = run_depth * strip_bytes(format), pace = divide_up(tile->pace * run_depth, DEPTH_UNIT);
+    int past_caches = alone && streams_past_caches();
     Strip sums[TILE_ROWS][STREAMS];
     const char *input = tile->input, *weights[STREAMS], *upcoming[STREAMS];
     UNROLLED for (int p = 0; p < panels; p++) {
@@ -48,7 +49,7 @@ INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int 
         for (const char *end = input + CHUNK_BYTES; input < end; input += RUN * 4) {
             UNROLLED for (int p = 0; p < panels; p++) {
                 if (alone) UNROLLED for (int line = 0; line < run_bytes; line += LINE_BYTES)
-                    __builtin_prefetch(weights[p] + STREAM_AHEAD + line);
+                    prefetch_stream(weights[p] + STREAM_AHEAD / panels + line, past_caches);
                 else {
                     __builtin_prefetch(upcoming[p], 0, 2);
                     if (run_bytes > 2 * LINE_BYTES) __builtin_prefetch(upcoming[p] + pace / 2, 0, 2);

@@ -3,8 +3,6 @@
  * For each group, a tile's input has [row] Rounding, then [slice][row][16 bytes]. */
 #include "tiles.h"
 
-enum { SLICE = 16, SLICE_STEPS = SLICE / STEP_CODES };
-
 typedef struct {
     int32_t start; /* what the integer sum begins at, to take off half of the codes' range */
     float scale;
@@ -87,12 +85,13 @@ typedef struct {
     Integers part[TILE_ROWS][STREAMS][PARTS];
 } Dots;
 
-INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes, int slice, const char *input,
+/* The codes are `at` bytes into each panel. */
+INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes, int64_t at, int slice, const char *input,
                       Format format, int wide, const uint8_t *table) {
     UNROLLED for (int step = 0; step < SLICE_STEPS; step++) {
         Bits words[STREAMS][PARTS];
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
-            words[p][part] = codes_at(codes[p], slice * SLICE_STEPS + step, part, format, table);
+            words[p][part] = codes_at(codes[p] + at, slice * SLICE_STEPS + step, part, format, table);
         UNROLLED for (int row = 0; row < rows; row++) {
             Bits value = splat_word(input + (slice * rows + row) * SLICE + step * STEP_CODES);
             UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
@@ -101,64 +100,101 @@ INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes
     }
 }
 
-INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *const *scalings, const Rounding *roundings,
+INLINE void sum_group(Dots *dots, int rows, int panels, const char *const *codes, int64_t at, const Rounding *input,
+                      Format format, int wide, int long_groups, const uint8_t *table) {
+    UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < panels; p++)
+        UNROLLED for (int part = 0; part < PARTS; part++) dots->part[row][p][part] = (Integers)splat_word(&input[row].start);
+    add_slice(dots, rows, panels, codes, at, 0, (const char *)(input + rows), format, wide, table);
+    if (long_groups) add_slice(dots, rows, panels, codes, at, 1, (const char *)(input + rows), format, wide, table);
+}
+
+INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input,
                        int wide, int has_offsets, Strip *restrict sums) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
-            Vector sum = sums[row * panels + p].part[part], scale = scalings[p]->scale.part[part] * roundings[row].scale;
-            if (has_offsets) sum = multiply_add(scalings[p]->offset.part[part], splat(roundings[row].total), sum);
+            const Scaling *own = scalings + p * stride;
+            Vector sum = sums[row * panels + p].part[part], scale = own->scale.part[part] * input[row].scale;
+            if (has_offsets) sum = multiply_add(own->offset.part[part], splat(input[row].total), sum);
             sums[row * panels + p].part[part] = multiply_add(finished(dots->part[row][p][part], wide), scale, sum);
         }
 }
 
-INLINE void multiply(int rows, Tile *tile, const Layout *layout, Format format, int wide, int direct) {
-    int panels = direct ? panels_for(rows) : TILE_PANELS, has_offsets = layout->has_offsets;
-    int long_groups = format == INT5 || (format != INT6 && summed_depth(layout) > SLICE);
-    int64_t group = long_groups ? 2 * SLICE : SLICE, pace = divide_up(tile->pace * group, DEPTH_UNIT);
-    const char *input = tile->input, *codes[STREAMS], *upcoming[STREAMS];
-    const Scaling *scalings[STREAMS];
+/* As many lines as a group has, and one for its share of the scales. */
+INLINE void prefetch_group(int panels, const char *const *weights, int64_t at, Format format, int long_groups, int past_caches) {
+    int lines = code_bytes(format, SLICE) / LINE_BYTES;
+    UNROLLED for (int p = 0; p < panels; p++) {
+        UNROLLED for (int line = 0; line <= lines; line++) prefetch_stream(weights[p] + at + line * LINE_BYTES, past_caches);
+        if (long_groups) UNROLLED for (int line = lines + 1; line <= code_bytes(format, 2 * SLICE) / LINE_BYTES; line++)
+            prefetch_stream(weights[p] + at + line * LINE_BYTES, past_caches);
+    }
+}
+
+INLINE void multiply_packed(int rows, const Tile *tile, const Layout *layout, Format format) {
+    int panels = panels_for(rows), wide = is_wide(format), long_groups = has_long_groups(layout, format);
+    int64_t group = SLICE << long_groups, pace = divide_up(layout->superblock_bytes * group, SUPERBLOCK);
+    int past_caches = streams_past_caches();
+    const char *input = tile->input;
+    for (int64_t from = 0, start = 0; from < tile->depth; from += SUPERBLOCK, start += layout->superblock_bytes) {
+        int64_t depth = smaller(SUPERBLOCK, tile->depth - from), ahead = start + STREAM_AHEAD / panels;
+        Header header;
+        read_header(&header, panels, tile->weights, start, layout, depth);
+        for (int64_t k = 0, at = header.codes; k < depth; k += group, at += code_bytes(format, group)) {
+            if (past_caches) prefetch_group(panels, tile->weights, ahead, format, long_groups, 1);
+            else prefetch_group(panels, tile->weights, ahead, format, long_groups, 0);
+            ahead += pace;
+            const Rounding *roundings = (const Rounding *)input;
+            Dots dots;
+            Scaling scalings[STREAMS];
+            sum_group(&dots, rows, panels, header.starts, at, roundings, format, wide, long_groups, layout->table);
+            if (header.offsets) {
+                read_scalings(&header, panels, k, format, 1, scalings);
+                add_scaled(&dots, rows, panels, scalings, 1, roundings, wide, 1, tile->sums);
+            } else {
+                read_scalings(&header, panels, k, format, 0, scalings);
+                add_scaled(&dots, rows, panels, scalings, 1, roundings, wide, 0, tile->sums);
+            }
+            input += rows * (sizeof(Rounding) + group);
+        }
+    }
+}
+
+INLINE void multiply_unpacked(int rows, Tile *tile, const Layout *layout, int wide) {
+    int long_groups = layout->group > SLICE, has_offsets = layout->has_offsets;
+    int64_t group = SLICE << long_groups, pace = divide_up(tile->pace << long_groups, DEPTH_UNIT / SLICE);
+    const char *input = tile->input, *codes[TILE_PANELS], *upcoming[TILE_PANELS];
+    const Scaling *scalings = tile->scalings;
     Strip *sums = tile->sums;
-    UNROLLED for (int p = 0; p < panels; p++)
-        codes[p] = tile->weights[p], scalings[p] = tile->scalings[p], upcoming[p] = tile->upcoming[p];
-    for (int64_t left = tile->depth; left; left -= group) {
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) codes[p] = tile->weights[p], upcoming[p] = tile->upcoming[p];
+    for (int64_t at = 0, end = code_bytes(INT8, tile->depth); at < end; at += code_bytes(INT8, group), scalings++) {
         const Rounding *roundings = (const Rounding *)input;
-        input += rows * sizeof(Rounding);
-        Dots dots;
-        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < panels; p++)
-            UNROLLED for (int part = 0; part < PARTS; part++) dots.part[row][p][part] = (Integers)splat_word(&roundings[row].start);
-        UNROLLED for (int p = 0; p < panels; p++) {
+        UNROLLED for (int p = 0; p < TILE_PANELS; p++) {
             for (int64_t line = 0; line < pace; line += LINE_BYTES) __builtin_prefetch(upcoming[p] + line, 0, 2);
             upcoming[p] += pace;
         }
-        add_slice(&dots, rows, panels, codes, 0, input, format, wide, layout->table);
-        if (long_groups) add_slice(&dots, rows, panels, codes, 1, input, format, wide, layout->table);
-        if (has_offsets) add_scaled(&dots, rows, panels, scalings, roundings, wide, 1, sums);
-        else add_scaled(&dots, rows, panels, scalings, roundings, wide, 0, sums);
-        input += rows * group;
-        UNROLLED for (int p = 0; p < panels; p++) codes[p] += code_bytes(format, group), scalings[p]++;
+        Dots dots;
+        sum_group(&dots, rows, TILE_PANELS, codes, at, roundings, INT8, wide, long_groups, NULL);
+        if (has_offsets) add_scaled(&dots, rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, wide, 1, sums);
+        else add_scaled(&dots, rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, wide, 0, sums);
+        input += rows * (sizeof(Rounding) + group);
     }
-    UNROLLED for (int p = 0; p < panels; p++) tile->upcoming[p] = upcoming[p];
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) tile->upcoming[p] = upcoming[p];
 }
 
-INLINE void multiply_directly(Tile *tile, const Layout *layout, Format format) {
-    WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply, tile, layout, format, is_wide(format), 1);
-}
-
-void multiply_codes(Tile *tile, const Layout *layout) {
+void multiply_codes(const Tile *tile, const Layout *layout) {
     switch (layout->format) {
-    case INT4: multiply_directly(tile, layout, INT4); break;
-    case TABLE4: multiply_directly(tile, layout, TABLE4); break;
-    case INT5: multiply_directly(tile, layout, INT5); break;
-    case INT6: multiply_directly(tile, layout, INT6); break;
-    default: multiply_directly(tile, layout, INT8); break;
+    case INT4: WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply_packed, tile, layout, INT4); break;
+    case TABLE4: WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply_packed, tile, layout, TABLE4); break;
+    case INT5: WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply_packed, tile, layout, INT5); break;
+    case INT6: WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply_packed, tile, layout, INT6); break;
+    default: WITH_CONSTANT_ROWS(tile->rows, DIRECT_ROWS, multiply_packed, tile, layout, INT8); break;
     }
 }
 
 void multiply_unpacked_codes(Tile *tile, const Layout *layout) {
     int rows = larger(tile->rows, 2);
 #ifndef UNSIGNED_DOT
-    if (!is_wide(layout->format)) WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply, tile, layout, INT8, 0, 0);
+    if (!is_wide(layout->format)) WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply_unpacked, tile, layout, 0);
     else
 #endif
-        WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply, tile, layout, INT8, 1, 0);
+        WITH_CONSTANT_ROWS(rows, INTEGER_ROWS, multiply_unpacked, tile, layout, 1);
 }

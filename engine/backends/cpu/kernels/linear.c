@@ -7,7 +7,6 @@ enum {
     BLOCK_BYTES = 1 << 18, /* of input, which stays in the L2 cache while the panels go by */
     LEAST_BLOCK_TILES = 8, /* With fewer, fetching and unpacking the panels would show. */
     MOST_BLOCK_TILES = 24,
-    STRETCH = 2 * SUPERBLOCK, /* inputs of a panel that stay in the L1 cache while the tiles go by */
     COPIED_AT_ONCE = 1024,
 };
 
@@ -16,6 +15,7 @@ typedef struct {
     Format precision; /* of the input */
     int64_t tokens, tiles, depth, panels;
     int streams; /* panels in a tile */
+    int64_t spacing; /* between them, so that each is a long stream, which the hardware prefetches */
     int direct;  /* The only tile reads the weights where they lie. */
     int64_t stretch;
 } Plan;
@@ -33,10 +33,12 @@ static Plan plan_for(const Linear *linear, int64_t tokens) {
                  .depth = divide_up(linear->input.width, DEPTH_UNIT) * DEPTH_UNIT,
                  .panels = divide_up(linear->output.width, PANEL), .streams = panels_for(tokens)};
     int integers = plan.precision == INT8, quantized = is_quantized(linear->layout->format);
+    plan.spacing = divide_up(plan.panels, plan.streams);
     plan.tiles = divide_up(tokens, integers ? INTEGER_ROWS : TILE_ROWS);
     plan.direct = integers ? tokens <= DIRECT_ROWS : !quantized && plan.tiles == 1;
-    if (!quantized) plan.stretch = plan.direct ? plan.depth : divide_up(plan.depth, divide_up(plan.depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
-    else plan.stretch = integers && !plan.direct ? STRETCH : SUPERBLOCK;
+    if (plan.direct) plan.stretch = plan.depth;
+    else if (quantized) plan.stretch = integers ? STRETCH : SUPERBLOCK;
+    else plan.stretch = divide_up(plan.depth, divide_up(plan.depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
     return plan;
 }
 
@@ -75,36 +77,34 @@ INLINE const char *stretch_at(const Plan *plan, int64_t panel, int64_t from) {
     return plan->linear->panels + panel * layout->panel_bytes + skipped;
 }
 
-/* A stretch of a quantized panel, as the tiles read it. */
+/* A stretch of a few quantized panels, as the tiles read it. */
 typedef struct {
-    Strip weights[SUPERBLOCK]; /* fp32 ones, or the steps of codes */
-    Scaling scalings[STRETCH / 16];
+    Strip weights[STREAMS][SUPERBLOCK]; /* fp32 ones, or the steps of codes */
+    Scaling scalings[TILE_PANELS][STRETCH / SLICE];
 } Unpacked;
 
-/* Returns its weights. */
-INLINE const char *prepare(const Plan *plan, const char *stretch, int64_t depth, Unpacked *unpacked) {
+/* Returns the weights of a tile's panel `s`. */
+INLINE const char *prepare(const Plan *plan, const char *stretch, int64_t depth, Unpacked *unpacked, int s) {
     const Layout *layout = plan->linear->layout;
-    if (!is_quantized(layout->format)) return stretch;
-    if (plan->direct) return read_scalings(layout, stretch, depth, unpacked->scalings);
-    if (plan->precision == FP32) dequantize(layout, stretch, depth, unpacked->weights);
-    else for (int64_t k = 0; k < depth; k += SUPERBLOCK, stretch += layout->superblock_bytes) {
-        int64_t part = smaller(SUPERBLOCK, depth - k);
-        const char *codes = read_scalings(layout, stretch, part, unpacked->scalings + k / summed_depth(layout));
-        unpack_codes(layout, codes, part, (char *)(unpacked->weights + k / STEP_CODES));
-    }
-    return (const char *)unpacked->weights;
+    if (plan->direct || !is_quantized(layout->format)) return stretch;
+    if (plan->precision == FP32) dequantize(layout, stretch, depth, unpacked->weights[s]);
+    else for (int64_t k = 0; k < depth; k += SUPERBLOCK, stretch += layout->superblock_bytes)
+        unpack(layout, stretch, smaller(SUPERBLOCK, depth - k), (char *)(unpacked->weights[s] + k / STEP_CODES),
+               unpacked->scalings[s] + k / summed_depth(layout));
+    return (const char *)unpacked->weights[s];
 }
 
 INLINE void write_output(const Plan *plan, const Tile *tile, int64_t first, int64_t panel) {
     const Linear *linear = plan->linear;
-    int64_t width = plan->streams * PANEL, columns = smaller(width, linear->output.width - panel * PANEL);
-    for (int row = 0; row < tile->rows; row++) {
-        float *output = row_of(linear->output, first + row) + panel * PANEL;
-        for (int64_t i = 0; i < columns; i += LANES) {
-            Vector sum = load((const float *)tile->sums + row * width + i);
-            if (linear->bias) sum += load_some(linear->bias + panel * PANEL + i, columns - i);
-            if (linear->add) sum += load_some(output + i, columns - i);
-            store_some(output + i, sum, columns - i);
+    for (int s = 0; s < plan->streams && panel < plan->panels; s++, panel += plan->spacing) {
+        int64_t columns = linear->output.width - panel * PANEL;
+        for (int row = 0; row < tile->rows; row++) UNROLLED for (int part = 0; part < PARTS; part++) {
+            int64_t at = panel * PANEL + part * LANES, count = columns - part * LANES;
+            float *output = row_of(linear->output, first + row) + at;
+            Vector sum = tile->sums[row * plan->streams + s].part[part];
+            if (linear->bias) sum += load_some(linear->bias + at, count);
+            if (linear->add) sum += load_some(output, count);
+            store_some(output, sum, count);
         }
     }
 }
@@ -117,16 +117,15 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
     for (int64_t t = 0; t <= tiles; t++) starts[t] = first_row(plan, first_tile + t);
     Strip sums[MOST_BLOCK_TILES * TILE_ROWS * TILE_PANELS];
     memset(sums, 0, (starts[tiles] - starts[0]) * streams * sizeof(Strip));
-    Unpacked unpacked[STREAMS];
-    Tile tile = {.pace = divide_up(layout->panel_bytes, plan->depth / DEPTH_UNIT * tiles)};
+    Unpacked unpacked;
+    Tile tile = {.scalings = unpacked.scalings[0], .pace = divide_up(layout->panel_bytes, plan->depth / DEPTH_UNIT * tiles)};
     for (int64_t from = 0; from < plan->depth; from += plan->stretch) {
         tile.depth = smaller(plan->stretch, plan->depth - from);
         int last = from + tile.depth == plan->depth;
         for (int s = 0; s < streams; s++) {
-            int64_t own = smaller(panel + s, plan->panels - 1); /* Past the last, its work is repeated. */
-            tile.weights[s] = prepare(plan, stretch_at(plan, own, from), tile.depth, unpacked + s);
-            tile.scalings[s] = unpacked[s].scalings;
-            tile.upcoming[s] = last ? stretch_at(plan, own + streams, 0) : stretch_at(plan, own, from + tile.depth);
+            int64_t own = smaller(panel + s * plan->spacing, plan->panels - 1); /* Past the last, its work is repeated. */
+            tile.weights[s] = prepare(plan, stretch_at(plan, own, from), tile.depth, &unpacked, s);
+            tile.upcoming[s] = last ? stretch_at(plan, own + 1, 0) : stretch_at(plan, own, from + tile.depth);
         }
         int64_t skipped = input_bytes(plan, from);
         for (int64_t t = 0; t < tiles; t++) {
@@ -146,11 +145,10 @@ void run_linear(const Linear *linear, int64_t tokens) {
     copy_input(&plan);
     int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * TILE_ROWS);
     int64_t blocks = divide_up(plan.tiles, smaller(larger(fitting, LEAST_BLOCK_TILES), MOST_BLOCK_TILES));
-    int64_t across = divide_up(plan.panels, plan.streams);
     /* Guided: long runs of neighbouring panels, yet a thread that lost its core holds up little. */
 #pragma omp for schedule(guided)
-    for (int64_t task = 0; task < blocks * across; task++) {
-        int64_t block = task / across;
-        multiply_block(&plan, block * plan.tiles / blocks, (block + 1) * plan.tiles / blocks, task % across * plan.streams);
+    for (int64_t task = 0; task < blocks * plan.spacing; task++) {
+        int64_t block = task / plan.spacing;
+        multiply_block(&plan, block * plan.tiles / blocks, (block + 1) * plan.tiles / blocks, task % plan.spacing);
     }
 }

@@ -1,72 +1,50 @@
 /* Unpacking quantized panels. */
 #include "panels.h"
 
-INLINE void widen_fine(Format format, const char *fine, Strip coarse, int shift, int64_t count, Strip *out) {
-    for (int64_t i = 0; i < count; i++) {
-        Strip value = widen(fine + (i >> shift) * strip_bytes(format), format);
-        UNROLLED for (int part = 0; part < PARTS; part++) out[2 * i].part[part] = value.part[part] * coarse.part[part];
+INLINE void unpack_as(Format format, const Layout *layout, const char *superblock, int64_t depth,
+                      char *restrict steps, Scaling *restrict scalings) {
+    Header header;
+    read_header(&header, 1, &superblock, 0, layout, depth);
+    const char *codes = superblock + header.codes;
+    int long_groups = has_long_groups(layout, format), has_offsets = layout->has_offsets;
+    for (int64_t k = 0, group = SLICE << long_groups; k < depth; k += group) {
+        read_scalings(&header, 1, k, format, has_offsets, scalings++);
+        UNROLLED for (int step = 0; step < 2 * SLICE_STEPS; step++) {
+            if (step == SLICE_STEPS && !long_groups) break;
+            UNROLLED for (int part = 0; part < PARTS; part++, steps += sizeof(Bits))
+                store(steps, (Vector)codes_at(codes, step, part, format, layout->table));
+        }
+        codes += code_bytes(format, group);
     }
 }
 
-/* The scales or the offsets, into every other strip of `out`. Returns where they end. */
-INLINE const char *read_levels(const Layout *layout, const char *from, int64_t depth, Strip *out) {
-    Strip coarse;
-    UNROLLED for (int part = 0; part < PARTS; part++) coarse.part[part] = splat(1);
-    if (layout->coarse) coarse = layout->coarse == FP16 ? widen(from, FP16) : widen(from, FP32);
-    from += strip_bytes(layout->coarse);
-    int summed = __builtin_ctz(summed_depth(layout)), shift = __builtin_ctz(layout->group) - summed;
-    int64_t count = depth >> summed;
-    switch (layout->fine) {
-    case INT8: widen_fine(INT8, from, coarse, shift, count, out); break;
-    case FP8: widen_fine(FP8, from, coarse, shift, count, out); break;
-    case FP16: widen_fine(FP16, from, coarse, shift, count, out); break;
-    case BF16: widen_fine(BF16, from, coarse, shift, count, out); break;
-    default: widen_fine(FP32, from, coarse, shift, count, out); break;
-    }
-    return from + (((count - 1) >> shift) + 1) * strip_bytes(layout->fine);
-}
-
-const char *read_scalings(const Layout *layout, const char *superblock, int64_t depth, Scaling *scalings) {
-    const char *next = read_levels(layout, superblock, depth, &scalings->scale);
-    if (!layout->has_offsets) return next;
-    next = read_levels(layout, next, depth, &scalings->offset);
-    Vector half = splat(half_range(layout->format));
-    for (Scaling *each = scalings; each < scalings + (depth >> __builtin_ctz(summed_depth(layout))); each++)
-        UNROLLED for (int part = 0; part < PARTS; part++)
-            each->offset.part[part] = multiply_add(each->scale.part[part], half, each->offset.part[part]);
-    return next;
-}
-
-INLINE void unpack(Format format, const uint8_t *table, const char *codes, int64_t depth, char *restrict steps) {
-    int run = format == INT5 ? 8 : 4;
-    for (int64_t k = 0; k < depth; k += run * STEP_CODES) {
-        UNROLLED for (int step = 0; step < run; step++) UNROLLED for (int part = 0; part < PARTS; part++)
-            store(steps + (step * PARTS + part) * sizeof(Bits), (Vector)codes_at(codes, step, part, format, table));
-        codes += code_bytes(format, run * STEP_CODES), steps += run * STEP_BYTES;
-    }
-}
-
-void unpack_codes(const Layout *layout, const char *codes, int64_t depth, char *steps) {
+void unpack(const Layout *layout, const char *superblock, int64_t depth, char *steps, Scaling *scalings) {
     switch (layout->format) {
-    case INT4: unpack(INT4, NULL, codes, depth, steps); break;
-    case TABLE4: unpack(TABLE4, layout->table, codes, depth, steps); break;
-    case INT5: unpack(INT5, NULL, codes, depth, steps); break;
-    case INT6: unpack(INT6, NULL, codes, depth, steps); break;
-    default: unpack(INT8, NULL, codes, depth, steps); break;
+    case INT4: unpack_as(INT4, layout, superblock, depth, steps, scalings); break;
+    case TABLE4: unpack_as(TABLE4, layout, superblock, depth, steps, scalings); break;
+    case INT5: unpack_as(INT5, layout, superblock, depth, steps, scalings); break;
+    case INT6: unpack_as(INT6, layout, superblock, depth, steps, scalings); break;
+    default: unpack_as(INT8, layout, superblock, depth, steps, scalings); break;
+    }
+}
+
+static void dequantize_fp8(const Layout *layout, const char *superblock, int64_t depth, Strip *restrict weights) {
+    Header header;
+    read_header(&header, 1, &superblock, 0, layout, depth);
+    for (int64_t k = 0; k < depth; k += SLICE) {
+        Scaling scaling;
+        read_scalings(&header, 1, k, FP8, 0, &scaling);
+        UNROLLED for (int i = 0; i < SLICE; i++) UNROLLED for (int part = 0; part < PARTS; part++)
+            weights[k + i].part[part] = widen(superblock + header.codes + (k + i) * PANEL, FP8).part[part] * scaling.scale.part[part];
     }
 }
 
 void dequantize(const Layout *layout, const char *superblock, int64_t depth, Strip *weights) {
-    Scaling scalings[SUPERBLOCK / 16];
-    const char *codes = read_scalings(layout, superblock, depth, scalings);
-    int shift = __builtin_ctz(summed_depth(layout)), half = half_range(layout->format);
-    if (layout->format == FP8) {
-        for (int64_t k = 0; k < depth; k++) UNROLLED for (int part = 0; part < PARTS; part++)
-            weights[k].part[part] = widen(codes + k * PANEL, FP8).part[part] * scalings[k >> shift].scale.part[part];
-        return;
-    }
+    if (layout->format == FP8) return dequantize_fp8(layout, superblock, depth, weights);
+    Scaling scalings[SUPERBLOCK / SLICE];
     Strip steps[SUPERBLOCK / STEP_CODES];
-    unpack_codes(layout, codes, depth, (char *)steps);
+    unpack(layout, superblock, depth, (char *)steps, scalings);
+    int shift = __builtin_ctz(summed_depth(layout)), half = half_range(layout->format);
     for (int64_t k = 0; k < depth; k += STEP_CODES) UNROLLED for (int part = 0; part < PARTS; part++) {
         Bits words = (Bits)steps[k / STEP_CODES].part[part];
         Vector scale = scalings[k >> shift].scale.part[part];

@@ -15,7 +15,13 @@
 
 #include "simd.h"
 
-enum { STEP_BYTES = PANEL * 4, STEP_CODES = 4 };
+enum {
+    STEP_BYTES = PANEL * 4,
+    STEP_CODES = 4,
+    SLICE = 16, /* inputs. A group that is summed as integers, and scaled together, has one or two. */
+    SLICE_STEPS = SLICE / STEP_CODES,
+    MOST_PANELS = 4, /* that are read side by side */
+};
 
 /* A weight is scale * (code - half of the codes' range) + offset. */
 typedef struct {
@@ -27,8 +33,10 @@ INLINE int stored_bits(Format format) { return format == INT5 ? 5 : format == IN
 INLINE int half_range(Format format) { return format == TABLE4 ? 128 : 1 << (stored_bits(format) - 1); }
 INLINE int64_t code_bytes(Format format, int64_t depth) { return depth * PANEL / 8 * stored_bits(format); }
 
-/* The inputs that are summed as integers and scaled together. */
-INLINE int64_t summed_depth(const Layout *layout) { return smaller(layout->group, DEPTH_UNIT); }
+INLINE int64_t summed_depth(const Layout *layout) { return smaller(layout->group, 2 * SLICE); }
+
+/* Of two slices. INT5 comes only with those and INT6 never, which spares their loops a test. */
+INLINE int has_long_groups(const Layout *layout, Format format) { return format == INT5 || (format != INT6 && layout->group > SLICE); }
 
 /* A step's codes, one in each byte. `codes` is the start of a summed group. */
 INLINE Bits codes_at(const char *codes, int step, int part, Format format, const uint8_t *table) {
@@ -42,11 +50,66 @@ INLINE Bits codes_at(const char *codes, int step, int part, Format format, const
     return low | (high & (format == INT5 ? 0x10101010 : 0x30303030));
 }
 
-/* Each of these reads one superblock of `depth` inputs. */
+/* Of a superblock's scales, or of its offsets. */
+INLINE int64_t levels_bytes(const Layout *layout, int64_t depth) {
+    return strip_bytes(layout->coarse) + (((depth - 1) >> __builtin_ctz(layout->group)) + 1) * strip_bytes(layout->fine);
+}
 
-/* Gives one for each summed group, and returns where the codes begin. */
-const char *read_scalings(const Layout *layout, const char *superblock, int64_t depth, Scaling *scalings);
-/* To INT8's layout. */
-void unpack_codes(const Layout *layout, const char *codes, int64_t depth, char *steps);
+/* The strip `at` bytes into each of `count` panels. The format need not be a constant. */
+INLINE void widen_each(int count, const char *const *panels, int64_t at, Format format, Strip *strips) {
+#define WIDEN_EACH(known) UNROLLED for (int p = 0; p < count; p++) strips[p] = widen(panels[p] + at, known)
+    if (format == INT8) WIDEN_EACH(INT8);
+    else if (format == FP16) WIDEN_EACH(FP16);
+    else if (format == FP32) WIDEN_EACH(FP32);
+    else if (format == BF16) WIDEN_EACH(BF16);
+    else WIDEN_EACH(FP8);
+#undef WIDEN_EACH
+}
+
+/* Reads the scalings of the same superblock in a few panels. */
+typedef struct {
+    const char *starts[MOST_PANELS];
+    Strip coarse_scales[MOST_PANELS], coarse_offsets[MOST_PANELS];
+    int64_t first_fine, fine_bytes, offsets, codes; /* in bytes */
+    int group_bits, has_coarse;
+    Format fine;
+} Header;
+
+/* The superblocks are `at` bytes into the panels. */
+INLINE void read_header(Header *header, int count, const char *const *panels, int64_t at, const Layout *layout, int64_t depth) {
+    UNROLLED for (int p = 0; p < count; p++) header->starts[p] = panels[p] + at;
+    header->first_fine = strip_bytes(layout->coarse), header->fine_bytes = strip_bytes(layout->fine);
+    header->offsets = layout->has_offsets * levels_bytes(layout, depth);
+    header->codes = header->offsets + levels_bytes(layout, depth);
+    header->group_bits = __builtin_ctz(layout->group), header->fine = layout->fine;
+    if ((header->has_coarse = layout->coarse)) {
+        Format coarse = layout->coarse == FP16 ? FP16 : FP32;
+        widen_each(count, header->starts, 0, coarse, header->coarse_scales);
+        widen_each(count, header->starts, header->offsets, coarse, header->coarse_offsets);
+    }
+}
+
+INLINE void read_levels(const Header *header, int count, int64_t at, const Strip *coarse, Strip *levels) {
+    widen_each(count, header->starts, at, header->fine, levels);
+    if (header->has_coarse) UNROLLED for (int p = 0; p < count; p++)
+        UNROLLED for (int part = 0; part < PARTS; part++) levels[p].part[part] *= coarse[p].part[part];
+}
+
+/* Of the group that holds the superblock's input `k`. */
+INLINE void read_scalings(const Header *header, int count, int64_t k, Format format, int has_offsets, Scaling *scalings) {
+    int64_t at = header->first_fine + (k >> header->group_bits) * header->fine_bytes;
+    Strip scales[MOST_PANELS], offsets[MOST_PANELS];
+    read_levels(header, count, at, header->coarse_scales, scales);
+    UNROLLED for (int p = 0; p < count; p++) scalings[p].scale = scales[p];
+    if (!has_offsets) return;
+    read_levels(header, count, at + header->offsets, header->coarse_offsets, offsets);
+    UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int part = 0; part < PARTS; part++)
+        scalings[p].offset.part[part] = multiply_add(scales[p].part[part], splat(half_range(format)), offsets[p].part[part]);
+}
+
+/* These two read one superblock of `depth` inputs. */
+
+/* To INT8's layout, with a scaling for each summed group. */
+void unpack(const Layout *layout, const char *superblock, int64_t depth, char *steps, Scaling *scalings);
 /* To FP32's layout. */
 void dequantize(const Layout *layout, const char *superblock, int64_t depth, Strip *weights);

@@ -8,8 +8,9 @@
 #include "panels.h"
 
 enum {
-    STREAMS = 4 / PARTS > TILE_PANELS ? 4 / PARTS : TILE_PANELS, /* panels that one row reads at once */
-    STREAM_AHEAD = 1024, /* bytes prefetched in each of them */
+    STREAMS = 2, /* panels that one row reads at once */
+    STREAM_AHEAD = 8192, /* bytes prefetched, over all of them */
+    STRETCH = 2 * SUPERBLOCK, /* inputs of a panel that stay in the L1 cache while the tiles go by */
     DIRECT_ROWS = 4,     /* Up to this many, codes are unpacked in registers. */
 };
 
@@ -18,7 +19,7 @@ typedef struct {
     int64_t depth; /* a multiple of DEPTH_UNIT */
     const char *input;
     const char *weights[STREAMS];
-    const Scaling *scalings[STREAMS];
+    const Scaling *scalings; /* [panels][STRETCH / SLICE], of unpacked codes */
     Strip *sums; /* [rows][panels], added to */
     /* The tiles share the fetching of the next stretch, so that memory stays evenly busy. */
     const char *upcoming[STREAMS];
@@ -27,6 +28,21 @@ typedef struct {
 
 /* One stream of reads cannot use all of a core's memory bandwidth. */
 INLINE int panels_for(int tokens) { return tokens == 1 ? STREAMS : TILE_PANELS; }
+
+/* For weights that are read once. AMD's cores then go faster past the outer caches, where Intel's
+ * need the L2 cache's prefetcher. */
+INLINE int streams_past_caches(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return 0;
+#endif
+}
+
+INLINE void prefetch_stream(const char *at, int past_caches) {
+    if (past_caches) __builtin_prefetch(at, 0, 0);
+    else __builtin_prefetch(at, 0, 3);
+}
 
 /* These write `count` inputs of one of a tile's rows. `to` is where the first row has them. */
 void copy_floats(const float *input, int64_t count, Format precision, int row, int rows, char *to);
@@ -37,6 +53,6 @@ INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) { return depth
 /* With `alone`, it is the batch's only tile. */
 void multiply_floats(Tile *tile, Format weights, Format precision, int alone);
 /* Its weights are in the layout's own format. */
-void multiply_codes(Tile *tile, const Layout *layout);
-/* They have been through `unpack_codes`. */
+void multiply_codes(const Tile *tile, const Layout *layout);
+/* They have been through `unpack`. */
 void multiply_unpacked_codes(Tile *tile, const Layout *layout);
