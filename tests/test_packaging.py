@@ -12,9 +12,9 @@ import pytest
 
 from support.conversations import user
 from support.models import SMOL
+from support.native import BUILDS
 from support.paths import ROOT
 from support.servers import launched
-from support.native import BUILDS
 from tokenlane.engine.backends.cpu.kernels import binding
 
 LEFT_OUT = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenlane.engine.weights.pieces import map_pieces
 from tokenlane.engine.weights.quantized import (
     Quantization,
     Quantized,
@@ -58,7 +59,9 @@ def in_rows(matrix: Quantized, device: torch.device) -> tuple[Tensor, Scaling]:
 
 
 def read_in_rows(matrix: QuantizedMatrix, device: torch.device) -> tuple[Tensor, Scaling]:
-    codes, scalings = zip(*(in_rows(piece, device) for _, piece in matrix.pieces()), strict=True)
+    codes, scalings = zip(
+        *map_pieces(lambda rows: in_rows(matrix.read(rows), device), matrix.shape), strict=True
+    )
     offsets = [each.offsets for each in scalings if each.offsets is not None]
     return torch.cat(codes), replace(
         scalings[0],

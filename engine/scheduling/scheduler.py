@@ -14,7 +14,7 @@ from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.pipeline.executor import Statistics
 
 # While some sequences decode, a step takes in only as much of others' prompts as fits this time.
-_PAUSE_SECONDS = 0.15
+_PAUSE_SECONDS = 0.04
 _LEAST_PROMPT_TOKENS = 32  # With fewer, reading the weights would take most of a CPU's time.
 
 

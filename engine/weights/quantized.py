@@ -3,7 +3,7 @@
 Every kind of file is read into this one form, with its values unchanged, and backends pack it.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -19,7 +19,6 @@ Quantization = Literal["int4", "int8", "fp8"]
 SUPERBLOCK = 256
 FP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice the values of E2M1
 
-_READ_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
 _LEAST_SCALE = 2.0**-24  # that fp16 holds
 
 
@@ -60,13 +59,6 @@ class QuantizedMatrix:
     shape: tuple[int, int]  # outputs, inputs
     read: Callable[[slice], Quantized]
     order: Tensor | None = None  # the input that each of its columns meets, if they are shuffled
-
-    def pieces(self, multiple: int = 1) -> Iterator[tuple[slice, Quantized]]:
-        outputs, inputs = self.shape
-        step = max(_READ_AT_ONCE // inputs // multiple, 1) * multiple
-        for start in range(0, outputs, step):
-            rows = slice(start, min(start + step, outputs))
-            yield rows, self.read(rows)
 
 
 Matrix = Tensor | QuantizedMatrix

@@ -9,9 +9,9 @@ from torch.nn import functional
 from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cpu.arena import Arena
 from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL, Format, Layout
+from tokenlane.engine.weights.pieces import map_pieces
 from tokenlane.engine.weights.quantized import SUPERBLOCK, Levels, Quantized, QuantizedMatrix
 
-_PACKED_AT_ONCE = 1 << 20  # weights, which bounds the memory that loading takes
 _NUMBERS = {
     torch.bfloat16: Format.BF16,
     torch.float16: Format.FP16,
@@ -36,25 +36,31 @@ def padded(size: int, unit: int) -> int:
 
 def fits(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether that dtype holds every one of its values."""
-    return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in weight.split(256))
+
+    def same(rows: slice) -> bool:
+        return torch.equal(weight[rows].to(dtype).to(weight.dtype), weight[rows])
+
+    return same(slice(0, 1)) and all(map_pieces(same, weight.shape))
 
 
 def pack_plain(weight: Tensor, dtype: torch.dtype, arena: Arena) -> tuple[Tensor, Layout]:
     outputs, depth = len(weight), padded(weight.shape[1], DEPTH_UNIT)
     panels = arena.zeros((padded(outputs, PANEL) // PANEL, depth * PANEL), dtype)
     word = torch.int16 if dtype == torch.float16 else torch.int32
-    count = max(_PACKED_AT_ONCE // PANEL // depth, 1)
-    for rows, target in zip(weight.split(count * PANEL), panels.split(count), strict=True):
-        words = _pad(rows.to(dtype), depth).view(word)
-        target.view(word).view(len(target), -1, PANEL).copy_(_across(words))
+
+    def pack(rows: slice) -> None:
+        words = _across(_pad(weight[rows].to(dtype), depth).view(word))
+        _panels_of(rows, panels).view(word).view(words.shape).copy_(words)
+
+    map_pieces(pack, weight.shape, PANEL)
     data = panels.view(torch.uint8)
     return data, Layout(format=_NUMBERS[dtype], panel_bytes=data.shape[1])
 
 
 def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> tuple[Tensor, Layout]:
     sample = matrix.read(slice(0, 1))
-    sizes = [[part[0].numel() for part in run] for run in _superblocks(sample)]
-    counts = [run[0].shape[1] for run in _superblocks(sample)]
+    runs = _superblocks(sample)
+    run_bytes = [sum(part.numel() for part in run) for run in runs]
     layout = Layout(
         format=_format_of(sample),
         group=min(sample.group, SUPERBLOCK),
@@ -63,21 +69,23 @@ def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> tuple[Tensor, Layou
         if sample.scales.coarse is None
         else _NUMBERS[sample.scales.coarse.dtype],
         has_offsets=sample.offsets is not None,
-        superblock_bytes=sum(sizes[0]) // counts[0],
-        panel_bytes=sum(map(sum, sizes)),
+        superblock_bytes=sum(part.shape[2] for part in runs[0]),
+        panel_bytes=sum(run_bytes),
         table=tuple(value + 128 for value in sample.table or ()),
     )
     panels = arena.zeros((padded(matrix.shape[0], PANEL) // PANEL, layout.panel_bytes), torch.uint8)
-    for rows, piece in matrix.pieces(PANEL):
-        target = panels[rows.start // PANEL : -(-rows.stop // PANEL)]
-        stretches = target.split_with_sizes(list(map(sum, sizes)), 1)
-        for run, stretch in zip(_superblocks(piece), stretches, strict=True):
-            places = stretch.unflatten(1, (run[0].shape[1], -1))
-            for part, place in zip(
-                run, places.split_with_sizes([x.shape[2] for x in run], 2), strict=True
-            ):
-                place.copy_(part)
+
+    def pack(rows: slice) -> None:
+        places = _panels_of(rows, panels).split_with_sizes(run_bytes, 1)
+        for run, place in zip(_superblocks(matrix.read(rows)), places, strict=True):
+            torch.cat(run, 2, out=place.view(*run[0].shape[:2], -1))
+
+    map_pieces(pack, matrix.shape, PANEL)
     return panels, layout
+
+
+def _panels_of(rows: slice, panels: Tensor) -> Tensor:
+    return panels[rows.start // PANEL : -(-rows.stop // PANEL)]
 
 
 def _format_of(matrix: Quantized) -> Format:

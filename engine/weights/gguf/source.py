@@ -14,6 +14,7 @@ from tokenlane.engine.weights.gguf import GGUF_INDEX
 from tokenlane.engine.weights.gguf.blocks import AS_4_BITS, PACKED
 from tokenlane.engine.weights.gguf.config import INTERLEAVED
 from tokenlane.engine.weights.gguf.header import TensorPlace
+from tokenlane.engine.weights.pieces import map_pieces
 from tokenlane.engine.weights.quantized import Matrix, Quantized, QuantizedMatrix, check_finite
 from tokenlane.engine.weights.source import FileSource
 from tokenlane.pipeline.errors import ConfigError
@@ -21,7 +22,6 @@ from tokenlane.pipeline.sizes import format_size
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _READERS = PACKED | AS_4_BITS
-_UNPACKED_AT_ONCE = 1 << 22  # weights, which bounds the memory that their fp32 values take
 
 
 class GgufSource(FileSource):
@@ -103,14 +103,16 @@ def _load(name: str, place: TensorPlace) -> torch.Tensor:
             torch.from_numpy(_read_rows(place, 0, rows)).view(_PLAIN[place.kind]).view(place.shape)
         )
     values = torch.empty(rows, place.shape[-1], dtype=torch.half)
-    step = max(_UNPACKED_AT_ONCE // place.shape[-1], 1)
-    for start in range(0, rows, step):
-        stored = _read_rows(place, start, min(start + step, rows))
+
+    def convert(some: slice) -> None:
+        stored = _read_rows(place, some.start, some.stop)
         try:
             unpacked = gguf.dequantize(stored, gguf.GGMLQuantizationType[place.kind])
         except NotImplementedError:
             raise ConfigError(f"`{name}` has the type {place.kind}, which cannot be read") from None
-        values[start : start + step] = torch.from_numpy(unpacked)
-        if not values[start : start + step].isfinite().all():
+        values[some] = torch.from_numpy(unpacked)
+        if not values[some].isfinite().all():
             raise ConfigError(f"`{name}` is damaged: its values are not all finite in fp16")
+
+    map_pieces(convert, values.shape)
     return values.view(place.shape)

@@ -155,7 +155,7 @@ def test_shuffled_columns_a_bias_and_a_residual(build, kernels):
 
 
 def test_matrices_of_one_kind_are_joined_piece_by_piece(build, monkeypatch):
-    monkeypatch.setattr("tokenlane.engine.weights.quantized._READ_AT_ONCE", 1)
+    monkeypatch.setattr("tokenlane.engine.weights.pieces._PIECE_WEIGHTS", 1)
     matrices, values = zip(*(gguf_matrix("Q4_K", rows, 256) for rows in (37, 3, 24)), strict=True)
     assert len({kind_of(x) for x in (*matrices, sample("Q4_1")[0], sample("Q5_K")[0])}) == 3
     for backend in (NativeBackend(build), TorchBackend(CPU, torch.float32)):
