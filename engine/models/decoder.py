@@ -71,6 +71,8 @@ class DecoderRunner(Runner):
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         batch = self._backend.stage(chunks)
         self.run_layers(batch)
+        if all(chunk.logit_rows == chunk.end - chunk.start for chunk in chunks):
+            return self._logits_of(sum(chunk.logit_rows for chunk in chunks))
         return self.run_head(batch.logit_rows)
 
     def run_layers(self, batch: Batch) -> None:
@@ -92,6 +94,9 @@ class DecoderRunner(Runner):
         rows = len(logit_rows)
         for buffer in (self._space.hidden, self._layers[-1][0].result):
             buffer[:rows] = buffer[logit_rows]
+        return self._logits_of(rows)
+
+    def _logits_of(self, rows: int) -> Tensor:
         self._run_head(rows)
         logits, scale = self._logits[:rows], self._decoder.logit_scale
         return logits if scale == 1 else logits.mul_(scale)

@@ -42,9 +42,9 @@ INLINE uint16_t *values_in(const Attention *a, Shape shape, int64_t block, int64
     return a->value_cache + (block * a->kv_heads + head) * BLOCK_TOKENS * shape.padded_value_size;
 }
 
-INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch) {
-#pragma omp for schedule(static)
-    for (int64_t task = 0; task < a->kv_heads * batch->tokens; task++) {
+INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch, Team *team) {
+    /* The cache is cold, so each number costs several times as much as elsewhere. */
+    FOR_LIGHT_TASKS(task, team, a->kv_heads * batch->tokens, 32 * shape.key_size) {
         int64_t head = task / batch->tokens, token = task % batch->tokens;
         int64_t block = batch->slots[token] / BLOCK_TOKENS, place = batch->slots[token] % BLOCK_TOKENS;
         const float *key = row_of(a->keys, token) + head * shape.key_size;
@@ -190,23 +190,25 @@ static void attend_rows(const Context *c, const Batch *batch, int64_t first_row,
     }
 }
 
-void run_attention(const Attention *a, const Batch *batch) {
+INLINE int64_t pieces_of(const Batch *batch, int64_t sequence, Shape shape) {
+    return divide_up((batch->starts[sequence + 1] - batch->starts[sequence]) * shape.group, TASK_ROWS);
+}
+
+void run_attention(const Attention *a, const Batch *batch, Team *team) {
     Shape shape = {.group = a->queries.width / a->keys.width,
                    .key_size = a->keys.width / a->kv_heads,
                    .value_size = a->values.width / a->kv_heads,
                    .padded_value_size = divide_up(a->values.width / a->kv_heads, PANEL) * PANEL};
-    write_cache(a, shape, batch);
-    for (int64_t sequence = 0; sequence < batch->sequences; sequence++) {
-        int64_t first = batch->starts[sequence] * shape.group;
-        int64_t end = batch->starts[sequence + 1] * shape.group;
-        int64_t pieces = divide_up(end - first, TASK_ROWS);
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t task = 0; task < pieces * a->kv_heads; task++) {
-            Context context = {a, shape, batch->block_tables + sequence * batch->table_width, task / pieces,
-                               batch->reaches[batch->starts[sequence + 1] - 1] + 1};
-            int64_t row = first + (pieces - 1 - task % pieces) * TASK_ROWS; /* The longest go first. */
-            attend_rows(&context, batch, row, smaller(TASK_ROWS, end - row));
-        }
+    write_cache(a, shape, batch, team);
+    int64_t tasks = 0, sequence = 0, earlier = 0; /* the tasks of the sequences before it */
+    for (int64_t each = 0; each < batch->sequences; each++) tasks += pieces_of(batch, each, shape) * a->kv_heads;
+    FOR_TASKS(task, team, tasks, 1, 1) {
+        while (task - earlier >= pieces_of(batch, sequence, shape) * a->kv_heads)
+            earlier += pieces_of(batch, sequence++, shape) * a->kv_heads;
+        int64_t pieces = pieces_of(batch, sequence, shape), own = task - earlier, end = batch->starts[sequence + 1];
+        Context context = {a, shape, batch->block_tables + sequence * batch->table_width, own / pieces, batch->reaches[end - 1] + 1};
+        /* The longest go first. */
+        int64_t row = batch->starts[sequence] * shape.group + (pieces - 1 - own % pieces) * TASK_ROWS;
+        attend_rows(&context, batch, row, smaller(TASK_ROWS, end * shape.group - row));
     }
-#pragma omp barrier
 }

@@ -3,10 +3,9 @@
 
 #include "simd.h"
 
-void run_rms_norm(const RmsNorm *norm, int64_t tokens) {
+void run_rms_norm(const RmsNorm *norm, int64_t tokens, Team *team) {
     int64_t size = norm->size;
-#pragma omp for schedule(static)
-    for (int64_t token = 0; token < tokens; token++) {
+    FOR_LIGHT_TASKS(token, team, tokens, norm->input.width) {
         for (int64_t start = 0; start < norm->input.width; start += size) {
             const float *input = row_of(norm->input, token) + start;
             float *output = row_of(norm->output, token) + start;
@@ -25,10 +24,9 @@ void run_rms_norm(const RmsNorm *norm, int64_t tokens) {
 }
 
 /* Dimension i of a head is paired with dimension i + half. */
-void run_rotary(const Rotary *rotary, int64_t tokens) {
+void run_rotary(const Rotary *rotary, int64_t tokens, Team *team) {
     int64_t half = rotary->cos.width;
-#pragma omp for schedule(static)
-    for (int64_t token = 0; token < tokens; token++) {
+    FOR_LIGHT_TASKS(token, team, tokens, rotary->heads.width) {
         for (int64_t start = 0; start < rotary->heads.width; start += 2 * half) {
             float *head = row_of(rotary->heads, token) + start;
             for (int64_t i = 0; i < half; i += LANES) {
@@ -42,10 +40,9 @@ void run_rotary(const Rotary *rotary, int64_t tokens) {
     }
 }
 
-void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
+void run_gated_silu(const GatedSilu *gated, int64_t tokens, Team *team) {
     int64_t width = gated->output.width;
-#pragma omp for schedule(static)
-    for (int64_t token = 0; token < tokens; token++) {
+    FOR_LIGHT_TASKS(token, team, tokens, width) {
         const float *gates = row_of(gated->gate, token), *ups = row_of(gated->up, token);
         float *output = row_of(gated->output, token);
         for (int64_t i = 0; i < width; i += LANES) {
@@ -55,11 +52,10 @@ void run_gated_silu(const GatedSilu *gated, int64_t tokens) {
     }
 }
 
-void run_add(const Add *add, int64_t tokens) {
+void run_add(const Add *add, int64_t tokens, Team *team) {
     int64_t width = add->output.width;
     Vector scale = splat((float)add->scale);
-#pragma omp for schedule(static)
-    for (int64_t token = 0; token < tokens; token++) {
+    FOR_LIGHT_TASKS(token, team, tokens, width) {
         const float *input = row_of(add->input, token);
         float *output = row_of(add->output, token);
         for (int64_t i = 0; i < width; i += LANES) {

@@ -1,10 +1,12 @@
 /* The operations that a model is made of. binding.py mirrors these structs.
  *
- * Activations are fp32 between operations. Every thread of one OpenMP team calls each operation,
- * which shares out its own work and ends in a barrier. */
+ * Activations are fp32 between operations. Every thread of a team calls each operation, which
+ * shares out its own work and returns when all of it is done. */
 #pragma once
 
 #include <stdint.h>
+
+#include "team.h"
 
 enum {
     PANEL = 16,        /* output columns in a panel of weights */
@@ -104,12 +106,12 @@ typedef struct {
     const void *arguments;
 } Operation;
 
-void run_linear(const Linear *linear, int64_t tokens);
-void run_rms_norm(const RmsNorm *norm, int64_t tokens);
-void run_rotary(const Rotary *rotary, int64_t tokens);
-void run_gated_silu(const GatedSilu *gated, int64_t tokens);
-void run_add(const Add *add, int64_t tokens);
-void run_attention(const Attention *attention, const Batch *batch);
+void run_linear(const Linear *linear, int64_t tokens, Team *team);
+void run_rms_norm(const RmsNorm *norm, int64_t tokens, Team *team);
+void run_rotary(const Rotary *rotary, int64_t tokens, Team *team);
+void run_gated_silu(const GatedSilu *gated, int64_t tokens, Team *team);
+void run_add(const Add *add, int64_t tokens, Team *team);
+void run_attention(const Attention *attention, const Batch *batch, Team *team);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }

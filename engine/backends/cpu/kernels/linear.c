@@ -1,6 +1,4 @@
 /* output = input x weights (+ bias) (+ output): cuts the work to fit the caches, and shares it out. */
-#include <omp.h>
-
 #include "tiles.h"
 
 enum {
@@ -49,11 +47,10 @@ INLINE int64_t input_bytes(const Plan *plan, int64_t depth) {
     return plan->precision == INT8 ? rounded_bytes(plan->linear->layout, depth) : depth * (plan->precision == BF16 ? 2 : 4);
 }
 
-static void copy_input(const Plan *plan) {
+static void copy_input(const Plan *plan, Team *team) {
     const Linear *linear = plan->linear;
     int64_t pieces = divide_up(plan->depth, COPIED_AT_ONCE);
-#pragma omp for schedule(static)
-    for (int64_t task = 0; task < plan->tiles * pieces; task++) {
+    FOR_LIGHT_TASKS(task, team, plan->tiles * pieces, plan->tokens / plan->tiles * plan->depth / pieces) {
         int64_t first = first_row(plan, task / pieces), rows = first_row(plan, task / pieces + 1) - first;
         int64_t from = task % pieces * COPIED_AT_ONCE, count = smaller(COPIED_AT_ONCE, linear->input.width - from);
         char *to = linear->scratch + first * input_bytes(plan, plan->depth) + rows * input_bytes(plan, from);
@@ -140,14 +137,12 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
     }
 }
 
-void run_linear(const Linear *linear, int64_t tokens) {
+void run_linear(const Linear *linear, int64_t tokens, Team *team) {
     Plan plan = plan_for(linear, tokens);
-    copy_input(&plan);
+    copy_input(&plan, team);
     int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * TILE_ROWS);
     int64_t blocks = divide_up(plan.tiles, smaller(larger(fitting, LEAST_BLOCK_TILES), MOST_BLOCK_TILES));
-    /* Guided: long runs of neighbouring panels, yet a thread that lost its core holds up little. */
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < blocks * plan.spacing; task++) {
+    FOR_TASKS(task, team, blocks * plan.spacing, 1, INT64_MAX) {
         int64_t block = task / plan.spacing;
         multiply_block(&plan, block * plan.tiles / blocks, (block + 1) * plan.tiles / blocks, task % plan.spacing);
     }

@@ -1,17 +1,23 @@
 /* Runs a recorded list of operations. */
 #include "kernels.h"
 
-/* One team runs the whole list: a barrier costs far less than waking threads for each operation. */
+static void run_operation(const Operation *operation, const Batch *batch, Team *team) {
+    switch (operation->kind) {
+    case LINEAR: run_linear(operation->arguments, batch->tokens, team); break;
+    case RMS_NORM: run_rms_norm(operation->arguments, batch->tokens, team); break;
+    case ROTARY: run_rotary(operation->arguments, batch->tokens, team); break;
+    case GATED_SILU: run_gated_silu(operation->arguments, batch->tokens, team); break;
+    case ADD: run_add(operation->arguments, batch->tokens, team); break;
+    case ATTENTION: run_attention(operation->arguments, batch, team); break;
+    }
+}
+
+/* OpenMP only lends the threads, which are the ones that torch uses, and once for the whole list. */
 void tokenlane_run(const Operation *operations, int64_t count, const Batch *batch, int threads) {
+    Progress progress = {0};
 #pragma omp parallel num_threads(threads)
-    for (const Operation *operation = operations; operation < operations + count; operation++) {
-        switch (operation->kind) {
-        case LINEAR: run_linear(operation->arguments, batch->tokens); break;
-        case RMS_NORM: run_rms_norm(operation->arguments, batch->tokens); break;
-        case ROTARY: run_rotary(operation->arguments, batch->tokens); break;
-        case GATED_SILU: run_gated_silu(operation->arguments, batch->tokens); break;
-        case ADD: run_add(operation->arguments, batch->tokens); break;
-        case ATTENTION: run_attention(operation->arguments, batch); break;
-        }
+    {
+        Team team = {.progress = &progress, .threads = threads};
+        for (int64_t i = 0; i < count; i++) run_operation(operations + i, batch, &team);
     }
 }
