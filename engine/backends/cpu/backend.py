@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
 from tokenlane.engine.backends.cpu.arena import Arena
+from tokenlane.engine.backends.cpu.bf12 import pack_bf12
 from tokenlane.engine.backends.cpu.kernels import binding
 from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL
 from tokenlane.engine.backends.cpu.packing import Panels, fits, pack_plain, pack_quantized, padded
@@ -36,33 +38,31 @@ class NativeBackend:
         build = build or next(binding.usable_builds())
         self.library, self.name = binding.load_library(build), f"native {binding.BUILDS[build]}"
         self._quantization, self._narrow = quantization, narrow
-        self._prefers_bf16 = narrow and build.endswith("bf16")
+        self._compresses = narrow and build.endswith("bf16")
         self._arena = Arena()
 
     def pack(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
-        return self._pack(weight, bias, self._quantization)
+        return _with_bias(self._pack(weight, self._quantization), bias)
 
     def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
-        return self._pack(weight, bias, self._quantization and "int8")
+        return _with_bias(self._pack(weight, self._quantization and "int8"), bias)
 
-    def _pack(self, weight: Matrix, bias: Tensor | None, kind: Quantization | None) -> Panels:
+    def _pack(self, weight: Matrix, kind: Quantization | None) -> Panels:
         """Only a `kind` changes any value."""
-        (outputs, inputs), order = weight.shape, None
         if isinstance(weight, QuantizedMatrix):
-            (data, layout), order = pack_quantized(weight, self._arena), weight.order
-        elif kind:
+            return pack_quantized(weight, self._arena)
+        if kind:
             rounded = QuantizedMatrix(
-                (outputs, inputs), lambda rows: quantize(weight[rows], kind, _ROUNDED_GROUP)
+                (len(weight), weight.shape[1]),
+                lambda rows: quantize(weight[rows], kind, _ROUNDED_GROUP),
             )
-            data, layout = pack_quantized(rounded, self._arena)
-        else:
-            dtype = weight.dtype if weight.itemsize == 2 else torch.float32
-            # Most fp16 files were converted from bf16, and go back with no loss.
-            if self._prefers_bf16 and dtype == torch.float16 and fits(weight, torch.bfloat16):
-                dtype = torch.bfloat16
-            data, layout = pack_plain(weight, dtype, self._arena)
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return Panels(data, bias, order=order, layout=layout, shape=(outputs, inputs))
+            return pack_quantized(rounded, self._arena)
+        dtype = weight.dtype if weight.itemsize == 2 else torch.float32
+        # Most fp16 files were converted from bf16, and go back with no loss.
+        if dtype == torch.float16 and fits(weight, torch.bfloat16):
+            dtype = torch.bfloat16
+        smaller = self._compresses and dtype == torch.bfloat16 and pack_bf12(weight, self._arena)
+        return smaller or pack_plain(weight, dtype, self._arena)
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         assert isinstance(weights, Panels)
@@ -135,6 +135,10 @@ class NativeBackend:
         return run
 
 
+def _with_bias(panels: Panels, bias: Tensor | None) -> Panels:
+    return panels if bias is None else replace(panels, bias=bias.to(torch.float32, copy=True))
+
+
 class _Recorder:
     """Writes each operation as its C struct, and keeps alive the tensors that it points to."""
 
@@ -153,6 +157,7 @@ class _Recorder:
         panels, *others = map(
             self._pointer, (weights.data, weights.bias, weights.order, self._scratch)
         )
+        self._pointer(weights.exceptions)
         layout = ctypes.pointer(weights.layout)
         self.calls.append(
             binding.Linear(*self._matrices(x, out), panels, layout, *others, self._narrow, add)

@@ -28,6 +28,7 @@ class Panels(Weights):
 
     layout: Layout
     shape: tuple[int, int]  # outputs, inputs
+    exceptions: Tensor | None = None  # which `layout` points to
 
 
 def padded(size: int, unit: int) -> int:
@@ -43,21 +44,28 @@ def fits(weight: Tensor, dtype: torch.dtype) -> bool:
     return same(slice(0, 1)) and all(map_pieces(same, weight.shape))
 
 
-def pack_plain(weight: Tensor, dtype: torch.dtype, arena: Arena) -> tuple[Tensor, Layout]:
-    outputs, depth = len(weight), padded(weight.shape[1], DEPTH_UNIT)
-    panels = arena.zeros((padded(outputs, PANEL) // PANEL, depth * PANEL), dtype)
-    word = torch.int16 if dtype == torch.float16 else torch.int32
+def plain_steps(rows: Tensor) -> Tensor:
+    """[panels, steps, PANEL] of words, or of single weights in fp16."""
+    word = torch.int16 if rows.dtype == torch.float16 else torch.int32
+    return _across(_pad(rows, padded(rows.shape[1], DEPTH_UNIT)).view(word))
+
+
+def pack_plain(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Panels:
+    outputs, inputs = weight.shape
+    layout = Layout(
+        format=_NUMBERS[dtype], panel_bytes=padded(inputs, DEPTH_UNIT) * PANEL * dtype.itemsize
+    )
+    panels = arena.zeros((padded(outputs, PANEL) // PANEL, layout.panel_bytes), torch.uint8)
 
     def pack(rows: slice) -> None:
-        words = _across(_pad(weight[rows].to(dtype), depth).view(word))
-        _panels_of(rows, panels).view(word).view(words.shape).copy_(words)
+        steps = plain_steps(weight[rows].to(dtype))
+        panels_of(rows, panels).view(steps.dtype).view(steps.shape).copy_(steps)
 
     map_pieces(pack, weight.shape, PANEL)
-    data = panels.view(torch.uint8)
-    return data, Layout(format=_NUMBERS[dtype], panel_bytes=data.shape[1])
+    return Panels(panels, None, layout=layout, shape=(outputs, inputs))
 
 
-def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> tuple[Tensor, Layout]:
+def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> Panels:
     sample = matrix.read(slice(0, 1))
     runs = _superblocks(sample)
     run_bytes = [sum(part.numel() for part in run) for run in runs]
@@ -76,15 +84,15 @@ def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> tuple[Tensor, Layou
     panels = arena.zeros((padded(matrix.shape[0], PANEL) // PANEL, layout.panel_bytes), torch.uint8)
 
     def pack(rows: slice) -> None:
-        places = _panels_of(rows, panels).split_with_sizes(run_bytes, 1)
+        places = panels_of(rows, panels).split_with_sizes(run_bytes, 1)
         for run, place in zip(_superblocks(matrix.read(rows)), places, strict=True):
             torch.cat(run, 2, out=place.view(*run[0].shape[:2], -1))
 
     map_pieces(pack, matrix.shape, PANEL)
-    return panels, layout
+    return Panels(panels, None, order=matrix.order, layout=layout, shape=matrix.shape)
 
 
-def _panels_of(rows: slice, panels: Tensor) -> Tensor:
+def panels_of(rows: slice, panels: Tensor) -> Tensor:
     return panels[rows.start // PANEL : -(-rows.stop // PANEL)]
 
 

@@ -27,7 +27,7 @@ class Unavailable(Exception):
 
 
 class Format(IntEnum):
-    ABSENT, BF16, FP16, FP32, FP8, INT8, INT6, INT5, INT4, TABLE4 = range(10)
+    ABSENT, BF16, FP16, FP32, BF12, FP8, INT8, INT6, INT5, INT4, TABLE4 = range(11)
 
 
 class Layout(Structure):
@@ -40,6 +40,7 @@ class Layout(Structure):
         ("superblock_bytes", c_int64),
         ("panel_bytes", c_int64),
         ("table", c_uint8 * 16),
+        ("exceptions", c_void_p),
     )
 
 

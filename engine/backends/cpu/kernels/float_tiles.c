@@ -34,11 +34,11 @@ INLINE Vector accumulate(Vector sum, Vector weights, Bits input, Format precisio
     return add_product(sum, weights, (Vector)input);
 }
 
-INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int alone) {
+INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int direct) {
     enum { RUN = 4 }; /* words between two tests of the loop */
-    int panels = alone ? panels_for(rows) : TILE_PANELS, run_depth = precision == BF16 ? 2 * RUN : RUN;
+    int panels = panels_for(rows), run_depth = precision == BF16 ? 2 * RUN : RUN;
     int64_t run_bytes = run_depth * strip_bytes(format), pace = divide_up(tile->pace * run_depth, DEPTH_UNIT);
-    int past_caches = alone && streams_past_caches();
+    int past_caches = direct && streams_past_caches();
     Strip sums[TILE_ROWS][STREAMS];
     const char *input = tile->input, *weights[STREAMS], *upcoming[STREAMS];
     UNROLLED for (int p = 0; p < panels; p++) {
@@ -48,7 +48,7 @@ INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int 
     for (int64_t chunks = tile->depth / run_depth * RUN / CHUNK_WORDS; chunks; chunks--) {
         for (const char *end = input + CHUNK_BYTES; input < end; input += RUN * 4) {
             UNROLLED for (int p = 0; p < panels; p++) {
-                if (alone) UNROLLED for (int line = 0; line < run_bytes; line += LINE_BYTES)
+                if (direct) UNROLLED for (int line = 0; line < run_bytes; line += LINE_BYTES)
                     prefetch_stream(weights[p] + STREAM_AHEAD / panels + line, past_caches);
                 else {
                     __builtin_prefetch(upcoming[p], 0, 2);
@@ -76,17 +76,17 @@ INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int 
     }
 }
 
-INLINE void multiply_any_rows(Tile *tile, Format format, Format precision, int alone) {
-    if (alone) WITH_CONSTANT_ROWS(tile->rows, TILE_ROWS, multiply, tile, format, precision, 1);
-    else WITH_CONSTANT_ROWS(larger(tile->rows, 3), TILE_ROWS, multiply, tile, format, precision, 0);
+INLINE void multiply_any_rows(Tile *tile, Format format, Format precision, int direct) {
+    if (direct) WITH_CONSTANT_ROWS(tile->rows, TILE_ROWS, multiply, tile, format, precision, 1);
+    else WITH_CONSTANT_ROWS(tile->rows, TILE_ROWS, multiply, tile, format, precision, 0);
 }
 
-void multiply_floats(Tile *tile, Format weights, Format precision, int alone) {
+void multiply_floats(Tile *tile, Format weights, Format precision, int direct) {
 #ifdef BF16_DOT
-    if (precision == BF16) return multiply_any_rows(tile, BF16, BF16, alone);
+    if (precision == BF16) return multiply_any_rows(tile, BF16, BF16, direct);
 #endif
     (void)precision;
-    if (weights == BF16) multiply_any_rows(tile, BF16, FP32, alone);
-    else if (weights == FP16) multiply_any_rows(tile, FP16, FP32, alone);
-    else multiply_any_rows(tile, FP32, FP32, alone);
+    if (weights == BF16) multiply_any_rows(tile, BF16, FP32, direct);
+    else if (weights == FP16) multiply_any_rows(tile, FP16, FP32, direct);
+    else multiply_any_rows(tile, FP32, FP32, direct);
 }

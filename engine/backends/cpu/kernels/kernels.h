@@ -16,7 +16,7 @@ enum {
     MAX_HEAD_SIZE = 512,
 };
 
-typedef enum { ABSENT, BF16, FP16, FP32, FP8, INT8, INT6, INT5, INT4, TABLE4 } Format;
+typedef enum { ABSENT, BF16, FP16, FP32, BF12, FP8, INT8, INT6, INT5, INT4, TABLE4 } Format;
 
 /* How a matrix is packed. panels.h has the details. */
 typedef struct {
@@ -26,7 +26,10 @@ typedef struct {
     int64_t has_offsets;      /* in the same formats */
     int64_t superblock_bytes; /* of a whole one */
     int64_t panel_bytes;
-    uint8_t table[16]; /* the INT8 code that each of TABLE4's stands for */
+    uint8_t table[16]; /* the INT8 code that each of TABLE4's stands for, or BF12's high byte */
+    /* For BF12: where each panel's list begins in this same array, and then the lists. An entry is a
+     * place among the panel's bytes in BF16, times 256, plus the byte there. INT32_MAX ends a list. */
+    const int32_t *exceptions;
 } Layout;
 
 /* One row per token. */

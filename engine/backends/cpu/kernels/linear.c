@@ -21,7 +21,7 @@ typedef struct {
 static Format precision_for(const Linear *linear) {
     Format format = linear->layout->format;
 #ifdef BF16_DOT
-    if (linear->narrow && format == BF16) return BF16;
+    if (linear->narrow && (format == BF16 || format == BF12)) return BF16;
 #endif
     return linear->narrow && format >= INT8 ? INT8 : FP32;
 }
@@ -33,8 +33,9 @@ static Plan plan_for(const Linear *linear, int64_t tokens) {
     int integers = plan.precision == INT8, quantized = is_quantized(linear->layout->format);
     plan.spacing = divide_up(plan.panels, plan.streams);
     plan.tiles = divide_up(tokens, integers ? INTEGER_ROWS : TILE_ROWS);
-    plan.direct = integers ? tokens <= DIRECT_ROWS : !quantized && plan.tiles == 1;
+    plan.direct = integers ? tokens <= DIRECT_ROWS : (is_plain(linear->layout->format) || plan.precision == BF16) && plan.tiles == 1;
     if (plan.direct) plan.stretch = plan.depth;
+    else if (linear->layout->format == BF12) plan.stretch = plan.depth < 3 * SUPERBLOCK ? plan.depth : STRETCH;
     else if (quantized) plan.stretch = integers ? STRETCH : SUPERBLOCK;
     else plan.stretch = divide_up(plan.depth, divide_up(plan.depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
     return plan;
@@ -67,28 +68,25 @@ static void copy_input(const Plan *plan, Team *team) {
     }
 }
 
-/* Where a stretch lies that begins `from` inputs into a panel. */
-INLINE const char *stretch_at(const Plan *plan, int64_t panel, int64_t from) {
-    const Layout *layout = plan->linear->layout;
-    int64_t skipped = is_quantized(layout->format) ? from / SUPERBLOCK * layout->superblock_bytes : from * strip_bytes(layout->format);
-    return plan->linear->panels + panel * layout->panel_bytes + skipped;
-}
-
 /* A stretch of a few quantized panels, as the tiles read it. */
 typedef struct {
-    Strip weights[STREAMS][SUPERBLOCK]; /* fp32 ones, or the steps of codes */
+    Strip weights[STREAMS][SUPERBLOCK * 3 / 2]; /* fp32 ones, or the steps of codes */
     Scaling scalings[TILE_PANELS][STRETCH / SLICE];
 } Unpacked;
 
 /* Returns the weights of a tile's panel `s`. */
-INLINE const char *prepare(const Plan *plan, const char *stretch, int64_t depth, Unpacked *unpacked, int s) {
+INLINE const char *prepare(const Plan *plan, int64_t panel, int64_t from, int64_t depth, Unpacked *unpacked, int s) {
     const Layout *layout = plan->linear->layout;
-    if (plan->direct || !is_quantized(layout->format)) return stretch;
-    if (plan->precision == FP32) dequantize(layout, stretch, depth, unpacked->weights[s]);
-    else for (int64_t k = 0; k < depth; k += SUPERBLOCK, stretch += layout->superblock_bytes)
-        unpack(layout, stretch, smaller(SUPERBLOCK, depth - k), (char *)(unpacked->weights[s] + k / STEP_CODES),
-               unpacked->scalings[s] + k / summed_depth(layout));
-    return (const char *)unpacked->weights[s];
+    const char *packed = stretch_at(plan->linear->panels, layout, panel, from);
+    if (plan->direct || is_plain(layout->format)) return packed;
+    Strip *weights = unpacked->weights[s];
+    for (int64_t k = 0; k < depth; k += SUPERBLOCK, packed += layout->superblock_bytes) {
+        int64_t part = smaller(SUPERBLOCK, depth - k);
+        if (layout->format == BF12) expand_bf12(layout, packed, panel, from + k, part, weights + k / 2);
+        else if (plan->precision == FP32) dequantize(layout, packed, part, weights + k);
+        else unpack(layout, packed, part, (char *)(weights + k / STEP_CODES), unpacked->scalings[s] + k / summed_depth(layout));
+    }
+    return (const char *)weights;
 }
 
 INLINE void write_output(const Plan *plan, const Tile *tile, int64_t first, int64_t panel) {
@@ -109,7 +107,7 @@ INLINE void write_output(const Plan *plan, const Tile *tile, int64_t first, int6
 /* The tiles from `first_tile` to `end_tile`, against the panels that one tile spans. */
 static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_tile, int64_t panel) {
     const Layout *layout = plan->linear->layout;
-    int quantized = is_quantized(layout->format), streams = plan->streams;
+    int streams = plan->streams;
     int64_t starts[MOST_BLOCK_TILES + 1], tiles = end_tile - first_tile, row_bytes = input_bytes(plan, plan->depth);
     for (int64_t t = 0; t <= tiles; t++) starts[t] = first_row(plan, first_tile + t);
     Strip sums[MOST_BLOCK_TILES * TILE_ROWS * TILE_PANELS];
@@ -121,15 +119,20 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
         int last = from + tile.depth == plan->depth;
         for (int s = 0; s < streams; s++) {
             int64_t own = smaller(panel + s * plan->spacing, plan->panels - 1); /* Past the last, its work is repeated. */
-            tile.weights[s] = prepare(plan, stretch_at(plan, own, from), tile.depth, &unpacked, s);
-            tile.upcoming[s] = last ? stretch_at(plan, own + 1, 0) : stretch_at(plan, own, from + tile.depth);
+            tile.panels[s] = own;
+            tile.weights[s] = prepare(plan, own, from, tile.depth, &unpacked, s);
+            tile.upcoming[s] = stretch_at(plan->linear->panels, layout, own + last, last ? 0 : from + tile.depth);
         }
         int64_t skipped = input_bytes(plan, from);
         for (int64_t t = 0; t < tiles; t++) {
             tile.rows = starts[t + 1] - starts[t];
             tile.input = plan->linear->scratch + starts[t] * row_bytes + tile.rows * skipped;
             tile.sums = sums + (starts[t] - starts[0]) * streams;
-            if (plan->precision != INT8) multiply_floats(&tile, quantized ? FP32 : layout->format, plan->precision, plan->tiles == 1);
+#ifdef BF16_DOT
+            if (plan->direct && layout->format == BF12) multiply_bf12(&tile, layout);
+            else
+#endif
+            if (plan->precision != INT8) multiply_floats(&tile, unpacked_format(layout->format), plan->precision, plan->direct);
             else if (plan->direct) multiply_codes(&tile, layout);
             else multiply_unpacked_codes(&tile, layout);
             if (last) write_output(plan, &tile, starts[t], panel);

@@ -63,16 +63,18 @@ static float plain_weight(const char *panel, int64_t k, int64_t column, Format f
 /* The original matrix's rows: `rows` gets one for each id. */
 void tokenlane_lookup(const char *panels, const Layout *layout, const int64_t *ids, int64_t count, const Matrix *rows) {
     int64_t padded = divide_up(rows->width, DEPTH_UNIT) * DEPTH_UNIT;
+    Format format = layout->format, read = unpacked_format(format);
     for (int64_t row = 0; row < count; row++) {
-        const char *panel = panels + ids[row] / PANEL * layout->panel_bytes;
-        int64_t column = ids[row] % PANEL;
-        Strip weights[SUPERBLOCK];
-        for (int64_t k = 0; k < rows->width; k++) {
-            int quantized = is_quantized(layout->format);
-            if (quantized && k % SUPERBLOCK == 0)
-                dequantize(layout, panel + k / SUPERBLOCK * layout->superblock_bytes, smaller(SUPERBLOCK, padded - k), weights);
-            row_of(*rows, row)[k] = quantized ? weights[k % SUPERBLOCK].part[column / LANES][column % LANES]
-                                              : plain_weight(panel, k, column, layout->format);
+        int64_t panel = ids[row] / PANEL;
+        for (int64_t from = 0; from < rows->width; from += SUPERBLOCK) {
+            const char *weights = stretch_at(panels, layout, panel, from);
+            int64_t depth = smaller(SUPERBLOCK, padded - from);
+            Strip unpacked[SUPERBLOCK];
+            if (format == BF12) expand_bf12(layout, weights, panel, from, depth, unpacked);
+            else if (is_quantized(format)) dequantize(layout, weights, depth, unpacked);
+            if (!is_plain(format)) weights = (const char *)unpacked;
+            for (int64_t k = 0; k < smaller(SUPERBLOCK, rows->width - from); k++)
+                row_of(*rows, row)[from + k] = plain_weight(weights, k, ids[row] % PANEL, read);
         }
     }
 }

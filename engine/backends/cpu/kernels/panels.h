@@ -29,9 +29,17 @@ typedef struct {
 } Scaling;
 
 INLINE int is_quantized(Format format) { return format >= FP8; }
+INLINE int is_plain(Format format) { return format < BF12; }
+INLINE Format unpacked_format(Format format) { return is_quantized(format) ? FP32 : format == BF12 ? BF16 : format; }
 INLINE int stored_bits(Format format) { return format == INT5 ? 5 : format == INT6 ? 6 : format >= INT4 ? 4 : 8; }
 INLINE int half_range(Format format) { return format == TABLE4 ? 128 : 1 << (stored_bits(format) - 1); }
 INLINE int64_t code_bytes(Format format, int64_t depth) { return depth * PANEL / 8 * stored_bits(format); }
+
+/* Where a panel's weights begin for the inputs `from` on. Unless plain, that starts a superblock. */
+INLINE const char *stretch_at(const char *panels, const Layout *layout, int64_t panel, int64_t from) {
+    int64_t skipped = is_plain(layout->format) ? from * strip_bytes(layout->format) : from / SUPERBLOCK * layout->superblock_bytes;
+    return panels + panel * layout->panel_bytes + skipped;
+}
 
 INLINE int64_t summed_depth(const Layout *layout) { return smaller(layout->group, 2 * SLICE); }
 
@@ -48,6 +56,21 @@ INLINE Bits codes_at(const char *codes, int step, int part, Format format, const
     Bits high = (Bits)load(codes + 4 / extra * STEP_BYTES);
     high = place > 4 ? high >> (place - 4) : high << (4 - place);
     return low | (high & (format == INT5 ? 0x10101010 : 0x30303030));
+}
+
+/* For weights that are read once. AMD's cores then go faster past the outer caches, where Intel's
+ * need the L2 cache's prefetcher. */
+INLINE int streams_past_caches(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return 0;
+#endif
+}
+
+INLINE void prefetch_stream(const char *at, int past_caches) {
+    if (past_caches) __builtin_prefetch(at, 0, 0);
+    else __builtin_prefetch(at, 0, 3);
 }
 
 /* Of a superblock's scales, or of its offsets. */
@@ -82,6 +105,7 @@ INLINE void read_header(Header *header, int count, const char *const *panels, in
     header->offsets = layout->has_offsets * levels_bytes(layout, depth);
     header->codes = header->offsets + levels_bytes(layout, depth);
     header->group_bits = __builtin_ctz(layout->group), header->fine = layout->fine;
+    UNROLLED for (int p = 0; p < count; p++) header->coarse_scales[p] = header->coarse_offsets[p] = (Strip){0};
     if ((header->has_coarse = layout->coarse)) {
         Format coarse = layout->coarse == FP16 ? FP16 : FP32;
         widen_each(count, header->starts, 0, coarse, header->coarse_scales);
@@ -107,8 +131,10 @@ INLINE void read_scalings(const Header *header, int count, int64_t k, Format for
         scalings[p].offset.part[part] = multiply_add(scales[p].part[part], splat(half_range(format)), offsets[p].part[part]);
 }
 
-/* These two read one superblock of `depth` inputs. */
+/* These read one superblock of `depth` inputs. */
 
+/* To BF16's layout. `from` is the first of those inputs. */
+void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_t from, int64_t depth, Strip *steps);
 /* To INT8's layout, with a scaling for each summed group. */
 void unpack(const Layout *layout, const char *superblock, int64_t depth, char *steps, Scaling *scalings);
 /* To FP32's layout. */

@@ -18,6 +18,7 @@ typedef struct {
     int rows;
     int64_t depth; /* a multiple of DEPTH_UNIT */
     const char *input;
+    int64_t panels[STREAMS];
     const char *weights[STREAMS];
     const Scaling *scalings; /* [panels][STRETCH / SLICE], of unpacked codes */
     Strip *sums; /* [rows][panels], added to */
@@ -29,30 +30,16 @@ typedef struct {
 /* One stream of reads cannot use all of a core's memory bandwidth. */
 INLINE int panels_for(int tokens) { return tokens == 1 ? STREAMS : TILE_PANELS; }
 
-/* For weights that are read once. AMD's cores then go faster past the outer caches, where Intel's
- * need the L2 cache's prefetcher. */
-INLINE int streams_past_caches(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return 0;
-#endif
-}
-
-INLINE void prefetch_stream(const char *at, int past_caches) {
-    if (past_caches) __builtin_prefetch(at, 0, 0);
-    else __builtin_prefetch(at, 0, 3);
-}
-
 /* These write `count` inputs of one of a tile's rows. `to` is where the first row has them. */
 void copy_floats(const float *input, int64_t count, Format precision, int row, int rows, char *to);
 void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to);
 
 INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) { return depth + depth / summed_depth(layout) * 12; }
 
-/* With `alone`, it is the batch's only tile. */
-void multiply_floats(Tile *tile, Format weights, Format precision, int alone);
-/* Its weights are in the layout's own format. */
+/* `direct`: it is the only tile, and its weights come straight from memory. */
+void multiply_floats(Tile *tile, Format weights, Format precision, int direct);
+/* Their weights are in the layout's own format. */
+void multiply_bf12(const Tile *tile, const Layout *layout);
 void multiply_codes(const Tile *tile, const Layout *layout);
 /* They have been through `unpack`. */
 void multiply_unpacked_codes(Tile *tile, const Layout *layout);
