@@ -15,12 +15,13 @@ from tokenlane.pipeline.errors import ConfigError
 _KINDS = [(name, f"{name}.index.json") for name in ("model.safetensors", "pytorch_model.bin")]
 
 
-def fetch_weights(source: str, folder: Path, config: Any) -> None:
-    """Into `folder`, which holds the model's other files. Refuses those that it cannot read."""
+def fetch_weights(source: str, folder: Path, config: Any) -> list[Path]:
+    """Into `folder`, which holds the model's other files. Refuses what transformers cannot read."""
     validation.check_quantization(folder, config)
     files = download_weights(source, folder)
     if not validation.quantization_of(config):
         validation.check_dtypes(files)
+    return files
 
 
 def download_weights(source: str, folder: Path) -> list[Path]:
@@ -48,7 +49,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def load_pretrained(
     kind: Any,
-    folder: Path,
+    folder: Path | None,
     dtype: torch.dtype,
     *,
     optional: str = "\0",

@@ -1,6 +1,7 @@
 """Refuses weights that cannot fit, or the kernel would kill the process without a word."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -13,9 +14,19 @@ from tokenlane.pipeline.sizes import format_size
 _HALF = ("F16", "BF16", "float16", "bfloat16")  # as safetensors spells them, and as torch does
 
 
-def check_memory(size: int, *, int8: bool) -> None:
-    """For weights of this many bytes, before any become int8. It errs toward trying."""
-    _require(size // 4 if int8 else size, "" if int8 else "; `weights: int8` halves them")
+def check_memory(size: int, *, rounded: bool, quantized: bool) -> None:
+    """For weights of this many bytes, before any are `rounded`. It errs toward trying."""
+    if quantized:
+        _require(size, "")
+    elif rounded:
+        _require(size // 8, "")
+    else:
+        _require(size, "; `weights: int8` halves them")
+
+
+def check_memory_expanded(shapes: Iterable[Sequence[int]], itemsize: int) -> None:
+    """For quantized weights that transformers gets in full."""
+    _require(sum(map(math.prod, shapes)) * itemsize, "; outside the fast path they are unpacked")
 
 
 def check_memory_in_fp32(files: Collection[Path]) -> None:

@@ -152,6 +152,9 @@ def quantize(weight: Tensor, kind: Quantization, group: int) -> Quantized:
 
 def split_bits(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """One field in each byte. Each `run` bytes give all their lowest fields, then the next ones."""
+    if (bits, run) == (4, 1):  # Stacking single bytes is slow.
+        pairs = data.to(torch.int16, memory_format=torch.contiguous_format)
+        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     word = next(x for x in (torch.int64, torch.int32, torch.uint8) if run % x.itemsize == 0)
     words = data.clone(memory_format=torch.contiguous_format).view(-1).view(word)
     mask = int.from_bytes(bytes([(1 << bits) - 1] * word.itemsize))

@@ -14,16 +14,19 @@ class SafetensorsSource(FileSource):
 
     def __init__(self, files: Collection[Path], device: torch.device) -> None:
         self._device = device
-        self._files: dict[str, Path] = {}
+        self.files: dict[str, Path] = {}
         for path in files:
             with safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
-        super().__init__(self._files)
+                self.files |= dict.fromkeys(file.keys(), path)
+        self.expect(self.files)
         self.size = sum(path.stat().st_size for path in files)
 
     def read(self, name: str) -> torch.Tensor:
         self.count_as_read(name)
+        return self.stored(name).to(self._device)
+
+    def stored(self, name: str) -> torch.Tensor:
         # Opened anew each time, or every page read so far would stay resident.
-        with safe_open(self._files[name], "pt") as file:
+        with safe_open(self.files[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
-        return tensor.to(self._device)
+        return tensor

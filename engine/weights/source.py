@@ -19,6 +19,7 @@ class WeightSource(ABC):
     size = 0  # the bytes that its files' tensors take once they are read
     unread: Collection[str] = ()  # A runner refuses a model of which it has not used all.
     quantized = False
+    needs_fast_path = ""  # what to call it, if transformers cannot be given it
     notes: Sequence[str] = ()  # for the start-up message
 
     @abstractmethod
@@ -36,10 +37,11 @@ class WeightSource(ABC):
 class FileSource(WeightSource):
     """Keeps count of what has been read, and shows the progress."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    _progress: "tqdm[NoReturn] | None" = None
+
+    def expect(self, names: Iterable[str]) -> None:
         self.names = dict.fromkeys(names).keys()
         self.unread: set[str] = set(self.names)
-        self._progress: tqdm[NoReturn] | None = None
 
     def count_as_read(self, name: str) -> None:
         if self._progress is None:

@@ -43,20 +43,27 @@ def quantization_of(config: Any) -> dict[str, Any]:
     return dict(next(filter(None, found), {}))
 
 
-def check_quantization(folder: Path, config: Any) -> None:
-    """Before the weights are fetched. What transformers can unpack here is left to it."""
-    if declared := quantization_of(config):
-        from transformers.quantizers.auto import AutoHfQuantizer
+def why_transformers_cannot_unpack(declared: dict[str, Any]) -> str:
+    """Empty if it can, with the packages that are installed."""
+    from transformers.quantizers.auto import AutoHfQuantizer
 
-        try:
-            quantizer = AutoHfQuantizer.from_config(declared, pre_quantized=True)
-            quantizer.validate_environment(device_map=None, weights_only=True)
-        except Exception as error:
+    try:
+        quantizer = AutoHfQuantizer.from_config(declared, pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:
+        return summary(error)
+    return ""
+
+
+def check_quantization(folder: Path, config: Any) -> None:
+    """Before weights are fetched that only transformers could unpack."""
+    if declared := quantization_of(config):
+        if reason := why_transformers_cannot_unpack(declared):
             method = str(declared.get("quant_method") or "a method that it does not name")
             raise ConfigError(
                 f"it is quantized with {_METHODS.get(method.lower(), method)}, which Tokenlane "
-                f"cannot read. {_ADVICE}. Nor can transformers here: {summary(error)}"
-            ) from None
+                f"cannot read in this form. {_ADVICE}. Nor can transformers here: {reason}"
+            )
         return
     file = folder / "hf_quant_config.json"
     modelopt = json.loads(file.read_bytes()).get("quantization", {}) if file.is_file() else {}

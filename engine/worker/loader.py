@@ -20,8 +20,6 @@ from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
-from tokenlane.engine.weights.checkpoint import fetch_weights
-from tokenlane.engine.weights.gguf import is_gguf
 from tokenlane.engine.worker.cache_size import count_blocks
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.engine.worker.notes import StartupNotes, summary
@@ -59,8 +57,6 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     backend = _choose_backend(options, config, gpu, notes)
     if options.weights == "random":
         notes.add("the weights are random, so the output means nothing")
-    elif not is_gguf(folder):
-        fetch_weights(load.source, folder, config)
     step_tokens = options.max_batch_tokens or (_GPU_BATCH_TOKENS if gpu else _CPU_BATCH_TOKENS)
     budget = Budget(
         tokens=step_tokens,

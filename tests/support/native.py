@@ -29,6 +29,15 @@ def framed(rows, width):
     return inner, untouched
 
 
+def activations(rows, width):
+    """Uneven in size, and none so near a tie that two ways of rounding to int8 could differ."""
+    x, _ = framed(rows, width)
+    x.copy_(torch.randint_like(x, -126, 127) + torch.rand_like(x) * 0.8 - 0.4)
+    for row in range(rows):
+        x[row, row % 12 :: 16] = 127 * (-1) ** row
+    return x.mul_(torch.rand(rows, width).repeat_interleave(32, 1)[:, :width] / 50)
+
+
 def random_blocks(kind, outputs, inputs, largest=4.0):
     """Any bytes whose values are of an ordinary size, since `gguf` can quantize to few types."""
     stored = gguf.GGMLQuantizationType[kind]

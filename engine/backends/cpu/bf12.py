@@ -36,7 +36,8 @@ def pack_bf12(weight: Tensor, arena: Arena) -> Panels | None:
     def pack(rows: slice) -> NDArray[np.int64]:
         steps = plain_steps(weight[rows].bfloat16()).contiguous().view(torch.int16).numpy()
         found = _compress(steps.reshape(-1, _UNIT_WEIGHTS), least, panels_of(rows, panels))
-        return found + (rows.start * units * DEPTH_UNIT * 2 << 8)
+        found += rows.start * units * DEPTH_UNIT * 2 << 8
+        return found
 
     # Each is its byte's place among the panels in plain bf16, and then that byte.
     found = np.sort(np.concatenate(map_pieces(pack, weight.shape, PANEL)))
@@ -69,4 +70,5 @@ def _compress(units: NDArray[np.int16], least: int, out: Tensor) -> NDArray[np.i
     np.bitwise_or(first, second << 4, out=codes.view(np.uint16))
     found = np.flatnonzero(sizes >= _SIZES)
     unit, byte = np.divmod(found, _UNIT_WEIGHTS)
-    return ((2 * unit + byte % 2) * _UNIT_WEIGHTS + (byte | 1)) << 8 | high.ravel()[found]
+    places: NDArray[np.int64] = (2 * unit + byte % 2) * _UNIT_WEIGHTS + (byte | 1)
+    return places << 8 | high.ravel()[found]

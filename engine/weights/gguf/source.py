@@ -27,10 +27,12 @@ _READERS = PACKED | AS_4_BITS
 class GgufSource(FileSource):
     """Undoes what llama.cpp's converter has rearranged. Types with no layout here become fp16."""
 
+    needs_fast_path = "a GGUF model"
+
     def __init__(self, folder: Path, config: Any, device: torch.device) -> None:
         index = (folder / GGUF_INDEX).read_bytes()
         self._places = msgspec.json.decode(index, type=dict[str, TensorPlace])
-        super().__init__(self._places)
+        self.expect(self._places)
         self._config, self._device = config, device
         self.size = sum(map(_loaded_bytes, self._places.values()))
         kinds = {place.kind for place in self._places.values()} - _PLAIN.keys()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support.native import READERS, framed, gguf_matrix
+from support.native import READERS, activations, framed, gguf_matrix
 from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.scaling import dequantize, in_rows
 from tokenlane.engine.backends.torch_backend import TorchBackend
@@ -32,15 +32,6 @@ def multiply(backend, x, weights, outputs):
     backend.record(lambda ops: ops.linear(x, weights, out))(len(x))
     assert untouched()
     return out
-
-
-def activations(rows, width):
-    """Uneven in size, and none so near a tie that two ways of rounding to int8 could differ."""
-    x, _ = framed(rows, width)
-    x.copy_(torch.randint_like(x, -126, 127) + torch.rand_like(x) * 0.8 - 0.4)
-    for row in range(rows):
-        x[row, row % 12 :: 16] = 127 * (-1) ** row
-    return x.mul_(torch.rand(rows, width).repeat_interleave(32, 1)[:, :width] / 50)
 
 
 def check_products(backend, weight, values, round_input):
@@ -84,6 +75,18 @@ def test_plain_weights(build, dtype, narrow):
         check_products(backend, weight, weight, lambda x: x.bfloat16() if rounds else x)
         ids = torch.randperm(outputs)
         assert torch.equal(backend.lookup(backend.pack(weight), ids), weight[ids].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_bf16_values_take_12_bits_and_keep_their_outliers(build, dtype):
+    backend, weight = NativeBackend(build), torch.randn(300, 4000).bfloat16().half().to(dtype)
+    weight.view(-1)[::1001], weight.view(-1)[::703], weight[-1, :200] = -4096, 0, 2**-20
+    packed = backend.pack(weight)
+    assert packed.data.nbytes == 304 * 4000 * (1.5 if build.endswith("bf16") else 2)
+    assert torch.equal(backend.lookup(packed, torch.arange(300)), weight.float())
+    check_products(backend, weight, weight, lambda x: x.bfloat16() if build.endswith("bf16") else x)
+    weight[:, ::2] = 0  # Pruned weights would be mostly exceptions.
+    assert backend.pack(weight).data.nbytes == 304 * 4000 * 2
 
 
 @pytest.mark.parametrize("kind", [*READERS, *ROUNDED])

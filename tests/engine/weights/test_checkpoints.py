@@ -80,17 +80,17 @@ def test_known_left_overs_do_no_harm(tmp_path, model_type):
 
 def test_modelopt_is_named_before_any_weights_are_needed(tmp_path):
     AutoConfig.for_model("llama", **TINY).save_pretrained(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(ConfigError, match="a ModelOpt FP8 checkpoint"):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(ConfigError, match="a ModelOpt W4A8_AWQ checkpoint"):
         load(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("declared", "named"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}, "AWQ"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "GPTQ"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemv"}, "AWQ"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "GPTQ"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt"),
         ({"quant_method": "new"}, "new"),
         ({"bits": 4, "group_size": 64}, "a method that it does not name"),
     ],

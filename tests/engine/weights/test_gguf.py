@@ -51,8 +51,8 @@ def tiny(vocabulary, tmp_path):
     return make
 
 
-def check(source, reference, tolerance=1e-3):
-    engine, ready = load(load_model_info(str(source)).folder, kernels="torch")
+def check(source, reference, tolerance=1e-3, kernels="torch", **options):
+    engine, ready = load(load_model_info(str(source)).folder, kernels=kernels, **options)
     assert_matches(reference, generate(engine, [request(range(20, 90))])[0], tolerance)
     return " ".join(ready.notes)
 
@@ -72,7 +72,7 @@ def test_each_family_matches_transformers(tiny, model_type, settings):
     assert "converted" not in check(*tiny(model_type, settings, kind="F32"))
 
 
-@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q5_1", "MXFP4"])
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q5_1", "MXFP4", "Q4_1"])
 @torch.no_grad()
 def test_each_type_matches_its_dequantized_weights(tiny, kind):
     (file, reference), stored = tiny(kind=kind), gguf.GGMLQuantizationType[kind]
@@ -81,8 +81,10 @@ def test_each_type_matches_its_dequantized_weights(tiny, kind):
             weight.copy_(
                 torch.tensor(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored))
             )
-    notes = check(file, reference, tolerance=0.03)
-    assert (f"its {kind} tensors are converted" in notes) == (kind != "BF16")
+    notes = check(file, reference, tolerance=1e-3)
+    check(file, reference, 0.05, kernels="auto", dtype="float32")
+    fate = "are converted" if kind == "Q4_1" else "stay packed"
+    assert (f"its {kind} tensors {fate}" in notes) == (kind != "BF16")
 
 
 def test_llama_3s_scaling_comes_as_a_tensor(tiny):
