@@ -14,6 +14,8 @@ typedef struct {
 
 INLINE Reader reader_at(const Layout *layout, const char *packed, int64_t panel, int64_t from) {
     Reader reader = {packed, layout->exceptions + layout->exceptions[panel], from * strip_bytes(BF16)};
+    __builtin_prefetch(layout->exceptions + panel + 32); /* for the panels that follow */
+    __builtin_prefetch(reader.exception + 32);
     while (*reader.exception >> 8 < reader.place) reader.exception++;
     return reader;
 }
@@ -39,7 +41,9 @@ INLINE void read_unit(Reader *reader, const uint8_t *table, Strip *steps) {
 
 void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_t from, int64_t depth, Strip *restrict steps) {
     Reader reader = reader_at(layout, packed, panel, from);
-    for (int64_t k = 0; k < depth; k += DEPTH_UNIT, steps += UNIT_STEPS) read_unit(&reader, layout->table, steps);
+    for (int64_t k = 0; k < depth; k += DEPTH_UNIT, steps += UNIT_STEPS) {
+        read_unit(&reader, layout->table, steps);
+    }
 }
 
 #ifdef BF16_DOT
@@ -48,10 +52,7 @@ INLINE void multiply(int rows, const Tile *tile, const Layout *layout) {
     const char *input = tile->input;
     Reader readers[STREAMS];
     Vector sums[TILE_ROWS][STREAMS] = {0};
-    UNROLLED for (int p = 0; p < STREAMS; p++) {
-        readers[p] = reader_at(layout, tile->weights[p], tile->panels[p], 0);
-        __builtin_prefetch(readers[p].exception + 32);
-    }
+    UNROLLED for (int p = 0; p < STREAMS; p++) readers[p] = reader_at(layout, tile->weights[p], tile->panels[p], 0);
     for (int64_t k = 0; k < tile->depth; k += DEPTH_UNIT, input += rows * STEP_BYTES) {
         UNROLLED for (int p = 0; p < STREAMS; p++) {
             const char *ahead = readers[p].packed + STREAM_AHEAD / STREAMS;

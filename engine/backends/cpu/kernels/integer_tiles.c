@@ -109,13 +109,20 @@ INLINE void sum_group(Dots *dots, int rows, int panels, const char *const *codes
 }
 
 INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input,
-                       int wide, int has_offsets, Strip *restrict sums) {
+                       int wide, Strip *restrict sums) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
-            const Scaling *own = scalings + p * stride;
-            Vector sum = sums[row * panels + p].part[part], scale = own->scale.part[part] * input[row].scale;
-            if (has_offsets) sum = multiply_add(own->offset.part[part], splat(input[row].total), sum);
-            sums[row * panels + p].part[part] = multiply_add(finished(dots->part[row][p][part], wide), scale, sum);
+            Vector scale = scalings[p * stride].scale.part[part] * input[row].scale, *sum = sums[row * panels + p].part + part;
+            *sum = add_product(*sum, finished(dots->part[row][p][part], wide), scale);
+        }
+}
+
+/* Before the group's products, when more registers are free. */
+INLINE void add_offsets(int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input, Strip *restrict sums) {
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
+            Vector *sum = sums[row * panels + p].part + part;
+            *sum = add_product(*sum, scalings[p * stride].offset.part[part], splat(input[row].total));
         }
 }
 
@@ -134,6 +141,7 @@ INLINE void multiply_packed(int rows, const Tile *tile, const Layout *layout, Fo
     int64_t group = SLICE << long_groups, pace = divide_up(layout->superblock_bytes * group, SUPERBLOCK);
     int past_caches = streams_past_caches();
     const char *input = tile->input;
+    Strip sums[DIRECT_ROWS * STREAMS] = {0};
     for (int64_t from = 0, start = 0; from < tile->depth; from += SUPERBLOCK, start += layout->superblock_bytes) {
         int64_t depth = smaller(SUPERBLOCK, tile->depth - from), ahead = start + STREAM_AHEAD / panels;
         Header header;
@@ -144,18 +152,15 @@ INLINE void multiply_packed(int rows, const Tile *tile, const Layout *layout, Fo
             ahead += pace;
             const Rounding *roundings = (const Rounding *)input;
             Dots dots;
-            Scaling scalings[STREAMS];
+            Scaling scalings[STREAMS] = {0};
+            read_scalings(&header, panels, k, format, header.offsets != 0, scalings);
+            if (header.offsets) add_offsets(rows, panels, scalings, 1, roundings, sums);
             sum_group(&dots, rows, panels, header.starts, at, roundings, format, wide, long_groups, layout->table);
-            if (header.offsets) {
-                read_scalings(&header, panels, k, format, 1, scalings);
-                add_scaled(&dots, rows, panels, scalings, 1, roundings, wide, 1, tile->sums);
-            } else {
-                read_scalings(&header, panels, k, format, 0, scalings);
-                add_scaled(&dots, rows, panels, scalings, 1, roundings, wide, 0, tile->sums);
-            }
+            add_scaled(&dots, rows, panels, scalings, 1, roundings, wide, sums);
             input += rows * (sizeof(Rounding) + group);
         }
     }
+    UNROLLED for (int i = 0; i < rows * panels; i++) tile->sums[i] = sums[i];
 }
 
 INLINE void multiply_unpacked(int rows, Tile *tile, const Layout *layout, int wide) {
@@ -163,7 +168,8 @@ INLINE void multiply_unpacked(int rows, Tile *tile, const Layout *layout, int wi
     int64_t group = SLICE << long_groups, pace = divide_up(tile->pace << long_groups, DEPTH_UNIT / SLICE);
     const char *input = tile->input, *codes[TILE_PANELS], *upcoming[TILE_PANELS];
     const Scaling *scalings = tile->scalings;
-    Strip *sums = tile->sums;
+    Strip sums[TILE_ROWS * TILE_PANELS];
+    UNROLLED for (int i = 0; i < rows * TILE_PANELS; i++) sums[i] = tile->sums[i];
     UNROLLED for (int p = 0; p < TILE_PANELS; p++) codes[p] = tile->weights[p], upcoming[p] = tile->upcoming[p];
     for (int64_t at = 0, end = code_bytes(INT8, tile->depth); at < end; at += code_bytes(INT8, group), scalings++) {
         const Rounding *roundings = (const Rounding *)input;
@@ -172,11 +178,12 @@ INLINE void multiply_unpacked(int rows, Tile *tile, const Layout *layout, int wi
             upcoming[p] += pace;
         }
         Dots dots;
+        if (has_offsets) add_offsets(rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, sums);
         sum_group(&dots, rows, TILE_PANELS, codes, at, roundings, INT8, wide, long_groups, NULL);
-        if (has_offsets) add_scaled(&dots, rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, wide, 1, sums);
-        else add_scaled(&dots, rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, wide, 0, sums);
+        add_scaled(&dots, rows, TILE_PANELS, scalings, STRETCH / SLICE, roundings, wide, sums);
         input += rows * (sizeof(Rounding) + group);
     }
+    UNROLLED for (int i = 0; i < rows * TILE_PANELS; i++) tile->sums[i] = sums[i];
     UNROLLED for (int p = 0; p < TILE_PANELS; p++) tile->upcoming[p] = upcoming[p];
 }
 
