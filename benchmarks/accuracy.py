@@ -25,7 +25,9 @@ PASSAGE, REPORTED = 128, 200
 @torch.inference_mode()
 def our_probabilities(info: ModelInfo, passages: list[list[int]], **options: str) -> torch.Tensor:
     settings = LocalOptions(device="cpu", kv_cache_memory="256MiB", **options)
-    load = Load(source=info.source, folder=str(info.folder), context_length=PASSAGE, options=settings)
+    load = Load(
+        source=info.source, folder=str(info.folder), context_length=PASSAGE, options=settings
+    )
     runner, blocks = load_engine(load)[0].runner, range(blocks_for(PASSAGE))
     chunks = (Chunk(0, ids, 0, PASSAGE, blocks, PASSAGE) for ids in passages)
     return torch.cat([runner.forward([chunk]).double().softmax(-1) for chunk in chunks])
@@ -39,7 +41,9 @@ def llama_probabilities(url: str, passages: list[list[int]]) -> tuple[torch.Tens
         request = Request(f"{url}/completion", json.dumps(body).encode())
         with urlopen(request, timeout=600) as response:
             reports.append(json.load(response)["completion_probabilities"][0]["top_logprobs"])
-    ids, logprobs = (torch.tensor([[x[key] for x in row] for row in reports]) for key in ("id", "logprob"))
+    ids, logprobs = (
+        torch.tensor([[x[key] for x in row] for row in reports]) for key in ("id", "logprob")
+    )
     return ids, logprobs.double().exp()
 
 
@@ -49,7 +53,9 @@ def divergence(exact: torch.Tensor, found: torch.Tensor) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--llama", metavar="URL")
@@ -58,7 +64,9 @@ def main() -> None:
     arguments = parser.parse_args()
     info = load_model_info(arguments.model)
     ids = info.tokenizer.encode(" ".join(arguments.text.read_text().split())).ids
-    passages = [ids[n * PASSAGE :][:PASSAGE] for n in range(min(arguments.passages, len(ids) // PASSAGE))]
+    passages = [
+        ids[n * PASSAGE :][:PASSAGE] for n in range(min(arguments.passages, len(ids) // PASSAGE))
+    ]
     exact = our_probabilities(info, passages, kernels="torch")
     ours = our_probabilities(info, passages, weights=arguments.weights)
     if not arguments.llama:

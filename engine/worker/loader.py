@@ -109,9 +109,11 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
 
 
 def choose_dtype(options: LocalOptions, config: Any, *, on_gpu: bool) -> torch.dtype:
-    """Of the activations."""
+    """Of the activations between operations."""
     if not on_gpu and options.dtype not in ("auto", "float32"):
-        raise ConfigError(f"`dtype: {options.dtype}` needs a GPU: the CPU computes in float32")
+        raise ConfigError(
+            f"`dtype: {options.dtype}` needs a GPU: the CPU takes `auto` or `float32`"
+        )
     own = (on_gpu and config.dtype) or torch.float32
     return own if options.dtype == "auto" else getattr(torch, options.dtype)
 

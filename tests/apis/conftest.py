@@ -8,7 +8,8 @@ from support.steered import EXECUTOR
 @pytest.fixture(scope="session")
 def real(tmp_path_factory):
     """`tokenlane serve` with SmolLM2-135M."""
-    with launched(tmp_path_factory.mktemp("real"), SMOL) as server:
+    exact = ("--set", "executor.dtype=float32")  # to compare with transformers in fp32
+    with launched(tmp_path_factory.mktemp("real"), SMOL, *exact) as server:
         yield server
 
 

@@ -106,7 +106,7 @@ def prompts(*lengths):
 def test_matches_transformers(name, tmp_path):
     route, model_type, settings = MODELS[name]
     reference = save_tiny(tmp_path, model_type, **settings)
-    engine, ready = load(tmp_path, max_batch_tokens=24)
+    engine, ready = load(tmp_path, max_batch_tokens=24, dtype="float32")
     assert route in ready.notes[0], ready.notes
     long, short, single, other = prompts(75, 19, 1, 40)
 
@@ -123,7 +123,8 @@ def test_matches_transformers(name, tmp_path):
     )
     assert mixed[-1].steps[0].cached_tokens == (0 if route == OWN else 64)
 
-    engine, _ = load(tmp_path, kv_cache_memory=engine.runner.cache_spec.bytes_per_token * 16 * 7)
+    memory = engine.runner.cache_spec.bytes_per_token * 16 * 7
+    engine, _ = load(tmp_path, kv_cache_memory=memory, dtype="float32")
     squeezed = generate(engine, [request(prompt, 30) for prompt in prompts(30, 31, 29)])
     assert engine.scheduler.preemptions
 

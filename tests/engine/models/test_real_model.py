@@ -34,7 +34,7 @@ def prompts(smol):
 
 @pytest.mark.parametrize("kernels", ["auto", "portable", "torch"])
 def test_alone_mixed_and_after_a_prefix_hit(smol, reference, prompts, kernels):
-    engine, _ = load(smol.folder, max_batch_tokens=32, kernels=kernels)
+    engine, _ = load(smol.folder, max_batch_tokens=32, kernels=kernels, dtype="float32")
     (alone,) = generate(engine, [request(prompts[0], prompt_logprobs=1)])
     mixed = generate(
         engine, [request(prompts[1], 12), request(prompts[2]), request(prompts[0] + prompts[1])], 1
@@ -45,7 +45,7 @@ def test_alone_mixed_and_after_a_prefix_hit(smol, reference, prompts, kernels):
 
 
 def test_after_preemption(smol, reference, prompts):
-    engine, ready = load(smol.folder, kv_cache_memory="3MiB")
+    engine, ready = load(smol.folder, kv_cache_memory="3MiB", dtype="float32")
     assert ready.context_length == 128
     results = generate(engine, [request(prompt[:30], 40) for prompt in prompts])
     assert engine.scheduler.preemptions
@@ -63,8 +63,17 @@ def test_lookup_changes_no_token_and_no_logprob(smol, prompts, settings):
     assert len(drafted.steps) < len(plain.steps) == 30
 
 
-def test_int8_stays_close_to_fp32(smol, reference):
-    engine, _ = load(smol.folder, weights="int8")
+@pytest.mark.parametrize("weights", ["exact", "int8"])
+def test_a_reply_is_the_same_to_the_bit_in_any_batch(smol, prompts, weights):
+    engine, _ = load(smol.folder, weights=weights, prefix_caching=False, max_batch_tokens=40)
+    requests = [request(prompt, 12, temperature=1, seed=1) for prompt in prompts * 3]
+    alone = [generate(engine, [each])[0].tokens for each in requests[:3]]
+    assert [result.tokens for result in generate(engine, requests, 1)] == alone * 3
+
+
+@pytest.mark.parametrize(("weights", "most"), [("exact", 1e-3), ("int8", 5e-3), ("int4", 0.3)])
+def test_narrow_numbers_stay_close_to_fp32(smol, reference, weights, most):
+    engine, _ = load(smol.folder, weights=weights)
     divergences = []
     for text in TEXTS:
         ids = smol.tokenizer.encode(text).ids
@@ -72,4 +81,4 @@ def test_int8_stays_close_to_fp32(smol, reference):
             logits = engine.runner.forward([Chunk(0, ids, 0, len(ids), range(8), len(ids))])
         exact = reference_logprobs(reference, ids)
         divergences.append((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1))
-    assert 0 < torch.cat(divergences).mean() < 5e-3
+    assert 0 < torch.cat(divergences).mean() < most

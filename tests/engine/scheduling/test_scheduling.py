@@ -71,9 +71,9 @@ class FixedCosts(StepCosts):
 
 def test_prompts_hold_up_running_streams_only_briefly():
     engine = make_engine(tokens=512)
-    engine.scheduler.costs = FixedCosts(per_row=0.002)
+    engine.scheduler.costs = FixedCosts(per_row=0.0005)
     generate(engine, [request([1] * 300, 4), request([2] * 600, 1)], stagger=1)
-    assert [sum(n for _, n in step) for step in engine.runner.steps] == [300, 74, 74, 74, 381]
+    assert [sum(n for _, n in step) for step in engine.runner.steps] == [300, 79, 79, 79, 366]
 
 
 def test_step_costs_are_learnt():

@@ -1,11 +1,15 @@
 """Tiny random vision models, from a request to logprobs, against transformers."""
 
 import copy
+import shutil
+from itertools import product
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
+from support import schemes
 from support.conversations import user
 from support.engines import TINY, Result, random_model, request
 from support.models import SEEING_TEMPLATE, prepare, served
@@ -122,13 +126,25 @@ def expand_as_transformers(model_type, prompt, inputs):
     return prompt.replace("<image>", "{}").format(*("<image>" * count for count in counts))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-@pytest.mark.parametrize("name", MODELS)
-def test_matches_transformers(smol, tmp_path, name, kernels):
+@pytest.mark.parametrize(
+    ("name", "kernels", "fp8"),
+    [
+        *product(MODELS, ["auto", "torch"], [False]),
+        ("llava", "auto", True),
+        ("gemma3", "auto", True),
+    ],
+)
+def test_matches_transformers(smol, tmp_path, name, kernels, fp8):
     route, model_type, *details = MODELS[name]
     processor, tokenizer = save(tmp_path, smol, model_type, *details)
+    if fp8:
+        plain = load_file(tmp_path / "model.safetensors")
+        values = schemes.quantize_checkpoint(tmp_path, schemes.modelopt, "FP8")
+        (unpacked := tmp_path / "unpacked").mkdir()
+        shutil.copy(tmp_path / "config.json", unpacked)
+        save_file(plain | values, unpacked / "model.safetensors", {"format": "pt"})
     reference = transformers.AutoModelForImageTextToText.from_pretrained(
-        tmp_path, attn_implementation="eager"
+        unpacked if fp8 else tmp_path, attn_implementation="eager"
     )
     model = served(info := load_model_info(str(tmp_path)))
     options = LocalOptions(device="cpu", kernels=kernels, max_batch_tokens=13)
