@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+enum { TILE_PANELS = 1, ATTENTION_PANELS = 1, INTEGER_ROWS = 4 };
+
 INLINE __m128i load_64(const void *from) { return _mm_loadl_epi64(from); }
 INLINE __m128i load_128(const void *from) { return _mm_loadu_si128(from); }
 INLINE __m256i first_lanes(int64_t count) { return (__m256i)((Integers){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count); }
@@ -55,15 +57,11 @@ INLINE Vector add_product(Vector sum, Vector a, Vector b) {
 
 #ifdef __AVXVNNI__
 #define UNSIGNED_DOT
-enum { TILE_PANELS = 1, ATTENTION_PANELS = 1, INTEGER_ROWS = 6 };
-
 INLINE Integers add_dot(Integers sum, Bits codes, Bits bytes) {
     ACCUMULATE("%{vex%} vpdpbusd", sum, codes, bytes);
     return sum;
 }
 #else
-enum { TILE_PANELS = 1, ATTENTION_PANELS = 1, INTEGER_ROWS = 4 };
-
 INLINE Shorts small_pair_products(Bits codes, Bits bytes) { return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes); }
 INLINE Integers add_pairs(Shorts pairs) { return (Integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 

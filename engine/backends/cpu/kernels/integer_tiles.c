@@ -1,84 +1,27 @@
-/* Products of integer codes and an input rounded to int8, with a scale for each summed group.
- *
- * For each group, a tile's input has [row] Rounding, then [slice][row][16 bytes]. */
+/* Products of integer codes and an input that rounding.c has rounded to int8. */
+#include "rounding.h"
 #include "tiles.h"
 
-typedef struct {
-    int32_t start; /* what the integer sum begins at, to take off half of the codes' range */
-    float scale;
-    float total; /* of the rounded inputs, which the weights' offset multiplies */
-} Rounding;
-
-_Static_assert(sizeof(Rounding) == 12, "see rounded_bytes");
-
-/* Codes are wide if they fill their byte. Without a dot product, the sums of narrower ones are kept
- * in two halves of 16 bits, which a group cannot overflow. */
+INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) {
 #if defined(UNSIGNED_DOT)
-INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) { return (void)wide, add_dot(sum, codes, input); }
+    return (void)wide, add_dot(sum, codes, input);
 #elif defined(SIGNED_DOT)
-INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) {
     return add_dot(sum, wide ? codes ^ 0x80808080 : codes, input);
-}
 #else
-#define HALF_SUMS
-INLINE Integers accumulate(Integers sum, Bits codes, Bits input, int wide) {
     sum = wide ? sum + add_pairs(pair_products(codes ^ 0x80808080, input))
                : (Integers)((ShortBits)sum + (ShortBits)small_pair_products(codes, input));
 #ifdef __AVX2__
     __asm__ volatile("" : "+v"(sum)); /* Or GCC reorders the additions until the sums spill. */
 #endif
     return sum;
-}
 #endif
-
-INLINE int is_wide(Format format) { return half_range(format) == 128; }
+}
 
 INLINE Vector finished(Integers sum, int wide) {
 #ifdef HALF_SUMS
     if (!wide) sum = add_pairs((Shorts)sum);
 #endif
     return (void)wide, to_floats(sum);
-}
-
-/* `totals` is the sum of a group's vectors. */
-INLINE int32_t start_for(Vector totals, Format format) {
-    int32_t half = half_range(format), total = sum_of(totals);
-#ifndef UNSIGNED_DOT
-    if (is_wide(format)) return 0;
-#endif
-#ifdef HALF_SUMS
-    Integers second_pair;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) second_pair[lane] = lane & 2 ? -1 : 0;
-    int32_t second = sum_of(only_where(second_pair, totals));
-    return (uint32_t)(-half * second) << 16 | (uint16_t)(-half * (total - second));
-#endif
-    return -half * total;
-}
-
-INLINE void round_groups(int group, const float *input, int64_t count, Format format, int row, int rows, char *to) {
-    const float rounder = 0x1.8p23f;
-    for (int64_t k = 0; k < divide_up(count, DEPTH_UNIT) * DEPTH_UNIT; k += group) {
-        Vector values[DEPTH_UNIT / LANES], peaks = splat(0x1p-100f), totals = splat(0);
-        UNROLLED for (int i = 0; i < group / LANES; i++) {
-            values[i] = load_some(input + k + i * LANES, count - k - i * LANES);
-            peaks = maximum(peaks, absolute(values[i]));
-        }
-        float peak = maximum_of(peaks);
-        char *bytes = to + rows * sizeof(Rounding) + row * SLICE;
-        UNROLLED for (int i = 0; i < group / LANES; i++) {
-            Vector rounded = multiply_add(values[i], splat(127 / peak), splat(rounder)) - rounder;
-            store_bytes(bytes + i * LANES / SLICE * rows * SLICE + i * LANES % SLICE, __builtin_convertvector(rounded, Integers));
-            totals += rounded;
-        }
-        float total = sum_of(totals), scale = peak * (1.0f / 127) + 0 * total; /* NaN stays NaN. */
-        ((Rounding *)to)[row] = (Rounding){start_for(totals, format), scale, scale * total};
-        to += rows * (sizeof(Rounding) + group);
-    }
-}
-
-void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to) {
-    if (summed_depth(layout) == SLICE) round_groups(SLICE, input, count, layout->format, row, rows, to);
-    else round_groups(2 * SLICE, input, count, layout->format, row, rows, to);
 }
 
 typedef struct {

@@ -1,4 +1,5 @@
 /* output = input x weights (+ bias) (+ output): cuts the work to fit the caches, and shares it out. */
+#include "rounding.h"
 #include "tiles.h"
 
 enum {

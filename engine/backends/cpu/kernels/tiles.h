@@ -30,11 +30,8 @@ typedef struct {
 /* One stream of reads cannot use all of a core's memory bandwidth. */
 INLINE int panels_for(int tokens) { return tokens == 1 ? STREAMS : TILE_PANELS; }
 
-/* These write `count` inputs of one of a tile's rows. `to` is where the first row has them. */
+/* Writes `count` inputs of one of a tile's rows. `to` is where the first row has them. */
 void copy_floats(const float *input, int64_t count, Format precision, int row, int rows, char *to);
-void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to);
-
-INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) { return depth + depth / summed_depth(layout) * 12; }
 
 /* `direct`: it is the only tile, and its weights come straight from memory. */
 void multiply_floats(Tile *tile, Format weights, Format precision, int direct);
