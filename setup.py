@@ -1,9 +1,12 @@
 """The parts of the build that pyproject.toml cannot express."""
 
+import os
 import platform
+from copy import copy
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("src/tokenlane")
 KERNELS = PACKAGE / "engine/backends/cpu/kernels"
@@ -30,6 +33,15 @@ def kernels(name: str, *flags: str) -> Extension:
     )
 
 
+class ParallelBuild(build_ext):
+    """Each build gets a folder for its object files, since all have the same sources."""
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
+
+
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 X86 = {
@@ -44,4 +56,8 @@ BUILDS = {"portable": ()} | {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(
     platform.machine(), {}
 )
 
-setup(ext_modules=[kernels(f"_{name}", *flags) for name, flags in BUILDS.items()])
+setup(
+    ext_modules=[kernels(f"_{name}", *flags) for name, flags in BUILDS.items()],
+    cmdclass={"build_ext": ParallelBuild},
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

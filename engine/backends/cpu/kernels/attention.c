@@ -51,15 +51,18 @@ INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch, Tea
         const float *value = row_of(a->values, token) + head * shape.value_size;
         uint16_t *keys = keys_in(a, shape, block, head) + place, halves[MAX_HEAD_SIZE];
         uint16_t *values = values_in(a, shape, block, head) + place * PANEL;
-        for (int64_t i = 0; i < shape.key_size; i += LANES) store_halves(halves + i, load_some(key + i, shape.key_size - i));
+        for (int64_t i = 0; i < shape.key_size; i += LANES)
+            store_halves(halves + i, load_some(key + i, shape.key_size - i));
         for (int64_t i = 0; i < shape.key_size; i++) keys[i * BLOCK_TOKENS] = halves[i];
         for (int64_t i = 0; i < shape.value_size; i += LANES)
-            store_halves(values + i / PANEL * PANEL * BLOCK_TOKENS + i % PANEL, load_some(value + i, shape.value_size - i));
+            store_halves(values + i / PANEL * PANEL * BLOCK_TOKENS + i % PANEL,
+                         load_some(value + i, shape.value_size - i));
     }
 }
 
 /* sums[row][panel] += factors[row * stride] * halves[panel][at...]. `rows` must be a constant. */
-INLINE void accumulate(Sums sums, int rows, const float *factors, int64_t stride, const uint16_t *const *halves, int64_t at) {
+INLINE void accumulate(Sums sums, int rows, const float *factors, int64_t stride, const uint16_t *const *halves,
+                       int64_t at) {
     Strip strips[ATTENTION_PANELS];
     UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++) strips[p] = widen(halves[p] + at, FP16);
     UNROLLED for (int row = 0; row < rows; row++) {
@@ -79,7 +82,8 @@ INLINE void score(int rows, const Context *c, const float *queries, int64_t from
             int64_t at = position + p * BLOCK_TOKENS, block = c->blocks[smaller(at, to - 1) / BLOCK_TOKENS];
             keys[p] = keys_in(c->attention, c->shape, block, c->head);
             values[p] = values_in(c->attention, c->shape, block, c->head);
-            next_keys[p] = keys_in(c->attention, c->shape, c->blocks[smaller(at + TOKENS, c->end - 1) / BLOCK_TOKENS], c->head);
+            int64_t next = c->blocks[smaller(at + TOKENS, c->end - 1) / BLOCK_TOKENS];
+            next_keys[p] = keys_in(c->attention, c->shape, next, c->head);
         }
         Sums sums = {0};
         int64_t i = 0;
@@ -89,7 +93,8 @@ INLINE void score(int rows, const Context *c, const float *queries, int64_t from
                 __builtin_prefetch(next_keys[p] + i * BLOCK_TOKENS, 0, 2);
                 __builtin_prefetch(values[p] + i * BLOCK_TOKENS, 0, 2);
             }
-            UNROLLED for (int k = 0; k < 2; k++) accumulate(sums, rows, queries + i + k, QUERY_STRIDE, keys, (i + k) * BLOCK_TOKENS);
+            UNROLLED for (int k = 0; k < 2; k++)
+                accumulate(sums, rows, queries + i + k, QUERY_STRIDE, keys, (i + k) * BLOCK_TOKENS);
         }
         if (i < size) accumulate(sums, rows, queries + i, QUERY_STRIDE, keys, i * BLOCK_TOKENS);
         UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++)
@@ -140,7 +145,8 @@ INLINE void mix_values(int rows, const Context *c, const float *weights, const f
             const float *factors = weights + position - from;
             int64_t i = 0, count = smaller(BLOCK_TOKENS, to - position);
             for (; i + 2 <= count; i += 2)
-                UNROLLED for (int k = 0; k < 2; k++) accumulate(sums, rows, factors + i + k, SPAN_TOKENS, values, (i + k) * PANEL);
+                UNROLLED for (int k = 0; k < 2; k++)
+                    accumulate(sums, rows, factors + i + k, SPAN_TOKENS, values, (i + k) * PANEL);
             if (i < count) accumulate(sums, rows, factors + i, SPAN_TOKENS, values, i * PANEL);
         }
         UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < ATTENTION_PANELS; p++)
@@ -206,7 +212,8 @@ void run_attention(const Attention *a, const Batch *batch, Team *team) {
         while (task - earlier >= pieces_of(batch, sequence, shape) * a->kv_heads)
             earlier += pieces_of(batch, sequence++, shape) * a->kv_heads;
         int64_t pieces = pieces_of(batch, sequence, shape), own = task - earlier, end = batch->starts[sequence + 1];
-        Context context = {a, shape, batch->block_tables + sequence * batch->table_width, own / pieces, batch->reaches[end - 1] + 1};
+        Context context = {a, shape, batch->block_tables + sequence * batch->table_width, own / pieces,
+                           batch->reaches[end - 1] + 1};
         /* The longest go first. */
         int64_t row = batch->starts[sequence] * shape.group + (pieces - 1 - own % pieces) * TASK_ROWS;
         attend_rows(&context, batch, row, smaller(TASK_ROWS, end * shape.group - row));

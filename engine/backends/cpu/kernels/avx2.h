@@ -35,7 +35,8 @@ INLINE Vector load_halves(const void *from) { return _mm256_cvtph_ps(load_128(fr
 INLINE void store_halves(void *to, Vector value) { _mm_storeu_si128(to, _mm256_cvtps_ph(value, 0)); }
 
 INLINE void store_bytes(void *to, Integers value) {
-    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value), _mm256_extracti128_si256((__m256i)value, 1));
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                                     _mm256_extracti128_si256((__m256i)value, 1));
     _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
 }
 
@@ -62,7 +63,9 @@ INLINE Integers add_dot(Integers sum, Bits codes, Bits bytes) {
     return sum;
 }
 #else
-INLINE Shorts small_pair_products(Bits codes, Bits bytes) { return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes); }
+INLINE Shorts small_pair_products(Bits codes, Bits bytes) {
+    return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes);
+}
 INLINE Integers add_pairs(Shorts pairs) { return (Integers)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 
 INLINE Shorts pair_products(Bits a, Bits b) {

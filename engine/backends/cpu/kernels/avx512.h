@@ -17,7 +17,9 @@ INLINE float sum_of(Vector v) { return _mm512_reduce_add_ps(v); }
 INLINE float maximum_of(Vector v) { return _mm512_reduce_max_ps(v); }
 
 INLINE Vector load_first(const float *from, int64_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
-INLINE void store_first(float *to, Vector value, int64_t count) { _mm512_mask_storeu_ps(to, first_lanes(count), value); }
+INLINE void store_first(float *to, Vector value, int64_t count) {
+    _mm512_mask_storeu_ps(to, first_lanes(count), value);
+}
 INLINE Integers load_bytes(const void *from) { return (Integers)_mm512_cvtepi8_epi32(load_128(from)); }
 INLINE void store_bytes(void *to, Integers value) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)value)); }
 INLINE Bits load_shorts(const void *from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
@@ -47,11 +49,14 @@ INLINE Integers add_dot(Integers sum, Bits codes, Bits bytes) {
     return sum;
 }
 #else
-INLINE Shorts small_pair_products(Bits codes, Bits bytes) { return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes); }
+INLINE Shorts small_pair_products(Bits codes, Bits bytes) {
+    return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes);
+}
 INLINE Integers add_pairs(Shorts pairs) { return (Integers)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
 
 INLINE Shorts pair_products(Bits a, Bits b) {
-    __m512i moved = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(), (__m512i)b);
+    __m512i moved = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(),
+                                         (__m512i)b);
     return (Shorts)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)a), moved);
 }
 #endif

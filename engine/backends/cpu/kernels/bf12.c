@@ -39,11 +39,10 @@ INLINE void read_unit(Reader *reader, const uint8_t *table, Strip *steps) {
     }
 }
 
-void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_t from, int64_t depth, Strip *restrict steps) {
+void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_t from, int64_t depth,
+                 Strip *restrict steps) {
     Reader reader = reader_at(layout, packed, panel, from);
-    for (int64_t k = 0; k < depth; k += DEPTH_UNIT, steps += UNIT_STEPS) {
-        read_unit(&reader, layout->table, steps);
-    }
+    for (int64_t k = 0; k < depth; k += DEPTH_UNIT, steps += UNIT_STEPS) read_unit(&reader, layout->table, steps);
 }
 
 #ifdef BF16_DOT
@@ -61,12 +60,16 @@ INLINE void multiply(int rows, const Tile *tile, const Layout *layout) {
             UNROLLED for (int i = 0; i < UNIT_STEPS; i++) {
                 if (i * LINE_BYTES < PACKED_BYTES) prefetch_stream(ahead + i * LINE_BYTES, past_caches);
                 UNROLLED for (int row = 0; row < rows; row++)
-                    sums[row][p] = add_bf16_dot(sums[row][p], (Bits)steps[i].part[0], splat_word(input + row * STEP_BYTES + i * 4));
+                    sums[row][p] = add_bf16_dot(sums[row][p], (Bits)steps[i].part[0],
+                                                splat_word(input + row * STEP_BYTES + i * 4));
             }
         }
     }
-    UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < STREAMS; p++) tile->sums[row * STREAMS + p].part[0] = sums[row][p];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int p = 0; p < STREAMS; p++) tile->sums[row * STREAMS + p].part[0] = sums[row][p];
 }
 
-void multiply_bf12(const Tile *tile, const Layout *layout) { WITH_CONSTANT_ROWS(tile->rows, TILE_ROWS, multiply, tile, layout); }
+void multiply_bf12(const Tile *tile, const Layout *layout) {
+    WITH_CONSTANT_ROWS(tile->rows, TILE_ROWS, multiply, tile, layout);
+}
 #endif

@@ -8,8 +8,10 @@ void copy_floats(const float *input, int64_t count, Format precision, int row, i
     to += row * CHUNK_BYTES;
 #ifdef BF16_DOT
     if (precision == BF16) {
-        for (int64_t k = 0; k < padded; k += 2 * LANES, to += rows * CHUNK_BYTES)
-            store(to, (Vector)to_bf16(load_some(input + k, count - k), load_some(input + k + LANES, count - k - LANES)));
+        for (int64_t k = 0; k < padded; k += 2 * LANES, to += rows * CHUNK_BYTES) {
+            Vector first = load_some(input + k, count - k), second = load_some(input + k + LANES, count - k - LANES);
+            store(to, (Vector)to_bf16(first, second));
+        }
         return;
     }
 #endif
@@ -63,7 +65,8 @@ INLINE void multiply(int rows, Tile *tile, Format format, Format precision, int 
                 UNROLLED for (int row = 0; row < rows; row++) {
                     Bits value = splat_word(input + row * CHUNK_BYTES + word * 4);
                     UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
-                        sums[row][p].part[part] = accumulate(sums[row][p].part[part], strips[p].part[part], value, precision);
+                        sums[row][p].part[part] =
+                            accumulate(sums[row][p].part[part], strips[p].part[part], value, precision);
                 }
             }
             UNROLLED for (int p = 0; p < panels; p++) weights[p] += run_bytes;

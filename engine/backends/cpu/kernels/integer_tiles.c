@@ -29,8 +29,8 @@ typedef struct {
 } Dots;
 
 /* The codes are `at` bytes into each panel. */
-INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes, int64_t at, int slice, const char *input,
-                      Format format, int wide, const uint8_t *table) {
+INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes, int64_t at, int slice,
+                      const char *input, Format format, int wide, const uint8_t *table) {
     UNROLLED for (int step = 0; step < SLICE_STEPS; step++) {
         Bits words[STREAMS][PARTS];
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++)
@@ -46,22 +46,25 @@ INLINE void add_slice(Dots *dots, int rows, int panels, const char *const *codes
 INLINE void sum_group(Dots *dots, int rows, int panels, const char *const *codes, int64_t at, const Rounding *input,
                       Format format, int wide, int long_groups, const uint8_t *table) {
     UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int p = 0; p < panels; p++)
-        UNROLLED for (int part = 0; part < PARTS; part++) dots->part[row][p][part] = (Integers)splat_word(&input[row].start);
+        UNROLLED for (int part = 0; part < PARTS; part++)
+            dots->part[row][p][part] = (Integers)splat_word(&input[row].start);
     add_slice(dots, rows, panels, codes, at, 0, (const char *)(input + rows), format, wide, table);
     if (long_groups) add_slice(dots, rows, panels, codes, at, 1, (const char *)(input + rows), format, wide, table);
 }
 
-INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input,
-                       int wide, Strip *restrict sums) {
+INLINE void add_scaled(const Dots *dots, int rows, int panels, const Scaling *scalings, int64_t stride,
+                       const Rounding *input, int wide, Strip *restrict sums) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
-            Vector scale = scalings[p * stride].scale.part[part] * input[row].scale, *sum = sums[row * panels + p].part + part;
+            Vector scale = scalings[p * stride].scale.part[part] * input[row].scale;
+            Vector *sum = sums[row * panels + p].part + part;
             *sum = add_product(*sum, finished(dots->part[row][p][part], wide), scale);
         }
 }
 
 /* Before the group's products, when more registers are free. */
-INLINE void add_offsets(int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input, Strip *restrict sums) {
+INLINE void add_offsets(int rows, int panels, const Scaling *scalings, int64_t stride, const Rounding *input,
+                        Strip *restrict sums) {
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int p = 0; p < panels; p++) UNROLLED for (int part = 0; part < PARTS; part++) {
             Vector *sum = sums[row * panels + p].part + part;
@@ -70,10 +73,12 @@ INLINE void add_offsets(int rows, int panels, const Scaling *scalings, int64_t s
 }
 
 /* As many lines as a group has, and one for its share of the scales. */
-INLINE void prefetch_group(int panels, const char *const *weights, int64_t at, Format format, int long_groups, int past_caches) {
+INLINE void prefetch_group(int panels, const char *const *weights, int64_t at, Format format, int long_groups,
+                           int past_caches) {
     int lines = code_bytes(format, SLICE) / LINE_BYTES;
     UNROLLED for (int p = 0; p < panels; p++) {
-        UNROLLED for (int line = 0; line <= lines; line++) prefetch_stream(weights[p] + at + line * LINE_BYTES, past_caches);
+        UNROLLED for (int line = 0; line <= lines; line++)
+            prefetch_stream(weights[p] + at + line * LINE_BYTES, past_caches);
         if (long_groups) UNROLLED for (int line = lines + 1; line <= code_bytes(format, 2 * SLICE) / LINE_BYTES; line++)
             prefetch_stream(weights[p] + at + line * LINE_BYTES, past_caches);
     }

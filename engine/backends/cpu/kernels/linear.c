@@ -6,17 +6,19 @@ enum {
     BLOCK_BYTES = 1 << 18, /* of input, which stays in the L2 cache while the panels go by */
     LEAST_BLOCK_TILES = 8, /* With fewer, fetching and unpacking the panels would show. */
     MOST_BLOCK_TILES = 24,
+    WHOLE_BF12 = 3 * SUPERBLOCK, /* Up to this depth, one stretch beats a long and a short one. */
     COPIED_AT_ONCE = 1024,
 };
 
+/* How one linear is run on one batch. */
 typedef struct {
     const Linear *linear;
     Format precision; /* of the input */
     int64_t tokens, tiles, depth, panels;
-    int streams; /* panels in a tile */
+    int streams;     /* panels in a tile */
     int64_t spacing; /* between them, so that each is a long stream, which the hardware prefetches */
-    int direct;  /* The only tile reads the weights where they lie. */
-    int64_t stretch;
+    int direct;      /* The only tile reads the weights where they lie. */
+    int64_t stretch; /* inputs that the tiles go over at once */
 } Plan;
 
 static Format precision_for(const Linear *linear) {
@@ -27,18 +29,23 @@ static Format precision_for(const Linear *linear) {
     return linear->narrow && format >= INT8 ? INT8 : FP32;
 }
 
+static int64_t stretch_for(const Plan *plan, Format format) {
+    if (plan->direct) return plan->depth;
+    if (format == BF12) return plan->depth <= WHOLE_BF12 ? plan->depth : STRETCH;
+    if (is_quantized(format)) return plan->precision == INT8 ? STRETCH : SUPERBLOCK;
+    return divide_up(plan->depth, divide_up(plan->depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
+}
+
 static Plan plan_for(const Linear *linear, int64_t tokens) {
     Plan plan = {.linear = linear, .precision = precision_for(linear), .tokens = tokens,
                  .depth = divide_up(linear->input.width, DEPTH_UNIT) * DEPTH_UNIT,
                  .panels = divide_up(linear->output.width, PANEL), .streams = panels_for(tokens)};
-    int integers = plan.precision == INT8, quantized = is_quantized(linear->layout->format);
+    Format format = linear->layout->format;
     plan.spacing = divide_up(plan.panels, plan.streams);
-    plan.tiles = divide_up(tokens, integers ? INTEGER_ROWS : TILE_ROWS);
-    plan.direct = integers ? tokens <= DIRECT_ROWS : (is_plain(linear->layout->format) || plan.precision == BF16) && plan.tiles == 1;
-    if (plan.direct) plan.stretch = plan.depth;
-    else if (linear->layout->format == BF12) plan.stretch = plan.depth < 3 * SUPERBLOCK ? plan.depth : STRETCH;
-    else if (quantized) plan.stretch = integers ? STRETCH : SUPERBLOCK;
-    else plan.stretch = divide_up(plan.depth, divide_up(plan.depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
+    plan.tiles = divide_up(tokens, plan.precision == INT8 ? INTEGER_ROWS : TILE_ROWS);
+    if (plan.precision == INT8) plan.direct = tokens <= DIRECT_ROWS;
+    else plan.direct = plan.tiles == 1 && (is_plain(format) || plan.precision == BF16);
+    plan.stretch = stretch_for(&plan, format);
     return plan;
 }
 
@@ -46,7 +53,8 @@ static Plan plan_for(const Linear *linear, int64_t tokens) {
 INLINE int64_t first_row(const Plan *plan, int64_t tile) { return tile * plan->tokens / plan->tiles; }
 
 INLINE int64_t input_bytes(const Plan *plan, int64_t depth) {
-    return plan->precision == INT8 ? rounded_bytes(plan->linear->layout, depth) : depth * (plan->precision == BF16 ? 2 : 4);
+    if (plan->precision == INT8) return rounded_bytes(plan->linear->layout, depth);
+    return depth * (plan->precision == BF16 ? 2 : 4);
 }
 
 static void copy_input(const Plan *plan, Team *team) {
@@ -69,9 +77,9 @@ static void copy_input(const Plan *plan, Team *team) {
     }
 }
 
-/* A stretch of a few quantized panels, as the tiles read it. */
+/* A stretch of a few panels, as the tiles read it. */
 typedef struct {
-    Strip weights[STREAMS][SUPERBLOCK * 3 / 2]; /* fp32 ones, or the steps of codes */
+    Strip weights[STREAMS][WHOLE_BF12 / 2]; /* fp32 ones, or steps of bf16 or of codes */
     Scaling scalings[TILE_PANELS][STRETCH / SLICE];
 } Unpacked;
 
@@ -85,9 +93,21 @@ INLINE const char *prepare(const Plan *plan, int64_t panel, int64_t from, int64_
         int64_t part = smaller(SUPERBLOCK, depth - k);
         if (layout->format == BF12) expand_bf12(layout, packed, panel, from + k, part, weights + k / 2);
         else if (plan->precision == FP32) dequantize(layout, packed, part, weights + k);
-        else unpack(layout, packed, part, (char *)(weights + k / STEP_CODES), unpacked->scalings[s] + k / summed_depth(layout));
+        else
+            unpack(layout, packed, part, (char *)(weights + k / STEP_CODES),
+                   unpacked->scalings[s] + k / summed_depth(layout));
     }
     return (const char *)weights;
+}
+
+INLINE void multiply_tile(const Plan *plan, Tile *tile) {
+    const Layout *layout = plan->linear->layout;
+#ifdef BF16_DOT
+    if (plan->direct && layout->format == BF12) return multiply_bf12(tile, layout);
+#endif
+    if (plan->precision != INT8) multiply_floats(tile, unpacked_format(layout->format), plan->precision, plan->direct);
+    else if (plan->direct) multiply_codes(tile, layout);
+    else multiply_unpacked_codes(tile, layout);
 }
 
 INLINE void write_output(const Plan *plan, const Tile *tile, int64_t first, int64_t panel) {
@@ -114,12 +134,14 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
     Strip sums[MOST_BLOCK_TILES * TILE_ROWS * TILE_PANELS];
     memset(sums, 0, (starts[tiles] - starts[0]) * streams * sizeof(Strip));
     Unpacked unpacked;
-    Tile tile = {.scalings = unpacked.scalings[0], .pace = divide_up(layout->panel_bytes, plan->depth / DEPTH_UNIT * tiles)};
+    Tile tile = {.scalings = unpacked.scalings[0],
+                 .pace = divide_up(layout->panel_bytes, plan->depth / DEPTH_UNIT * tiles)};
     for (int64_t from = 0; from < plan->depth; from += plan->stretch) {
         tile.depth = smaller(plan->stretch, plan->depth - from);
         int last = from + tile.depth == plan->depth;
         for (int s = 0; s < streams; s++) {
-            int64_t own = smaller(panel + s * plan->spacing, plan->panels - 1); /* Past the last, its work is repeated. */
+            /* Past the last panel, that one's work is repeated. */
+            int64_t own = smaller(panel + s * plan->spacing, plan->panels - 1);
             tile.panels[s] = own;
             tile.weights[s] = prepare(plan, own, from, tile.depth, &unpacked, s);
             tile.upcoming[s] = stretch_at(plan->linear->panels, layout, own + last, last ? 0 : from + tile.depth);
@@ -129,13 +151,7 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
             tile.rows = starts[t + 1] - starts[t];
             tile.input = plan->linear->scratch + starts[t] * row_bytes + tile.rows * skipped;
             tile.sums = sums + (starts[t] - starts[0]) * streams;
-#ifdef BF16_DOT
-            if (plan->direct && layout->format == BF12) multiply_bf12(&tile, layout);
-            else
-#endif
-            if (plan->precision != INT8) multiply_floats(&tile, unpacked_format(layout->format), plan->precision, plan->direct);
-            else if (plan->direct) multiply_codes(&tile, layout);
-            else multiply_unpacked_codes(&tile, layout);
+            multiply_tile(plan, &tile);
             if (last) write_output(plan, &tile, starts[t], panel);
         }
     }

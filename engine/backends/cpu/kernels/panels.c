@@ -34,8 +34,10 @@ static void dequantize_fp8(const Layout *layout, const char *superblock, int64_t
     for (int64_t k = 0; k < depth; k += SLICE) {
         Scaling scaling;
         read_scalings(&header, 1, k, FP8, 0, &scaling);
-        UNROLLED for (int i = 0; i < SLICE; i++) UNROLLED for (int part = 0; part < PARTS; part++)
-            weights[k + i].part[part] = widen(superblock + header.codes + (k + i) * PANEL, FP8).part[part] * scaling.scale.part[part];
+        UNROLLED for (int64_t i = k; i < k + SLICE; i++) {
+            weights[i] = widen(superblock + header.codes + i * PANEL, FP8);
+            UNROLLED for (int part = 0; part < PARTS; part++) weights[i].part[part] *= scaling.scale.part[part];
+        }
     }
 }
 

@@ -20,7 +20,7 @@ enum {
     STEP_CODES = 4,
     SLICE = 16, /* inputs. A group that is summed as integers, and scaled together, has one or two. */
     SLICE_STEPS = SLICE / STEP_CODES,
-    MOST_PANELS = 4, /* that are read side by side */
+    MOST_PANELS = 2, /* that are read side by side */
 };
 
 /* A weight is scale * (code - half of the codes' range) + offset. */
@@ -37,14 +37,17 @@ INLINE int64_t code_bytes(Format format, int64_t depth) { return depth * PANEL /
 
 /* Where a panel's weights begin for the inputs `from` on. Unless plain, that starts a superblock. */
 INLINE const char *stretch_at(const char *panels, const Layout *layout, int64_t panel, int64_t from) {
-    int64_t skipped = is_plain(layout->format) ? from * strip_bytes(layout->format) : from / SUPERBLOCK * layout->superblock_bytes;
+    int64_t skipped =
+        is_plain(layout->format) ? from * strip_bytes(layout->format) : from / SUPERBLOCK * layout->superblock_bytes;
     return panels + panel * layout->panel_bytes + skipped;
 }
 
 INLINE int64_t summed_depth(const Layout *layout) { return smaller(layout->group, 2 * SLICE); }
 
 /* Of two slices. INT5 comes only with those and INT6 never, which spares their loops a test. */
-INLINE int has_long_groups(const Layout *layout, Format format) { return format == INT5 || (format != INT6 && layout->group > SLICE); }
+INLINE int has_long_groups(const Layout *layout, Format format) {
+    return format == INT5 || (format != INT6 && layout->group > SLICE);
+}
 
 /* A step's codes, one in each byte. `codes` is the start of a summed group. */
 INLINE Bits codes_at(const char *codes, int step, int part, Format format, const uint8_t *table) {
@@ -75,7 +78,8 @@ INLINE void prefetch_stream(const char *at, int past_caches) {
 
 /* Of a superblock's scales, or of its offsets. */
 INLINE int64_t levels_bytes(const Layout *layout, int64_t depth) {
-    return strip_bytes(layout->coarse) + (((depth - 1) >> __builtin_ctz(layout->group)) + 1) * strip_bytes(layout->fine);
+    int64_t groups = ((depth - 1) >> __builtin_ctz(layout->group)) + 1;
+    return strip_bytes(layout->coarse) + groups * strip_bytes(layout->fine);
 }
 
 /* The strip `at` bytes into each of `count` panels. The format need not be a constant. */
@@ -99,7 +103,8 @@ typedef struct {
 } Header;
 
 /* The superblocks are `at` bytes into the panels. */
-INLINE void read_header(Header *header, int count, const char *const *panels, int64_t at, const Layout *layout, int64_t depth) {
+INLINE void read_header(Header *header, int count, const char *const *panels, int64_t at, const Layout *layout,
+                        int64_t depth) {
     UNROLLED for (int p = 0; p < count; p++) header->starts[p] = panels[p] + at;
     header->first_fine = strip_bytes(layout->coarse), header->fine_bytes = strip_bytes(layout->fine);
     header->offsets = layout->has_offsets * levels_bytes(layout, depth);
@@ -120,7 +125,8 @@ INLINE void read_levels(const Header *header, int count, int64_t at, const Strip
 }
 
 /* Of the group that holds the superblock's input `k`. */
-INLINE void read_scalings(const Header *header, int count, int64_t k, Format format, int has_offsets, Scaling *scalings) {
+INLINE void read_scalings(const Header *header, int count, int64_t k, Format format, int has_offsets,
+                          Scaling *scalings) {
     int64_t at = header->first_fine + (k >> header->group_bits) * header->fine_bytes;
     Strip scales[MOST_PANELS], offsets[MOST_PANELS];
     read_levels(header, count, at, header->coarse_scales, scales);
@@ -128,7 +134,8 @@ INLINE void read_scalings(const Header *header, int count, int64_t k, Format for
     if (!has_offsets) return;
     read_levels(header, count, at + header->offsets, header->coarse_offsets, offsets);
     UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int part = 0; part < PARTS; part++)
-        scalings[p].offset.part[part] = multiply_add(scales[p].part[part], splat(half_range(format)), offsets[p].part[part]);
+        scalings[p].offset.part[part] = multiply_add(scales[p].part[part], splat(half_range(format)),
+                                                     offsets[p].part[part]);
 }
 
 /* These read one superblock of `depth` inputs. */

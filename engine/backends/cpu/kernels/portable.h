@@ -27,14 +27,18 @@ INLINE Vector load_first(const float *from, int64_t count) {
     return value;
 }
 
-INLINE void store_first(float *to, Vector value, int64_t count) { memcpy(to, &value, larger(count, 0) * sizeof(float)); }
+INLINE void store_first(float *to, Vector value, int64_t count) {
+    memcpy(to, &value, larger(count, 0) * sizeof(float));
+}
 
 INLINE Integers load_bytes(const void *from) {
     const int8_t *bytes = from;
     return (Integers){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-INLINE void store_bytes(void *to, Integers value) { memcpy(to, (int8_t[]){value[0], value[1], value[2], value[3]}, LANES); }
+INLINE void store_bytes(void *to, Integers value) {
+    memcpy(to, (int8_t[]){value[0], value[1], value[2], value[3]}, LANES);
+}
 
 INLINE Bits load_shorts(const void *from) {
     uint16_t shorts[LANES];

@@ -20,7 +20,6 @@ INLINE int32_t start_for(Vector totals, Format format) {
 
 INLINE void round_groups(int group, const float *input, int64_t count, Format format, int row, int rows, char *to) {
     const float rounder = 0x1.8p23f;
-    int64_t size = slice_bytes(is_wide(format));
     for (int64_t k = 0; k < divide_up(count, DEPTH_UNIT) * DEPTH_UNIT; k += group) {
         Vector values[DEPTH_UNIT / LANES], peaks = splat(0x1p-100f), totals = splat(0);
         UNROLLED for (int i = 0; i < group / LANES; i++) {
@@ -28,15 +27,16 @@ INLINE void round_groups(int group, const float *input, int64_t count, Format fo
             peaks = maximum(peaks, absolute(values[i]));
         }
         float peak = maximum_of(peaks);
-        char *bytes = to + rows * sizeof(Rounding) + row * size;
+        char *bytes = to + rows * sizeof(Rounding) + row * SLICE;
         UNROLLED for (int i = 0; i < group / LANES; i++) {
             Vector rounded = multiply_add(values[i], splat(127 / peak), splat(rounder)) - rounder;
-            store_bytes(bytes + i * LANES / SLICE * rows * size + i * LANES % SLICE, __builtin_convertvector(rounded, Integers));
+            store_bytes(bytes + i * LANES / SLICE * rows * SLICE + i * LANES % SLICE,
+                        __builtin_convertvector(rounded, Integers));
             totals += rounded;
         }
         float total = sum_of(totals), scale = peak * (1.0f / 127) + 0 * total; /* NaN stays NaN. */
         ((Rounding *)to)[row] = (Rounding){start_for(totals, format), scale, scale * total};
-        to += rows * group_bytes(group, is_wide(format));
+        to += rows * (sizeof(Rounding) + group);
     }
 }
 

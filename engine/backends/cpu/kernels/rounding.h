@@ -18,7 +18,9 @@ typedef struct {
 
 /* Its codes fill their byte. */
 INLINE int is_wide(Format format) { return half_range(format) == 128; }
-INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) { return depth + depth / summed_depth(layout) * sizeof(Rounding); }
+INLINE int64_t rounded_bytes(const Layout *layout, int64_t depth) {
+    return depth + depth / summed_depth(layout) * sizeof(Rounding);
+}
 
 /* Writes `count` inputs of one of a tile's rows. `to` is where the first row has them. */
 void round_to_bytes(const float *input, int64_t count, const Layout *layout, int row, int rows, char *to);

@@ -8,10 +8,10 @@
 #include "panels.h"
 
 enum {
-    STREAMS = 2, /* panels that one row reads at once */
-    STREAM_AHEAD = 8192, /* bytes prefetched, over all of them */
+    STREAMS = MOST_PANELS,    /* panels that one row reads at once */
+    STREAM_AHEAD = 8192,      /* bytes prefetched, over all of them */
     STRETCH = 2 * SUPERBLOCK, /* inputs of a panel that stay in the L1 cache while the tiles go by */
-    DIRECT_ROWS = 4,     /* Up to this many, codes are unpacked in registers. */
+    DIRECT_ROWS = 4,          /* Up to this many, codes are unpacked in registers. */
 };
 
 typedef struct {
