@@ -1,11 +1,14 @@
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# In 8 bits, the default model is quick on two cores. That needs the compiled kernels.
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct \
+	$(if $(shell find $(KERNELS) -name '*.so'),--set executor.weights=int8)
 PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
 SERVING := $(VENV)/installed-serving
 INSTALLED := $(VENV)/installed
-INPUTS := pyproject.toml setup.py constraints.txt $(wildcard engine/backends/cpu/kernels/*.[ch])
+KERNELS := engine/backends/cpu/kernels
+INPUTS := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/*.[ch])
 GPU_TESTS := -q --confcutdir=tests/gpu
 COMPILATION := tests/gpu/test_compilation.py
 # Any Python can run this, however old.
