@@ -15,7 +15,8 @@ from tokenlane.pipeline.executor import Statistics
 
 # While some sequences decode, a step takes in only as much of others' prompts as fits this time.
 _PAUSE_SECONDS = 0.04
-_LEAST_PROMPT_TOKENS = 32  # With fewer, reading the weights would take most of a CPU's time.
+_LEAST_STEP_TOKENS = 32  # With fewer, reading the weights would take most of a CPU's time.
+_LEAST_PROMPT_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,7 +74,7 @@ class Scheduler:
         running, preemptions, seen = self.running, self.preemptions, 0
         if decoding := len(running) - (bool(running) and not running[-1].decoding):
             timely = self.costs.rows_within(_PAUSE_SECONDS)
-            tokens = min(tokens, max(timely, decoding + _LEAST_PROMPT_TOKENS))
+            tokens = min(tokens, max(timely, _LEAST_STEP_TOKENS, decoding + _LEAST_PROMPT_TOKENS))
         while tokens > 0 and logit_rows > 0:
             if seen == len(running) and (self.preemptions > preemptions or not self._admit()):
                 break
