@@ -1,15 +1,19 @@
-"""Draws the first table of docs/performance.md: python benchmarks/chart.py"""
+"""Draws the first row of ratios in docs/performance.md: python benchmarks/chart.py"""
 
 import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| `(\w+)` \|.*?\| ([\d.]+)× \| [^|]* \|$", re.MULTILINE)
+WORKLOADS = ("single", "batch16", "prefill", "agent", "json8")
 LEFT, UNIT, TOP, STEP = 80, 95, 50, 30
 
-rows = ROW.findall((DOCS / "performance.md").read_text().split("\n## ")[1])
+table = (DOCS / "performance.md").read_text().split("\n### ")[1]
+_, model, *cells = next(line for line in table.splitlines() if "×" in line).split("|")
+rows = [
+    (name, re.findall(r"[\d.]+", cell)[0]) for name, cell in zip(WORKLOADS, cells, strict=False)
+]
 bottom = TOP + STEP * len(rows)
-shapes = [f'<text x="{LEFT}" y="24">Times as fast as llama.cpp.</text>']
+shapes = [f'<text x="{LEFT}" y="24">{model.strip()}: times as fast as llama.cpp.</text>']
 for index, (name, ratio) in enumerate(rows):
     y, width = TOP + index * STEP, float(ratio) * UNIT
     shapes += [
