@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
@@ -38,6 +38,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()  # one for each placeholder, which is not yet expanded
     cache_salt: str = ""  # Requests with different ones must share no cached prefix.
+    adapter: str = ""  # the name of one of `ModelInfo.adapters`. It keeps prefixes apart too.
 
 
 class EncodingRequest(Struct, frozen=True, kw_only=True):
@@ -96,6 +97,7 @@ class StepStream(Protocol):
 class Executor(Component, ABC):
     """Building one loads nothing; `start` does."""
 
+    takes_adapters: ClassVar[bool] = False  # whether it heeds a request's `adapter`
     # The server sets this, to feed its metrics.
     report: Callable[[Statistics], None] = staticmethod(lambda statistics: None)
 

@@ -1,7 +1,7 @@
 """What processors and executors may know about a model without loading its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -41,6 +41,8 @@ class ModelInfo:
     takes_images: bool = False
     trust_remote_code: bool = False  # whether Python files in `folder` may run
     image_token_id: int | None = None  # what a chat template writes for an image
+    # LoRA adapters by name, with their folders if the executor is local.
+    adapters: Mapping[str, Path | None] = field(default_factory=dict)
     # What sentence-transformers does to each text before tokenizing it.
     text_prefix: str = ""
     lowercase: bool = False

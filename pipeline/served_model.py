@@ -31,6 +31,7 @@ class ServedModel:
     output: OutputChain
     constrain: InputProcessor
     executor: Executor
+    base: str = ""  # If this is an adapter, the name of the model that it adapts.
     preprocess: Callable[[str, InputRequest], None] | None = None  # runs input chains elsewhere
     # Each request works on a copy of the model with its own.
     observer: RequestObserver = field(default_factory=RequestObserver)
@@ -128,7 +129,8 @@ class ServedModel:
         length = self.count_tokens(request)
         run_processor("constrain", self.constrain, request)
         self.observer.prepared(request.timings[-1:], None)
-        return resolve(request, self.info, self.executor.capabilities, length), length
+        generation = resolve(request, self.info, self.executor.capabilities, length)
+        return replace(generation, adapter=self.name) if self.base else generation, length
 
 
 async def _open(output: OutputChain | None, request: InputRequest) -> OpenChain:
@@ -147,8 +149,8 @@ def _for_choice(request: GenerationRequest, index: int) -> GenerationRequest:
 def select_model(
     models: Sequence[ServedModel], name: str | None, task: Task | None = None
 ) -> ServedModel:
-    """With no name, the only model that can do the task."""
-    fitting = [model for model in models if task in (None, model.info.task)] or models
+    """With no name, the only model that can do the task. Adapters must be named."""
+    fitting = [m for m in models if task in (None, m.info.task) and not m.base] or models
     found = [m for m in models if m.name == name] if name else fitting if len(fitting) == 1 else []
     for model in found:
         if task not in (None, model.info.task):
@@ -163,4 +165,17 @@ def select_model(
         param="model",
         code="model_not_found",
         status=404,
+    )
+
+
+def select_adapter(models: Sequence[ServedModel], model: ServedModel, name: str) -> ServedModel:
+    """Among those that the deployment lists for `model`. The name is never taken for a path."""
+    adapters = [model] if model.base else [each for each in models if each.base == model.name]
+    for adapter in adapters:
+        if adapter.name == name:
+            return adapter
+    listed = ", ".join(f"`{adapter.name}`" for adapter in adapters) or "none"
+    raise RequestError(
+        f"`lora_path` must be the name of an adapter of `{model.name}`, which has {listed}.",
+        param="lora_path",
     )

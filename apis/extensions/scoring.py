@@ -28,6 +28,7 @@ class ScoreBody(Struct):
     apply_softmax: bool = False
     item_first: bool = False
     model: str | None = None
+    lora_path: str | None = None
 
 
 class _Document(Struct):
@@ -54,7 +55,7 @@ def _check_repeats(query: str | list[int], times: int, request: HttpRequest) -> 
 async def score(request: HttpRequest) -> ASGIApp:
     """How likely each label is as the next token after the query and an item."""
     body = convert(await read_fields(request), ScoreBody)
-    model = context_of(request).model(body.model, "generate")
+    model = context_of(request).model(body.model, "generate", body.lora_path)
     items: Any = [body.items] if isinstance(body.items, str) else body.items
     query: Any = body.query or type(items[0])()
     if not isinstance(query, str | list):

@@ -15,7 +15,7 @@ from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.record import RequestRecord
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.model import Task
-from tokenlane.pipeline.served_model import ServedModel, select_model
+from tokenlane.pipeline.served_model import ServedModel, select_adapter, select_model
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,9 +51,13 @@ class RequestContext(RequestRecord):
                 given.encode(), key=owner.encode(), digest_size=16
             ).hexdigest()
 
-    def model(self, name: str | None, task: Task | None = None) -> ServedModel:
+    def model(
+        self, name: str | None, task: Task | None = None, adapter: str | None = None
+    ) -> ServedModel:
         """Working for this request."""
         model = select_model(self._models, name, task)
+        if adapter:
+            model = select_adapter(self._models, model, adapter)
         self.name_model(model.name)
         return replace(model, observer=self)
 

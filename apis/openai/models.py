@@ -33,4 +33,4 @@ def _card(model: ServedModel, created: int) -> dict[str, Any]:
         "created": created,
         "owned_by": "tokenlane",
         "max_model_len": model.executor.capabilities.context_length,
-    }
+    } | ({"parent": model.base} if model.base else {})

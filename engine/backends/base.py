@@ -1,45 +1,23 @@
 """What a backend offers a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tokenlane.engine.backends.scaling import Scaling
+from tokenlane.engine.backends.operands import (
+    Activation,
+    Adapters,
+    AttentionSpec,
+    Convolution,
+    ExpertWeights,
+    LayerCache,
+    Recurrence,
+    Weights,
+)
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.weights.quantized import Matrix
-
-
-@dataclass(frozen=True, slots=True)
-class Weights:
-    """A linear layer, in the layout of the backend that packed it."""
-
-    data: Tensor
-    bias: Tensor | None
-    scaling: Scaling | None = None  # if `data` holds codes
-    order: Tensor | None = None  # the input that each of its columns meets, if they are shuffled
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class AttentionSpec:
-    kv_heads: int
-    key_size: int
-    value_size: int
-    scale: float
-    window: int | None = None  # how many tokens a query sees, its own included
-    soft_cap: float | None = None
-    sinks: Tensor | None = None  # fp32 [query heads]
-
-
-@dataclass(frozen=True, slots=True)
-class LayerCache:
-    """One attention layer and its keys and values, in the backend's layout."""
-
-    spec: AttentionSpec
-    keys: Tensor
-    values: Tensor
 
 
 class Operations(Protocol):
@@ -50,23 +28,49 @@ class Operations(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         """Normalizes each run of `len(weight)` columns, so it serves for heads too."""
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """In place. `cos` and `sin` are half a head wide."""
+    def rotate(self, heads: Tensor, head_size: int, cos: Tensor, sin: Tensor) -> None:
+        """In place. The first dimensions of each head turn, twice as many as `cos` is wide."""
 
-    def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None: ...
+    def activate(self, x: Tensor, how: Activation, factor: Tensor | None, out: Tensor) -> None:
+        """how(x) * factor. An `x` of one column serves for all."""
 
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         """Adds `scale * x` to `out`."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
-        """Writes all of the step's keys and values to the cache, then attends."""
+    def attend(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, cache: LayerCache, out: Tensor
+    ) -> None:
+        """Writes all of the step's keys and values to the cache, then attends.
+
+        Without them, an earlier layer has written to the same cache.
+        """
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, experts: ExpertWeights, out: Tensor, *, add: bool
+    ) -> None: ...
+
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor) -> None:
+        """`out` must not be `x`."""
+
+    def recur(
+        self,
+        qkv: Sequence[Tensor],
+        steps: Tensor,
+        rates: Tensor | None,
+        how: Recurrence,
+        out: Tensor,
+    ) -> None:
+        """`steps` and `rates` have a column for each head. With `rates` it is the delta net."""
+
+    def adapt(self, x: Tensor, adapters: Adapters, chosen: Tensor, outs: Sequence[Tensor]) -> None:
+        """Adds to each projection. `chosen` is int64 [rows]: each one's adapter, or -1."""
 
 
 class Program(Protocol):
     """Recorded operations, bound to their tensors."""
 
     def __call__(self, rows: int, batch: Batch | None = None) -> None:
-        """Run on the first `rows` rows. Only attention needs the batch."""
+        """Run on the first `rows` rows. Only what mixes tokens needs the batch."""
 
 
 class Backend(Protocol):
@@ -82,12 +86,25 @@ class Backend(Protocol):
     def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
         """Or the head. These suffer most from quantizing, and must serve for `lookup`."""
 
+    def pack_exact(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        """Never rounded: for routers, which are small, and tip easily."""
+
+    def pack_experts(self, weight: Matrix, bias: Tensor | None, count: int) -> Weights:
+        """One expert's outputs follow another's."""
+
+    def pack_adapters(self, adapters: Adapters) -> Adapters: ...
+
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
         """Rows of the original matrix, so that tied embeddings are held only once."""
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int: ...
 
     def allocate_cache(self, spec: AttentionSpec, blocks: int) -> LayerCache: ...
+
+    def state_shape(self, heads: int, value_size: int, key_size: int) -> tuple[int, ...]:
+        """Of one sequence's state in a `Recurrence`."""
+
+    def allocate_states(self, slots: int, shape: tuple[int, ...]) -> Tensor: ...
 
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
         """The batch as this backend's programs take it. It may serve only until the next."""

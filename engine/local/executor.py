@@ -50,6 +50,7 @@ class LocalExecutor(Executor):
     """Restarts a worker that dies or hangs. Until one is ready, requests get a 503."""
 
     options_type = LocalOptions
+    takes_adapters = True
 
     def __init__(self, options: LocalOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
@@ -120,6 +121,7 @@ class LocalExecutor(Executor):
             task=model.task,
             images=model.takes_images,
             trust_remote_code=model.trust_remote_code,
+            adapters={name: str(folder) for name, folder in model.adapters.items()},
         )
         self._ready = await worker.start(load)
         self.report(Statistics(fallbacks=self._ready.fallbacks))

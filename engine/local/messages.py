@@ -83,6 +83,7 @@ class Load(Struct, tag=True, kw_only=True):
     task: Task = "generate"
     images: bool = False
     trust_remote_code: bool = False
+    adapters: dict[str, str] = {}  # their folders, by name
 
 
 class Array(Struct):

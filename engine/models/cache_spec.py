@@ -27,11 +27,34 @@ class CacheSpec:
     shares_prefixes: bool = True  # A block that one sequence has filled serves another.
     # It can forget its last tokens: a rejected draft, or a step launched past a sequence's end.
     rolls_back: bool = True
+    # A sequence that grows longer than this must be computed again, with other RoPE frequencies.
+    switch_length: int | None = None
 
     @property
     def bytes_per_token(self) -> int:
         return sum(x.bytes_per_token for x in self.layers if isinstance(x, KeysAndValues))
 
     @property
+    def windowed(self) -> list[KeysAndValues]:
+        return [x for x in self.layers if isinstance(x, KeysAndValues) and x.window]
+
+    @property
+    def window(self) -> int:
+        """The longest, or 0."""
+        return max((x.window or 0 for x in self.windowed), default=0)
+
+    @property
     def bytes_per_sequence(self) -> int:
         return sum(x.bytes_per_sequence for x in self.layers if isinstance(x, FixedState))
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much of each a runner gets."""
+
+    blocks: int
+    window_blocks: int = 0  # for the layers with a window, if they have a pool of their own
+    states: int = 1
+
+    def blocks_of(self, window: int | None) -> int:
+        return (window and self.window_blocks) or self.blocks

@@ -17,6 +17,8 @@ from tokenlane.engine.models.pretrained import load_model, load_vision_alone
 from tokenlane.engine.models.probe import overflows
 from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.vision.worker.encoder import VisionEncoder
+from tokenlane.engine.weights.adapters import Adapter
+from tokenlane.engine.weights.lookup import UnevenExperts
 from tokenlane.engine.weights.memory import check_memory
 from tokenlane.engine.weights.opening import open_weights
 from tokenlane.engine.weights.random import RandomSource
@@ -39,17 +41,17 @@ def choose_runner(
     with closing(source):
         try:
             chosen = _on_fast_path(config, load, source, backend, budget)
-        except UnsupportedModel as reason:
-            if source.needs_fast_path:
-                raise ConfigError(
-                    f"{source.needs_fast_path} needs the fast path: {reason}"
-                ) from None
+        except (UnsupportedModel, UnevenExperts) as reason:
+            if needy := source.needs_fast_path or (load.adapters and "an adapter"):
+                raise ConfigError(f"{needy} needs the fast path: {reason}") from None
             if isinstance(backend, GpuBackend) and (kind := backend.quantization):
                 raise ConfigError(
                     f"on a GPU, `weights: {kind}` needs the fast path: {reason}"
                 ) from None
             notes.fall_back("fast_path", f"no fast path: {reason}")
         else:
+            if load.adapters:
+                notes.add(f"adapters: {', '.join(load.adapters)}")
             for line in source.notes:
                 notes.add(line)
             if source.quantized and load.options.weights != "exact":
@@ -69,10 +71,11 @@ def _on_fast_path(
     if not isinstance(backend, GpuBackend):
         rounded = load.options.weights in ("int8", "int4")
         check_memory(source.size, rounded=rounded, quantized=source.quantized)
-    runner = DecoderRunner(decoder, config, source, backend, budget)
+    adapters = [Adapter(name, Path(folder)) for name, folder in load.adapters.items()]
+    runner = DecoderRunner(decoder, config, source, backend, budget, adapters)
     if not load.images:
         return runner, None
-    tower = load_vision_alone(config, load, backend, source if source.quantized else None)
+    tower = load_vision_alone(config, load, backend, source)
     return runner, VisionEncoder(tower.to(backend.device))
 
 

@@ -5,18 +5,20 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tokenlane.engine.backends.base import Backend, Operations
 from tokenlane.engine.models.base import Runner, UnsupportedModel
-from tokenlane.engine.models.cache_spec import CacheSpec
+from tokenlane.engine.models.cache_spec import CacheSpec, Capacity, FixedState
 from tokenlane.engine.models.description import Decoder
-from tokenlane.engine.models.sublayers import LoadedSublayer, Workspace, load_sublayer
+from tokenlane.engine.models.inputs import Angles, LoadedLayerEmbeddings, write_by_row
+from tokenlane.engine.models.sublayers import load_part
+from tokenlane.engine.models.sublayers.workspace import Workspace
 from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.scheduler import Budget
-from tokenlane.engine.vision.worker.placed import grid_offsets
+from tokenlane.engine.weights.adapters import Adapter
+from tokenlane.engine.weights.lookup import TensorLookup
 from tokenlane.engine.weights.quantized import Matrix
 from tokenlane.engine.weights.source import WeightSource
 from tokenlane.engine.weights.validation import check_unused
@@ -28,109 +30,136 @@ class DecoderRunner(Runner):
     description = "the fast path"
 
     def __init__(
-        self, decoder: Decoder, config: Any, source: WeightSource, backend: Backend, budget: Budget
+        self,
+        decoder: Decoder,
+        config: Any,
+        source: WeightSource,
+        backend: Backend,
+        budget: Budget,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         """`config` is the whole model's, of which the decoder may be one part."""
         prefix, head = _find_names(decoder, config, source)
-        # Some vision towers give features to add after each of the first layers too.
-        self._deep_layers = len(
-            getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ())
-        )
-        if self._deep_layers >= len(decoder.layers):
-            raise UnsupportedModel("it adds image features after its last layer")
         self._decoder, self._backend = decoder, backend
-        self._inverse_frequencies = decoder.rope.inverse_frequencies.to(backend.device)
-        self._space = space = Workspace(decoder, source, backend, budget.tokens)
-        self._embeddings = space.linear(f"{prefix}.{decoder.embeddings}", embeddings=True)
-        self._head = space.linear(head, embeddings=True) if head else self._embeddings
-        self._final_norm = space.vector(f"{prefix}.{decoder.final_norm}")
-        self._layers = [
-            [
-                load_sublayer(x, f"{prefix}.layers.{index}", space)
-                for x in (layer.mixer, layer.feed_forward)
-            ]
-            for index, layer in enumerate(decoder.layers)
+        # Some vision towers give features to add after each of the first layers too.
+        deep = len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+        if deep >= len(decoder.layers):
+            raise UnsupportedModel("it adds image features after its last layer")
+        lookup = TensorLookup(source, decoder.stored_as)
+        self._space = space = Workspace(decoder, lookup, prefix, backend, budget.rows, adapters)
+        self._embeddings = backend.pack_embeddings(*lookup.linear(prefix, decoder.embeddings))
+        self._head = backend.pack_embeddings(*lookup.linear("", head)) if head else self._embeddings
+        self._final_norm, described = space.norm(None, decoder.final_norm), decoder.layer_embeddings
+        self._layer_embeddings = described and LoadedLayerEmbeddings(described, space)
+        self._parts = [
+            load_part(x, i, space) for i, layer in enumerate(decoder.layers) for x in layer
         ]
+        self._angles = [Angles(rope, *buffers) for rope, buffers in space.angles.items()]
+        self._adapters = {adapter.name: index for index, adapter in enumerate(adapters)}
+        for adapter in adapters:
+            adapter.check_unused()
         # A model with several parts keeps its others under other prefixes.
         own = ("",) if config.get_text_config() is config else (f"{prefix}.", f"{head}.")
-        check_unused((name for name in source.unread if name.startswith(own)), config)
-        self.cache_spec = CacheSpec(
-            tuple(mixer.cache_use for mixer, _ in self._layers if mixer.cache_use)
+        ignored = tuple(f"{prefix}.{name}" for name in decoder.ignored)
+        check_unused(
+            (x for x in source.unread if x.startswith(own) and not x.startswith(ignored)), config
         )
+        self.cache_spec = CacheSpec(
+            tuple(part.cache_use for part in self._parts if part.cache_use),
+            rolls_back=not any(isinstance(part.cache_use, FixedState) for part in self._parts),
+            switch_length=next((x.rope.long[0] for x in self._angles if x.rope.long), None),
+        )
+        # Nothing reads what follows the last mixing of tokens, for those that need no logits.
+        self._last, mixed = [
+            (i, x.mixed) for i, x in enumerate(self._parts) if x.mixed is not None
+        ][-1]
+        self._carried = [space.hidden, mixed, *[space.chosen_adapters] * bool(adapters)]
+        self._carried += [self._layer_embeddings.result] if self._layer_embeddings else []
+        self._cuts = [sum(map(len, decoder.layers[:n])) for n in range(deep + 1)] + [self._last + 1]
         self._logits = space.hidden.new_empty(budget.logit_rows, decoder.vocab_size)
         self._run_head = backend.record(self._describe_head)
 
-    def allocate_cache(self, blocks: int) -> None:
-        for mixer, _ in self._layers:
-            mixer.allocate_cache(blocks)
-        cuts = pairwise([*range(self._deep_layers + 1), len(self._layers)])
+    def allocate_cache(self, capacity: Capacity) -> None:
+        for part in self._parts:
+            part.allocate_cache(capacity)
         self._segments = [
-            self._backend.record(partial(self._describe_layers, slice(*cut))) for cut in cuts
+            self._backend.record(partial(self._describe_parts, *cut))
+            for cut in pairwise(self._cuts)
         ]
+
+    def copy_state(self, source: int, target: int) -> None:
+        for states in (each for part in self._parts for each in part.states):
+            states[target] = states[source]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         batch = self._backend.stage(chunks)
+        self.mark_rows(chunks)
         self.run_layers(batch)
         if all(chunk.logit_rows == chunk.end - chunk.start for chunk in chunks):
             return self._logits_of(sum(chunk.logit_rows for chunk in chunks))
         return self.run_head(batch.logit_rows)
 
+    def mark_rows(self, chunks: Sequence[Chunk]) -> None:
+        """Before `run_layers`: what only the host knows of each row."""
+        if self._adapters:
+            chosen = [self._adapters[chunk.adapter] if chunk.adapter else -1 for chunk in chunks]
+            write_by_row(self._space.chosen_adapters, chunks, chosen)
+        for angles in self._angles:
+            angles.mark_rows(chunks)
+
     def run_layers(self, batch: Batch) -> None:
-        """Up to the last layer's mixer. Without images, it never waits for a GPU."""
+        """Up to the last mixing of tokens. Without images, it never waits for a GPU."""
         hidden, tokens = self._space.hidden, len(batch.token_ids)
-        hidden[:tokens] = self._backend.lookup(self._embeddings, batch.token_ids)
-        self._set_angles(batch)
         images = list(batch.image_features())
+        self._embed(batch.token_ids, images)
+        for angles in self._angles:
+            angles.fill(batch)
         for depth, run in enumerate(self._segments):
-            for image_rows, features in images:
-                earlier = hidden[image_rows] if depth else 0
-                hidden[image_rows] = earlier + features[depth].to(hidden.dtype)
-            if not depth and self._decoder.embedding_scale != 1:
-                hidden[:tokens] *= self._decoder.embedding_scale
+            for image_rows, features in images if depth else ():
+                hidden[image_rows] += features[depth].to(hidden.dtype)
             run(tokens, batch)
 
     def run_head(self, logit_rows: Tensor) -> Tensor:
         """The logits of these rows of the last batch, in a buffer that never moves."""
         rows = len(logit_rows)
-        for buffer in (self._space.hidden, self._layers[-1][0].result):
+        for buffer in self._carried:
             buffer[:rows] = buffer[logit_rows]
         return self._logits_of(rows)
 
+    def _embed(self, ids: Tensor, images: Sequence[tuple[list[int], Tensor]]) -> None:
+        decoder, hidden = self._decoder, self._space.hidden[: len(ids)]
+        for image_rows, _ in images:
+            ids = ids.index_fill(0, ids.new_tensor(image_rows), decoder.image_stand_in)
+        hidden.copy_(self._backend.lookup(self._embeddings, ids))
+        if decoder.embedding_scale != 1:
+            hidden *= decoder.embedding_scale
+        for image_rows, features in images:
+            scale = decoder.embedding_scale if decoder.scales_images else 1
+            hidden[image_rows] = features[0].to(hidden.dtype) * scale
+        if self._layer_embeddings:
+            self._layer_embeddings.look_up(ids)
+
     def _logits_of(self, rows: int) -> Tensor:
         self._run_head(rows)
-        logits, scale = self._logits[:rows], self._decoder.logit_scale
+        logits, scale, cap = self._logits[:rows], self._decoder.logit_scale, self._decoder.logit_cap
+        if cap:
+            return logits.mul_(scale / cap).tanh_().mul_(cap)
         return logits if scale == 1 else logits.mul_(scale)
 
-    def _set_angles(self, batch: Batch) -> None:
-        rope, chunks, positions = self._decoder.rope, batch.chunks, batch.positions[:, None]
-        if rope.axes and any(chunk.images for chunk in chunks):
-            # As offsets, since only the device knows where a pending chunk lies.
-            offsets = np.hstack([grid_offsets(c.images, c.start, c.end) for c in chunks])
-            positions = positions + torch.from_numpy(offsets[rope.axes].T).to(positions.device)
-        angles = positions * self._inverse_frequencies
-        torch.mul(angles.cos(), rope.scale, out=self._space.cos[: len(angles)])
-        torch.mul(angles.sin(), rope.scale, out=self._space.sin[: len(angles)])
-
-    def _describe_layers(self, segment: slice, ops: Operations) -> None:
-        for layer in self._layers[segment]:
-            layer[0].begin(ops)
-            if layer is not self._layers[-1]:
-                _describe_rest(layer, ops)
+    def _describe_parts(self, start: int, end: int, ops: Operations) -> None:
+        if not start and self._layer_embeddings:
+            self._layer_embeddings.add_projection(ops)
+        for index in range(start, end):
+            self._parts[index].begin(ops)
+            if index != self._last:
+                self._parts[index].end(ops)
 
     def _describe_head(self, ops: Operations) -> None:
-        space = self._space
-        # Nothing reads the last layer's result for the tokens that need no logits.
-        _describe_rest(self._layers[-1], ops)
-        ops.rms_norm(space.hidden, self._final_norm, self._decoder.norm_epsilon, space.normed)
-        ops.linear(space.normed, self._head, self._logits)
-
-
-def _describe_rest(layer: Sequence[LoadedSublayer], ops: Operations) -> None:
-    """What follows the mixing of tokens."""
-    mixer, feed_forward = layer
-    mixer.end(ops)
-    feed_forward.begin(ops)
-    feed_forward.end(ops)
+        space, normed = self._space, self._space.buffer("normed", self._decoder.hidden_size)
+        self._parts[self._last].end(ops)
+        self._describe_parts(self._last + 1, len(self._parts), ops)
+        space.normalize(ops, space.hidden, self._final_norm, normed)
+        ops.linear(normed, self._head, self._logits)
 
 
 def _same(a: Matrix, b: Matrix) -> bool:

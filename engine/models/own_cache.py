@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenlane.engine.models.base import Runner
-from tokenlane.engine.models.cache_spec import CacheSpec, FixedState, KeysAndValues
+from tokenlane.engine.models.cache_spec import CacheSpec, Capacity, FixedState, KeysAndValues
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
 from tokenlane.engine.scheduling.batch import Chunk
@@ -59,7 +59,7 @@ class OwnCacheRunner(Runner):
             rolls_back=False,
         )
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, capacity: Capacity) -> None:
         """The model allocates as it goes."""
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from tokenlane.engine.backends.base import AttentionSpec, Backend, LayerCache
+from tokenlane.engine.backends.base import Backend
+from tokenlane.engine.backends.operands import AttentionSpec, LayerCache
 from tokenlane.engine.models.base import Runner, UnsupportedModel
-from tokenlane.engine.models.cache_spec import CacheSpec, KeysAndValues
+from tokenlane.engine.models.cache_spec import CacheSpec, Capacity, KeysAndValues
 from tokenlane.engine.models.own_cache import cache_of, layers_of
 from tokenlane.engine.models.probe import PROBE_TOKENS, agree, probe_tokens
 from tokenlane.engine.models.rope import switch_length
@@ -59,8 +60,11 @@ class PagedRunner(Runner):
             tuple(KeysAndValues(backend.cache_bytes_per_token(x), x.window) for x in self._specs)
         )
 
-    def allocate_cache(self, blocks: int) -> None:
-        self._caches = [self._backend.allocate_cache(spec, blocks) for spec in self._specs]
+    def allocate_cache(self, capacity: Capacity) -> None:
+        self._caches = [
+            self._backend.allocate_cache(spec, capacity.blocks_of(spec.window))
+            for spec in self._specs
+        ]
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         batch = self._backend.stage(chunks)
@@ -118,7 +122,7 @@ class PagedRunner(Runner):
         self._use(_IMPLEMENTATION)
 
         blocks = blocks_for(PROBE_TOKENS)
-        self.allocate_cache(2 * blocks)
+        self.allocate_cache(Capacity(2 * blocks))
         tables = (range(blocks), range(blocks, 2 * blocks))
         for start in (0, half):
             chunks = [

@@ -1,6 +1,7 @@
 """Loads a model of transformers, for what the fast path does not run."""
 
 import re
+from collections.abc import Collection
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,61 +21,63 @@ from tokenlane.engine.weights.quantized import Matrix
 from tokenlane.engine.weights.random import model_class, random_model
 from tokenlane.engine.weights.source import WeightSource
 
-_LANGUAGE_LAYER = re.compile(r"(language_model|text_model|^model)\.(model\.)?layers\.\d")
+# A language model that takes no memory, for the settings that its config has.
+_HOLLOW = {
+    "num_hidden_layers": 0, "layer_types": [], "vocab_size": 1, "pad_token_id": None,
+    "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0,
+}  # fmt: skip
+_NOT_VISION = re.compile(r"language_model|text_model|lm_head|audio|^mtp\.")
 
 
 def load_model(
     config: Any, load: Load, backend: Backend, expanded: WeightSource | None, **options: Any
 ) -> Any:
     """`expanded`: quantized weights to give it in full, in place of the folder's files."""
-    options["trust_remote_code"] = load.trust_remote_code
+    options |= _options(load, backend)
     if load.options.weights == "random":
-        options.pop("may_be_unused", None)
         return random_model(config, backend.dtype, backend.device, **options)
-    partial, kind, folder = "may_be_unused" in options, model_class(config), Path(load.folder)
-    # Without accelerate, transformers can load only through the host's memory.
-    if isinstance(backend, GpuBackend) and find_spec("accelerate"):
-        options["device_map"] = backend.device
     if expanded:
-        config = deepcopy(config)
-        for each in (config, config.get_text_config()):
-            vars(each).pop("quantization_config", None)
-        names = [name for name in expanded.names if not (partial and _later_layer(name))]
-        matrices = {name: expanded.read_matrix(name) for name in names}
-        check_memory_expanded((x.shape for x in matrices.values()), backend.dtype.itemsize)
-        weights = {name: _expand(matrices.pop(name), backend.dtype) for name in names}
-        with torch.device("meta"):  # Only a concrete class loads without a folder.
-            kind = type(
-                kind.from_config(deepcopy(config), trust_remote_code=load.trust_remote_code)
-            )
-        return load_pretrained(
-            kind, None, backend.dtype, config=config, state_dict=weights, **options
-        )
-    if partial:
-        options["config"] = config
-    elif not isinstance(backend, GpuBackend):
-        check_memory_in_fp32(weight_files(folder))
-    return load_pretrained(kind, folder, backend.dtype, **options)
+        return _from_source(config, expanded, expanded.names, backend, **options)
+    if not isinstance(backend, GpuBackend):
+        check_memory_in_fp32(weight_files(Path(load.folder)))
+    return load_pretrained(model_class(config), Path(load.folder), backend.dtype, **options)
 
 
-def load_vision_alone(
-    config: Any, load: Load, backend: Backend, expanded: WeightSource | None
-) -> Any:
-    """With one language layer, since the fast path has its own copy of them."""
-    config = deepcopy(config)
+def load_vision_alone(config: Any, load: Load, backend: Backend, source: WeightSource) -> Any:
+    """From the tensors that the fast path has left unread."""
+    config, options = deepcopy(config), _options(load, backend)
     text = config.get_text_config()
-    text.num_hidden_layers = 1
-    if getattr(text, "layer_types", None):
-        text.layer_types = text.layer_types[:1]
-    transformers.logging.set_verbosity_error()  # It would list the other layers as unexpected.
-    model = load_model(config, load, backend, expanded, may_be_unused=_LANGUAGE_LAYER.search)
-    model.lm_head = None
-    model.set_input_embeddings(None)
-    return model
+    vars(text).update({key: value for key, value in _HOLLOW.items() if key in vars(text)})
+    if hasattr(config, "audio_config"):
+        config.audio_config = None
+    if load.options.weights == "random":
+        return random_model(config, backend.dtype, backend.device, **options)
+    transformers.logging.set_verbosity_error()  # It would list the language model as missing.
+    names = [name for name in source.unread if not _NOT_VISION.search(name)]
+    language = ("lm_head.", "model.language_model.", "model.text_model.")
+    return _from_source(config, source, names, backend, optional=language, **options)
 
 
-def _later_layer(name: str) -> bool:
-    return bool((found := _LANGUAGE_LAYER.search(name)) and not found[0].endswith(".0"))
+def _options(load: Load, backend: Backend) -> dict[str, Any]:
+    # Without accelerate, transformers can load only through the host's memory.
+    direct = isinstance(backend, GpuBackend) and find_spec("accelerate")
+    placed = {"device_map": backend.device} if direct and load.options.weights != "random" else {}
+    return {"trust_remote_code": load.trust_remote_code, **placed}
+
+
+def _from_source(
+    config: Any, source: WeightSource, names: Collection[str], backend: Backend, **options: Any
+) -> Any:
+    config = deepcopy(config)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    matrices = {name: source.read_matrix(name) for name in names}
+    check_memory_expanded((x.shape for x in matrices.values()), backend.dtype.itemsize)
+    weights = {name: _expand(matrices.pop(name), backend.dtype) for name in list(matrices)}
+    with torch.device("meta"):  # Only a concrete class loads without a folder.
+        trusted = options["trust_remote_code"]
+        kind = type(model_class(config).from_config(deepcopy(config), trust_remote_code=trusted))
+    return load_pretrained(kind, None, backend.dtype, config=config, state_dict=weights, **options)
 
 
 def _expand(matrix: Matrix, dtype: torch.dtype) -> Tensor:

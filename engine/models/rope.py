@@ -1,4 +1,4 @@
-"""Rotary frequencies, for the scalings under which cached keys stay valid."""
+"""Rotary frequencies, from a config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,22 +7,29 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tokenlane.engine.models.base import UnsupportedModel
+from tokenlane.engine.models.description import Rope
 
 
-def frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
-    """The inverse frequencies, and the factor on their cosines and sines."""
-    if switch_length(config) is not None:
-        raise UnsupportedModel("its RoPE changes with the length of the sequence")
-    parameters = config.rope_parameters
-    if parameters["rope_type"] == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+def rope_of(
+    config: Any, head_size: int, layer_type: str | None = None, *, partial: bool = False
+) -> Rope:
+    """`partial`: the family may turn only the first part of each head."""
+    own = {} if layer_type is None else {"layer_type": layer_type}
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    if (kind := parameters["rope_type"]) == "default":
+        size = int(head_size * parameters.get("partial_rotary_factor", 1)) if partial else head_size
+        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
         divisors = torch.tensor(getattr(config, "rope_divisors", 1.0))  # A GGUF file may list them.
-        return 1.0 / parameters["rope_theta"] ** exponents / divisors, 1.0
+        return Rope(1.0 / parameters["rope_theta"] ** exponents / divisors)
     # `dynamic` too: it changes only past max_position_embeddings, where the context ends.
-    inverse, scale = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config)
-    if 2 * len(inverse) != head_size:
+    inverse, scale = ROPE_INIT_FUNCTIONS[kind](config, **own)
+    if 2 * len(inverse) != head_size and not partial:
         raise UnsupportedModel("it rotates only a part of each head")
-    return inverse, scale
+    if kind != "longrope":
+        return Rope(inverse, scale)
+    length = parameters["original_max_position_embeddings"]
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1, **own)
+    return Rope(inverse, scale, long=(length, long))
 
 
 def switch_length(config: Any) -> int | None:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,11 @@ class Chunk:
     # as many positions past `start` as that step accepts draft tokens.
     pending: bool = False
     draft: Sequence[int] = ()  # its last tokens, which are speculative
+    # For the layers with a window, likewise. If it is empty, they use `blocks` too.
+    window_blocks: Sequence[int] = ()
+    state: int = 0  # the slot of its recurrent state
+    adapter: str = ""
+    long_rope: bool = False
 
     @property
     def token_ids(self) -> list[int]:
@@ -48,6 +54,13 @@ class Chunk:
         return reaches
 
 
+class Paging(NamedTuple):
+    """Where a step's tokens and their contexts lie in one pool of the KV cache."""
+
+    slots: torch.Tensor  # [tokens] block * BLOCK_TOKENS + place in the block
+    tables: torch.Tensor  # [sequences, most blocks]
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Chunks laid one after another. The tensors are int64."""
@@ -56,8 +69,12 @@ class Batch:
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     reaches: torch.Tensor  # [tokens]
-    slots: torch.Tensor  # [tokens] block * BLOCK_TOKENS + place in the block
     logit_rows: torch.Tensor  # the rows that need logits
+    whole: Paging
+    windowed: Paging  # for the layers with a window
+
+    def paging(self, window: int | None) -> Paging:
+        return self.windowed if window else self.whole
 
     def image_features(self) -> Iterator[tuple[list[int], torch.Tensor]]:
         """For each image in it: its rows, and their [layers, rows, hidden] features."""
@@ -77,25 +94,40 @@ class PackedBatch(Batch):
     """A batch that the host lays out whole, so none of its chunks may be pending."""
 
     starts: torch.Tensor  # [sequences + 1]
-    block_tables: torch.Tensor  # [sequences, most blocks]
+    states: torch.Tensor  # [sequences]
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk], device: torch.device) -> "PackedBatch":
         # In plain lists: on a cold CPU cache, a call into numpy costs more than these loops.
-        starts = [0, *accumulate(chunk.end - chunk.start for chunk in chunks)]
-        width = max(len(chunk.blocks) for chunk in chunks)
-        columns = token_ids, positions, reaches, slots, logit_rows, tables = [
-            list[int]() for _ in range(6)
-        ]
+        columns = token_ids, positions, reaches, logit_rows = [list[int]() for _ in range(4)]
         for chunk in chunks:
-            span, blocks = range(chunk.start, chunk.end), chunk.blocks
             token_ids += chunk.token_ids
-            positions += span
+            positions += range(chunk.start, chunk.end)
             reaches += chunk.reaches
-            slots += (blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span)
             logit_rows += range(len(positions) - chunk.logit_rows, len(positions))
-            tables += [*blocks, *[0] * (width - len(blocks))]
-        packed = torch.frombuffer(array("q", chain(starts, *columns)), dtype=torch.int64).to(device)
-        first, *per_token, rows, flat = packed.split_with_sizes([len(starts), *map(len, columns)])
-        ids, at, reached, stored = per_token
-        return cls(chunks, ids, at, reached, stored, rows, first, flat.view(len(chunks), width))
+        columns.append([0, *accumulate(chunk.end - chunk.start for chunk in chunks)])
+        columns.append([chunk.state for chunk in chunks])
+        width = max(len(chunk.blocks) for chunk in chunks)
+        columns += _paging(chunks, [chunk.blocks for chunk in chunks], width)
+        if chunks[0].window_blocks:
+            columns += _paging(chunks, [chunk.window_blocks for chunk in chunks], width)
+        packed = torch.frombuffer(array("q", chain(*columns)), dtype=torch.int64).to(device)
+        ids, at, reached, rows, starts, states, *paged = packed.split_with_sizes(
+            [*map(len, columns)]
+        )
+        whole = windowed = Paging(paged[0], paged[1].view(-1, width))
+        if chunks[0].window_blocks:
+            windowed = Paging(paged[2], paged[3].view(-1, width))
+        return cls(chunks, ids, at, reached, rows, whole, windowed, starts, states)
+
+
+def _paging(
+    chunks: Sequence[Chunk], lists: Sequence[Sequence[int]], width: int
+) -> tuple[list[int], list[int]]:
+    slots: list[int] = []
+    tables: list[int] = []
+    for chunk, blocks in zip(chunks, lists, strict=True):
+        span = range(chunk.start, chunk.end)
+        slots += (blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span)
+        tables += [*blocks, *[0] * (width - len(blocks))]
+    return slots, tables

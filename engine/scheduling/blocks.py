@@ -55,6 +55,9 @@ class BlockPool:
             found.append(block)
         return found
 
+    def has(self, key: bytes) -> bool:
+        return key in self._by_key
+
     def is_held(self, block: int) -> bool:
         return block in self._holders
 
@@ -67,7 +70,7 @@ class BlockPool:
             self._by_key[key] = block
             self._keys[block] = key
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, first_to_go: bool = False) -> None:
         # Backwards, so that the end of a prefix is evicted before the start that it depends on.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -75,8 +78,15 @@ class BlockPool:
                 del self._holders[block]
                 if block in self._keys:
                     self._cached[block] = None
+                    self._cached.move_to_end(block, last=not first_to_go)
                 else:
                     self._empty.append(block)
+
+    def forget(self, key: bytes) -> None:
+        """If it is cached, and nobody holds it."""
+        if (block := self._by_key.get(key, -1)) in self._cached:
+            del self._cached[block], self._by_key[key], self._keys[block]
+            self._empty.append(block)
 
     def forget_prefixes(self) -> None:
         self._empty += self._cached

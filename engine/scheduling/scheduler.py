@@ -1,5 +1,6 @@
 """Chooses the tokens of each step. Prefill and decode draw on one budget."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from tokenlane.engine.scheduling.costs import StepCosts
 from tokenlane.engine.scheduling.sequence import Sequence
+from tokenlane.engine.scheduling.states import StateSlots
+from tokenlane.engine.scheduling.windows import WindowBlocks
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.pipeline.executor import Statistics
 
@@ -26,6 +29,11 @@ class Budget:
     tokens: int
     sequences: int
     logit_rows: int  # at least `sequences`
+    stretch: int = 0  # more tokens, to take in an image whose tokens need each other
+
+    @property
+    def rows(self) -> int:
+        return self.tokens + self.stretch
 
 
 class Scheduler:
@@ -40,8 +48,14 @@ class Scheduler:
         whole_prompts: bool = False,
         drafter: Drafter | None = None,
         on_release: Callable[[int], None] = lambda sequence_id: None,
+        windows: WindowBlocks | None = None,
+        states: StateSlots | None = None,
+        switch_length: int | None = None,
     ) -> None:
-        self.pool = pool
+        self.pool, self.windows, self.states = pool, windows, states
+        self._keepers: list[WindowBlocks | StateSlots] = [x for x in (windows, states) if x]
+        self._pools = [pool, *(keeper.pool for keeper in self._keepers)]
+        self._switch_length = switch_length or sys.maxsize
         self.budget = budget
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -85,13 +99,24 @@ class Scheduler:
             if pending and sequence.generated + pending >= sequence.request.max_tokens:
                 continue  # The step in flight may finish it.
             length = len(sequence.tokens) + pending
-            if len(sequence.blocks) * BLOCK_TOKENS < length and not self._grow(sequence, length):
+            if length > self._switch_length and not sequence.long_rope:
+                if not pending:  # All its keys must be computed again.
+                    self._requeue(running.pop(seen := seen - 1))
+                continue
+            end = length if pending else self._end_of_chunk(sequence, tokens, logit_rows)
+            short = len(sequence.blocks) * BLOCK_TOKENS < length or self.windows
+            if short and not self._grow(sequence, length, end):
                 break
-            chunk = _pending_chunk(sequence) if pending else self._cut(sequence, tokens, logit_rows)
+            if pending:
+                chunk = _chunk(sequence, length - pending, length - pending + 1, 1, True)
+            else:
+                chunk = self._cut(sequence, end)
             chunks.append(chunk)
             served.append(sequence)
             tokens -= chunk.end - chunk.start
             logit_rows -= chunk.logit_rows
+            if end < length:
+                break
         if self._drafter and chunks and seen <= decoding:
             drafts = self._drafter.draft(served, min(tokens, logit_rows), self.costs)
             for place, draft in drafts.items():
@@ -113,23 +138,26 @@ class Scheduler:
         waits, self._queue_seconds = tuple(self._queue_seconds), []
         preemptions = self.preemptions - self._reported_preemptions
         self._reported_preemptions = self.preemptions
-        usage = 1 - self.pool.free / self.pool.capacity
+        usage = max(1 - pool.free / pool.capacity for pool in self._pools)
         return Statistics(len(self.running), len(self.waiting), usage, preemptions, waits)
 
     def start_over(self) -> None:
         """After a failed step nothing in the cache can be trusted."""
         while self.running:
             self._preempt_newest()
-        self.pool.forget_prefixes()
+        for pool in self._pools:
+            pool.forget_prefixes()
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.budget.sequences:
             return False
         sequence = self.waiting[0]
+        if len(sequence.tokens) > self._switch_length:
+            sequence.use_long_rope()
         reusable = sequence.first_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
-        hits = self.pool.find(map(sequence.block_key, range(reusable)))
-        # Room for the whole prompt, or a long one could be preempted again and again.
-        if blocks_for(len(sequence.tokens)) - sum(map(self.pool.is_held, hits)) > self.pool.free:
+        known = self.pool.find(map(sequence.block_key, range(reusable)))
+        hits = known[: self._resumable(sequence, len(known))]
+        if not self._has_room(sequence, hits):
             return False
         for block in hits:
             self.pool.share(block)
@@ -137,71 +165,102 @@ class Scheduler:
         sequence.index, sequence.admission = self._free_indexes.pop(), next(self._admissions)
         sequence.published = len(hits)
         sequence.computed = len(hits) * BLOCK_TOKENS
+        for keeper in self._keepers:
+            keeper.admit(sequence, len(hits))
+        if self.states and self._prefix_caching:
+            self.states.plan_snapshots(sequence, len(known))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._queue_seconds.append(time.monotonic() - sequence.arrived)
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        """False if the sequence itself had to be preempted."""
+    def _resumable(self, sequence: Sequence, blocks: int) -> int:
+        """How many of these cached blocks the other kinds of layer can go on from."""
+        for keeper in self._keepers:
+            if (fewer := keeper.resumable(sequence, blocks)) < blocks:
+                return self._resumable(sequence, fewer)
+        return blocks
+
+    def _has_room(self, sequence: Sequence, hits: list[int]) -> bool:
+        """For the whole prompt, or a long one could be preempted again and again."""
+        return (
+            blocks_for(len(sequence.tokens)) - sum(map(self.pool.is_held, hits)) <= self.pool.free
+            and (not self.windows or self.windows.has_room(sequence, len(hits)))
+            and (not self.states or self.states.pool.free > 0)
+        )
+
+    def _grow(self, sequence: Sequence, length: int, end: int) -> bool:
+        """For a chunk that ends at `end`. False if the sequence itself had to be preempted."""
         while len(sequence.blocks) < blocks_for(length):
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
             elif self._preempt_newest() is sequence:
                 return False
+        while self.windows and not self.windows.grow(sequence, end):
+            if self._preempt_newest() is sequence:
+                return False
         return True
 
-    def _cut(self, sequence: Sequence, tokens: int, logit_rows: int) -> Chunk:
-        start, first_logit = sequence.computed, sequence.first_logit_position
-        end = len(sequence.tokens)
+    def _end_of_chunk(self, sequence: Sequence, tokens: int, logit_rows: int) -> int:
+        end = self.states.before_chunk(sequence) if self.states else len(sequence.tokens)
         if not self._whole_prompts:
-            end = min(end, start + tokens, first_logit + logit_rows)
+            end = min(end, sequence.computed + tokens, sequence.first_logit_position + logit_rows)
         for placed in sequence.images:
             if placed.image.bidirectional and placed.start < end < placed.end:
                 end = placed.end  # Its tokens need each other, so the budget must stretch.
-        sequence.computed = end
+        return end
+
+    def _cut(self, sequence: Sequence, end: int) -> Chunk:
+        start, sequence.computed = sequence.computed, end
         # Before the step runs: attention writes all keys before it reads any, so a sequence
         # admitted into this same step can already share them.
         self._publish(sequence)
-        rows = max(end - first_logit, 0)
-        return Chunk(
-            sequence.id, sequence.tokens, start, end, sequence.blocks, rows, sequence.images,
-            sequence.index,
-        )  # fmt: skip
+        return _chunk(sequence, start, end, max(end - sequence.first_logit_position, 0), False)
 
     def _add_draft(self, chunk: Chunk, sequence: Sequence, draft: list[int]) -> None:
         """Drafts take only free blocks: they preempt nobody."""
         length = len(sequence.tokens) + sequence.pending
-        chunk.draft = draft[: (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length]
+        most = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
+        if self.windows:
+            most = min(most, (len(sequence.window_blocks) + self.windows.pool.free) * BLOCK_TOKENS)
+        if not sequence.long_rope:
+            most = min(most, self._switch_length)
+        chunk.draft = draft[: most - length]
         chunk.end += len(chunk.draft)
         chunk.logit_rows += len(chunk.draft)
-        self._grow(sequence, length + len(chunk.draft))
+        self._grow(sequence, length + len(chunk.draft), length + len(chunk.draft))
 
     def _publish(self, sequence: Sequence) -> None:
         while self._prefix_caching and sequence.published < sequence.computed // BLOCK_TOKENS:
             index = sequence.published
             self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+            if self.windows:
+                self.windows.pool.publish(sequence.window_blocks[index], sequence.block_key(index))
             sequence.published += 1
 
     def _preempt_newest(self) -> Sequence:
-        sequence = self.running.pop()
-        self._release(sequence)
-        self.waiting.appendleft(sequence)
+        self._requeue(sequence := self.running.pop())
         self.preemptions += 1
         return sequence
 
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        for keeper in self._keepers:
+            keeper.release(sequence)
         sequence.blocks = []
         sequence.computed = 0
         self._free_indexes.append(sequence.index)
         self._on_release(sequence.id)
 
 
-def _pending_chunk(sequence: Sequence) -> Chunk:
-    start = len(sequence.tokens)
+def _chunk(sequence: Sequence, start: int, end: int, logit_rows: int, pending: bool) -> Chunk:
     return Chunk(
-        sequence.id, sequence.tokens, start, start + 1, sequence.blocks, 1, sequence.images,
-        sequence.index, True,
+        sequence.id, sequence.tokens, start, end, sequence.blocks, logit_rows, sequence.images,
+        sequence.index, pending, (), sequence.window_blocks, sequence.state,
+        sequence.request.adapter, sequence.long_rope,
     )  # fmt: skip

@@ -45,6 +45,14 @@ class Sequence:
         self.computed = 0  # how many tokens the cache holds
         self.blocks: list[int] = []
         self.published = 0  # how many of those are offered to other sequences
+        self.window_blocks: list[int] = []  # if layers with a window have a pool of their own
+        self.window_start = 0  # the first of those that it still holds
+        self.state = 0  # the slot of its recurrent state
+        # Where to copy that state, the last first, and whether a later prompt is likely to want it.
+        self.snapshots: list[tuple[int, bool]] = []
+        self.snapshots_reply = False
+        self.reply_snapshot = b""  # the key of the latest one
+        self.long_rope = False
         self.lookup = PromptLookup(self.tokens)
         self.cached_tokens: int | None = None  # of the prompt, when first admitted
         self.output_counts: dict[int, int] = {}
@@ -76,12 +84,20 @@ class Sequence:
             self._shares.append(1 - self.random.random())
         return self._shares[self.generated + ahead]
 
+    def use_long_rope(self) -> None:
+        if not self.long_rope:
+            self.long_rope, self._keys = True, []
+
     def block_key(self, index: int) -> bytes:
         while (known := len(self._keys)) <= index:
             tokens = self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]
             # Images of one size have the same tokens.
             seen = b"".join(x.image.key for x in self.images if x.start // BLOCK_TOKENS == known)
-            salt = self.request.cache_salt.encode()
-            previous = self._keys[-1] if known else blake2b(salt, digest_size=20).digest()
+            previous = self._keys[-1] if known else self._first_key()
             self._keys.append(prefix_key(previous + seen, tokens))
         return self._keys[index]
+
+    def _first_key(self) -> bytes:
+        """Of all but the tokens that keeps prefixes apart."""
+        apart = (self.request.cache_salt, self.request.adapter, self.long_rope)
+        return blake2b(ascii(apart).encode(), digest_size=20).digest()

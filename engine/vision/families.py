@@ -10,12 +10,15 @@ from tokenlane.pipeline.image import Image
 
 Spell = Callable[[int], str]  # a token's text
 
+_GEMMA4_SIZES = (70, 1120)  # the fewest and the most tokens that its processor allows for
+
 
 @dataclass(frozen=True)
 class Family:
     # From the config, the preprocessor, the image and `Spell`, to the model's inputs and the text.
     expand: Callable[[Any, Preprocessor, Image, Spell], tuple[Any, str]]
-    bidirectional: bool = False  # An image's tokens all see each other.
+    # From the config: the most tokens that an image has, if they all see each other, or else 0.
+    joined_tokens: Callable[[Any], int] = lambda config: 0
     tiled: bool = False  # Its tiles can be encoded one at a time.
 
 
@@ -53,6 +56,16 @@ def _gemma3(config: Any, preprocess: Preprocessor, image: Image, spell: Spell) -
     return preprocess(image, do_pan_and_scan=False), text
 
 
+def _gemma4(config: Any, preprocess: Preprocessor, image: Image, spell: Spell) -> tuple[Any, str]:
+    inputs = preprocess(image, **{"max_soft_tokens": _GEMMA4_SIZES[0]} if image.low_detail else {})
+    body = spell(config.image_token_id) * int(inputs["num_soft_tokens_per_image"][0])
+    return inputs, f"{spell(config.boi_token_id)}{body}{spell(config.eoi_token_id)}"
+
+
+def _gemma4_joined_tokens(config: Any) -> int:
+    return _GEMMA4_SIZES[-1] if config.text_config.use_bidirectional_attention == "vision" else 0
+
+
 def _qwen(config: Any, preprocess: Preprocessor, image: Image, spell: Spell) -> tuple[Any, str]:
     inputs = preprocess(image)
     count = int(inputs["image_grid_thw"].prod()) // config.vision_config.spatial_merge_size**2
@@ -61,9 +74,12 @@ def _qwen(config: Any, preprocess: Preprocessor, image: Image, spell: Spell) -> 
 
 _FAMILIES = {
     **dict.fromkeys(("idefics3", "smolvlm"), Family(_idefics, tiled=True)),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), Family(_qwen)),
+    **dict.fromkeys(
+        ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), Family(_qwen)
+    ),
     "llava": Family(_llava),
-    "gemma3": Family(_gemma3, bidirectional=True),
+    "gemma3": Family(_gemma3, lambda config: config.mm_tokens_per_image),
+    "gemma4": Family(_gemma4, _gemma4_joined_tokens),
 }
 
 

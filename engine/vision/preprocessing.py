@@ -56,6 +56,6 @@ class Preprocessor:
 
 
 def pack_arrays(inputs: Any) -> dict[str, Array]:
-    names = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+    names = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
     arrays = {name: np.asarray(inputs[name]) for name in names if name in inputs}
     return {name: Array(x.dtype.str, x.shape, x.tobytes()) for name, x in arrays.items()}

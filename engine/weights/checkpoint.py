@@ -52,7 +52,7 @@ def load_pretrained(
     folder: Path | None,
     dtype: torch.dtype,
     *,
-    optional: str = "\0",
+    optional: str | tuple[str, ...] = (),
     may_be_unused: Callable[[str], object] = lambda _: False,
     **options: Any,
 ) -> Any:

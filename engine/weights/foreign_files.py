@@ -16,8 +16,8 @@ def refuse_foreign_files(source: str) -> None:
         raise ConfigError(f"`{source}` holds GGUF files. Name one of them, as in `{example}`")
     if any(name.startswith(("adapter_config.", "adapter_model.")) for name in names):
         raise ConfigError(
-            f"`{source}` is an adapter, such as LoRA, not a whole model. Merge it into its base "
-            "model with PEFT's `merge_and_unload`, and serve the result"
+            f"`{source}` is an adapter, such as LoRA, not a whole model. List it under `adapters` "
+            "in its base model's entry"
         )
 
 

@@ -3,9 +3,8 @@
 Every kind of file is read into this one form, with its values unchanged, and backends pack it.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -62,49 +61,6 @@ class QuantizedMatrix:
 
 
 Matrix = Tensor | QuantizedMatrix
-
-
-def kind_of(matrix: Matrix) -> Hashable:
-    """Matrices of one kind can be concatenated."""
-    if isinstance(matrix, Tensor):
-        return matrix.dtype
-    row = matrix.read(slice(0, 1))
-    dtypes = tuple(x if x is None else x.dtype for x in (row.codes, *row.scales))
-    order = None if matrix.order is None else tuple(matrix.order.tolist())
-    return row.bits, row.group, row.offsets is None, row.table, dtypes, order
-
-
-def concatenate(matrices: Sequence[Matrix]) -> Matrix:
-    """Of one kind, with one's outputs after another's."""
-    if len(matrices) == 1:
-        return matrices[0]
-    if not (parts := [x for x in matrices if isinstance(x, QuantizedMatrix)]):
-        return torch.cat([x for x in matrices if isinstance(x, Tensor)])
-    ends = list(accumulate(part.shape[0] for part in parts))
-
-    def read(rows: slice) -> Quantized:
-        found = [
-            part.read(slice(max(rows.start - start, 0), min(rows.stop, end) - start))
-            for part, start, end in zip(parts, [0, *ends], ends, strict=False)
-            if start < rows.stop and rows.start < end
-        ]
-        return found[0] if len(found) == 1 else _join(found)
-
-    return QuantizedMatrix((ends[-1], parts[0].shape[1]), read, parts[0].order)
-
-
-def _join(parts: list[Quantized]) -> Quantized:
-    def levels(each: list[Levels]) -> Levels:
-        coarse = [x.coarse for x in each if x.coarse is not None]
-        return Levels(torch.cat([x.fine for x in each]), torch.cat(coarse) if coarse else None)
-
-    offsets = [part.offsets for part in parts if part.offsets]
-    return replace(
-        parts[0],
-        codes=torch.cat([part.codes for part in parts]),
-        scales=levels([part.scales for part in parts]),
-        offsets=levels(offsets) if offsets else None,
-    )
 
 
 def check_finite(name: str, matrix: Quantized) -> Quantized:

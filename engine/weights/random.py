@@ -34,9 +34,13 @@ class RandomSource(WeightSource):
         self._dtype, self._device = config.dtype or torch.float32, device
         outline = random_model(config, self._dtype, torch.device("meta"))
         self._shapes = {name: parameter.shape for name, parameter in outline.named_parameters()}
+        stored = outline.state_dict()
+        self._shapes |= {name: x.shape for name, x in outline.named_buffers() if name in stored}
         self.names = self._shapes.keys()
 
     def read(self, name: str) -> torch.Tensor:
         tensor = torch.empty(self._shapes[name], dtype=self._dtype, device=self._device)
         generator = torch.Generator(self._device).manual_seed(crc32(name.encode()))
-        return tensor.normal_(float(name.endswith("norm.weight")), _SPREAD, generator=generator)
+        return tensor.normal_(
+            float(name.endswith(("norm.weight", "scalar", "scale"))), _SPREAD, generator=generator
+        )

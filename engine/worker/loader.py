@@ -15,17 +15,21 @@ from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.cuda.startup import warm_up, with_graphs
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.local.messages import Load, LocalOptions, Ready
+from tokenlane.engine.models.base import Runner
+from tokenlane.engine.models.cache_spec import Capacity
 from tokenlane.engine.models.choice import choose_runner
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.scheduling.states import StateSlots
+from tokenlane.engine.scheduling.windows import WindowBlocks
 from tokenlane.engine.speculation.drafter import Drafter
-from tokenlane.engine.worker.cache_size import count_blocks
+from tokenlane.engine.vision.families import family_of
+from tokenlane.engine.worker.cache_size import describe_capacity, plan_capacity
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.engine.worker.notes import StartupNotes, summary
 from tokenlane.engine.worker.quotas import cpu_quota
 from tokenlane.pipeline.errors import ConfigError
-from tokenlane.pipeline.sizes import format_size
 
 if TYPE_CHECKING:
     from tokenlane.engine.grammar.worker.matching import Grammars
@@ -62,6 +66,7 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
         tokens=step_tokens,
         sequences=min(options.max_sequences, step_tokens),
         logit_rows=max(options.max_sequences, _PROMPT_LOGIT_ROWS),
+        stretch=family_of(config).joined_tokens(config) if load.images else 0,
     )
     if isinstance(backend, GpuBackend) and options.kernels == "auto":
         backend.use_triton(budget, load.context_length)
@@ -77,25 +82,20 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     )
 
     cache = runner.cache_spec
-    blocks = count_blocks(load, cache.bytes_per_token, spare)
-    runner.allocate_cache(blocks)
-    tokens = blocks * BLOCK_TOKENS
-    notes.add(f"KV cache: {format_size(tokens * cache.bytes_per_token)}, {tokens} tokens")
-    if state := cache.bytes_per_sequence:
-        notes.add(f"each running sequence also keeps {format_size(state)} of recurrent state")
+    capacity = plan_capacity(load, cache, budget.rows, spare)
+    if isinstance(backend, GpuBackend) and backend.stager:
+        backend.stager.windowed = capacity.window_blocks > 0
+    runner.allocate_cache(capacity)
+    notes.lines += describe_capacity(cache, capacity)
+    if cache.bytes_per_sequence and options.prompt_lookup:
+        notes.add("no speculative decoding: a recurrent state cannot forget a rejected draft")
+    tokens = capacity.blocks * BLOCK_TOKENS
     if tokens < load.context_length:
         notes.add(
             f"the context is cut from {load.context_length} to {tokens} tokens to fit the cache; "
             "raise `kv_cache_memory` for more"
         )
-    scheduler = Scheduler(
-        BlockPool(blocks),
-        budget,
-        prefix_caching=options.prefix_caching and cache.shares_prefixes,
-        whole_prompts=not cache.chunks_prompts,
-        drafter=Drafter(lookup=options.prompt_lookup) if cache.rolls_back else None,
-        on_release=runner.release,
-    )
+    scheduler = _scheduler(load, runner, capacity, budget)
     context_length = min(tokens, load.context_length)
     if isinstance(backend, GpuBackend):
         runner = with_graphs(runner, backend, budget, context_length, notes)
@@ -106,6 +106,24 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     else:
         engine = Engine(runner, scheduler, sampler, grammars, vision)
     return engine, Ready(context_length, notes.lines, fallbacks=tuple(notes.fallbacks))
+
+
+def _scheduler(load: Load, runner: Runner, capacity: Capacity, budget: Budget) -> Scheduler:
+    cache, options = runner.cache_spec, load.options
+    windows = WindowBlocks(BlockPool(capacity.window_blocks), cache.window, budget.rows)
+    turn_ends = load.vocabulary.end_ids if load.vocabulary else ()
+    states = StateSlots(BlockPool(capacity.states), runner.copy_state, turn_ends)
+    return Scheduler(
+        BlockPool(capacity.blocks),
+        budget,
+        prefix_caching=options.prefix_caching and cache.shares_prefixes,
+        whole_prompts=not cache.chunks_prompts,
+        drafter=Drafter(lookup=options.prompt_lookup) if cache.rolls_back else None,
+        on_release=runner.release,
+        windows=windows if capacity.window_blocks else None,
+        states=states if cache.bytes_per_sequence else None,
+        switch_length=cache.switch_length,
+    )
 
 
 def choose_dtype(options: LocalOptions, config: Any, *, on_gpu: bool) -> torch.dtype:

@@ -55,6 +55,7 @@ class ModelConfig(Options, frozen=True):
     task: Task | None = None
     images: bool = True
     trust_remote_code: bool = False
+    adapters: dict[Name, Name | None] = {}  # sources by served name; a remote engine has its own
     executor: dict[str, Any] = {}
     input: InputChains = field(default_factory=InputChains)
     output: Chain | None = None
@@ -132,7 +133,7 @@ def _with_keys(deployment: Deployment, given: Sequence[str]) -> Deployment:
 
 def _validate(deployment: Deployment) -> None:
     """What types cannot say. A fault must show in `check` too."""
-    names = [entry.name for entry in deployment.models]
+    names = [name for entry in deployment.models for name in (entry.name, *entry.adapters)]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f"two models are called `{repeated}`; give each its own `name`")
     for entry in deployment.models:
@@ -173,10 +174,14 @@ def _at_home(path: str) -> Path:
 
 def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:
     """Paths in a file are relative to that file."""
-    folder = base / _at_home(entry.source)
+
+    def anchored(source: str) -> str:
+        return str(folder) if (folder := base / _at_home(source)).exists() else source
+
     return replace(
         entry,
         name=entry.name or entry.source,
-        source=str(folder) if folder.exists() else entry.source,
+        source=anchored(entry.source),
+        adapters={name: source and anchored(source) for name, source in entry.adapters.items()},
         chat_template=entry.chat_template and str(base / _at_home(entry.chat_template)),
     )

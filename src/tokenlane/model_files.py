@@ -159,16 +159,21 @@ def _locate(source: str, patterns: list[str]) -> Path:
     if not folder.is_dir():
         if folder.exists():
             refuse_foreign_files(source)
-        try:
-            folder = Path(_download(source, patterns))
-        except HFValidationError:
-            raise ConfigError(f"`{source}` is neither a folder nor a hub id") from None
-        except Exception as error:
-            raise ConfigError(f"`{source}` is not a folder, and {_hub_fault(error)}") from error
+        folder = from_hub(source, patterns)
     if not (folder / "config.json").is_file():
         refuse_foreign_files(source)
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
+
+
+def from_hub(source: str, patterns: list[str]) -> Path:
+    """For a source that is no folder."""
+    try:
+        return Path(_download(source, patterns))
+    except HFValidationError:
+        raise ConfigError(f"`{source}` is neither a folder nor a hub id") from None
+    except Exception as error:
+        raise ConfigError(f"`{source}` is not a folder, and {_hub_fault(error)}") from error
 
 
 def _gguf_file(source: str) -> Path | None:
@@ -180,10 +185,7 @@ def _gguf_file(source: str) -> Path | None:
     repository, kind = named.groups()
     spellings = {kind, kind.upper(), kind.lower()}
     patterns = [f"*[-.]{each}{part}.gguf" for each in spellings for part in ("", "-0*-of-*")]
-    try:
-        folder = Path(_download(repository, patterns))
-    except Exception as error:
-        raise ConfigError(f"`{repository}` is not a folder, and {_hub_fault(error)}") from error
+    folder = from_hub(repository, patterns)
     files = sorted({file for pattern in patterns for file in folder.rglob(pattern)})
     # Not a vision tower, nor a later part of a split model.
     files = [x for x in files if not re.search(r"mmproj|-(?!00001)\d{5}-of-", x.name)]

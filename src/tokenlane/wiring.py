@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from tokenlane.adapter_files import locate_adapter
 from tokenlane.deployment import Chain, Deployment, ModelConfig, StoreConfig
 from tokenlane.model_files import load_model_info, transformers_without_torch
 from tokenlane.pipeline import registry
@@ -53,6 +54,7 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
             model.info.takes_images,
             model.info.trust_remote_code,
             model.info.context_length,
+            model.info.adapters,
         )
         for model in models
     ]
@@ -65,7 +67,11 @@ def build_models(deployment: Deployment, file: Path | None = None) -> list[Serve
             for place in group:
                 models[place] = replace(models[place], executor=shared)
                 _count_images(models[place].input, shared)
-    return models
+    return [each for model in models for each in (model, *_adapted(model))]
+
+
+def _adapted(model: ServedModel) -> list[ServedModel]:
+    return [replace(model, name=name, base=model.name) for name in model.info.adapters]
 
 
 def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
@@ -75,7 +81,8 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         defaults = _default_chains(info)
     with registry.blaming(f"model `{name}`, output"):
         output = OutputChain(_steps(entry.output, _OUTPUT), info)
-    info = output.model
+    with registry.blaming(f"model `{name}`, adapters"):
+        info = _with_adapters(output.model, entry)
     chains: dict[ChainKind, InputChain] = {}
     for kind in get_args(ChainKind):
         with registry.blaming(f"model `{name}`, input.{kind}"):
@@ -88,6 +95,8 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         options = dict(entry.executor)
         executor_name = str(options.pop("kind", "local"))
         executor_type = registry.find(registry.EXECUTORS, executor_name, Executor)
+        if info.adapters and not executor_type.takes_adapters:
+            raise ConfigError(f"`{executor_name}` takes no adapters")
         executor = registry.build(executor_name, executor_type, options, info)
     _count_images(chains, executor)
     return ServedModel(
@@ -98,6 +107,18 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         constrain=Constrain(Options(), info),
         executor=executor,
     )
+
+
+def _with_adapters(info: ModelInfo, entry: ModelConfig) -> ModelInfo:
+    if not entry.adapters:
+        return info
+    if info.task != "generate":
+        raise ConfigError(f"a model whose task is to {info.task} takes none")
+    folders = {
+        name: locate_adapter(name, source) if entry.is_local else None
+        for name, source in entry.adapters.items()
+    }
+    return replace(info, adapters=folders)
 
 
 def _count_images(chains: Mapping[ChainKind, InputChain], executor: Executor) -> None:

@@ -6,15 +6,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from support.gpus import SimulatedGpu, packed_weights
-from tokenlane.engine.backends.base import AttentionSpec, Weights
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.kernels import grouped, linear, recurrent, sampling
 from tokenlane.engine.backends.cuda.staging import Stager
+from tokenlane.engine.backends.operands import SILU, AttentionSpec, Weights
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 
-KERNELS = {"_rms_norm", "_gated_silu", "_rotate_and_store", "_prefill", "_decode", "_join_splits"}
+KERNELS = {"_rms_norm", "_gated", "_rotate_and_store", "_prefill", "_decode", "_join_splits"}
 KERNELS |= {"_prepare_batch"}
 SHARED_MEMORY = 99 << 10  # for one program, on the cards since Ampere that have the least
 ROWS = 300
@@ -53,11 +53,11 @@ def layer(dtype, size, extras):
     def describe(ops):
         ops.rms_norm(q, hidden[0, :size], 1e-5, q)
         if not extras:
-            ops.rotate(qkv[:, : 40 * size], angles, angles)
+            ops.rotate(qkv[:, : 40 * size], size, angles, angles)
         ops.attend(q, k, v, cache, out)
         ops.linear(narrow, Weights(torch.zeros(4096, 16, dtype=dtype), None), hidden, add=True)
         ops.rms_norm(hidden, hidden[0], 1e-5, hidden)
-        ops.gated_silu(*gate_up.chunk(2, dim=1), gate_up[:, :14336])
+        ops.activate(gate_up[:, :14336], SILU, gate_up[:, 14336:], gate_up[:, :14336])
 
     def run(*spans):
         chunks = [Chunk(0, [0] * end, start, end, [0] * blocks_for(end), 0) for start, end in spans]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Weights
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.kernels import attention
 from tokenlane.engine.backends.cuda.staging import Layout, Shape, Stager
+from tokenlane.engine.backends.operands import SILU, AttentionSpec, LayerCache, Weights
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, blocks_for
@@ -69,7 +69,7 @@ def test_rms_norm(gpu, dtype, size, runs, residual):
 @pytest.mark.parametrize("width", [1, 999, 2500])
 def test_gated_silu_over_the_whole_range(gpu, dtype, width):
     def describe(ops, frame):
-        ops.gated_silu(frame[:, :width], frame[:, width:], frame[:, :width])
+        ops.activate(frame[:, :width], SILU, frame[:, width:], frame[:, :width])
 
     frame = torch.randn(3, 2 * width)
     frame[0, :width] = torch.linspace(-120, 120, width)
@@ -95,7 +95,7 @@ def check_attention(gpu, dtype, spec, heads, spans, *, rotary=False, padded=0, i
     def describe(ops, qkv, cos, sin, out, keys, values):
         sinks = None if spec.sinks is None else spec.sinks.to(qkv.device)
         if rotary:
-            ops.rotate(qkv[:, : -widths[2]], cos, sin)
+            ops.rotate(qkv[:, : -widths[2]], 2 * cos.shape[1], cos, sin)
         cache = LayerCache(replace(spec, sinks=sinks), keys, values)
         ops.attend(*qkv.split(widths, dim=1), cache, out)
 

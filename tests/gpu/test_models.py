@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers
 
+from support.adapters import save_adapter
 from support.engines import TINY, assert_matches, generate, request, save_tiny
+from support.families import DELTA_NET, FAMILIES, GEMMA_4_SMALL, SHARED
 from support.gpus import SimulatedGpu
 from tokenlane.engine.backends import cuda
 from tokenlane.engine.backends.cuda import graphs
@@ -31,11 +33,18 @@ def less_to_interpret(gpu, monkeypatch):
         monkeypatch.setattr(attention, "_PROGRAMS", 1)
 
 
-def load(gpu, folder, context_length=64, **options):
+def load(gpu, folder, context_length=64, adapters=(), **options):
     options = LocalOptions(**{"max_batch_tokens": 24, "max_sequences": 4} | options)
     source = str(folder)
     return load_engine(
-        Load(source=source, folder=source, context_length=context_length, options=options), gpu=gpu
+        Load(
+            source=source,
+            folder=source,
+            context_length=context_length,
+            options=options,
+            adapters=dict(adapters),
+        ),
+        gpu=gpu,
     )
 
 
@@ -59,7 +68,7 @@ def test_the_fast_path_matches_transformers_through_padded_graphs(gpu, tmp_path,
     engine, ready = load(gpu, tmp_path)
     assert "Triton kernels" in ready.notes[0]
     assert any(note.startswith("CUDA graphs") for note in ready.notes), ready.notes
-    layers = [mixer._cache for mixer, _ in engine.runner._model._layers]
+    layers = engine.runner._model._space.caches.values()
     caches = [x for cache in layers for x in (cache.keys, cache.values)]
     with torch.inference_mode():
         for cache in caches:
@@ -74,14 +83,23 @@ def test_the_fast_path_matches_transformers_through_padded_graphs(gpu, tmp_path,
 
 
 CAPPED = {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0}
-EXPERTS = {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4}
 
 
 @pytest.mark.parametrize(
     ("route", "model_type", "settings", "tolerance"),
     [
         ("paged", "gemma2", CAPPED | {"num_hidden_layers": 1}, 1e-3),
-        ("own cache", "lfm2", {"layer_types": ["conv", "full_attention"]}, 1e-3),
+        ("own cache", "mamba", {}, 1e-3),
+        (
+            "fast",
+            "qwen3_5_moe_text",
+            DELTA_NET | SHARED | {"layer_types": DELTA_NET["layer_types"][:2]},
+            1e-3,
+        ),
+        *(
+            pytest.param("fast", kind, TINY | own, 1e-3, marks=slow)
+            for kind, own in FAMILIES.values()
+        ),
         pytest.param("fast", "qwen3", {"head_dim": 64, "dtype": torch.bfloat16}, 0.3, marks=slow),
         pytest.param(
             "fast", "mistral", {"sliding_window": 9, "dtype": torch.half}, 0.05, marks=slow
@@ -92,7 +110,6 @@ EXPERTS = {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4}
         ),
         pytest.param("fast", "olmo2", {}, 1e-3, marks=slow),
         pytest.param("fast", "qwen2", {}, 1e-3, marks=slow),
-        pytest.param("paged", "gpt_oss", EXPERTS, 1e-3, marks=slow),
         pytest.param("paged", "gpt2", {}, 1e-3, marks=slow),
     ],
 )
@@ -102,6 +119,26 @@ def test_other_models_match_transformers(gpu, tmp_path, route, model_type, setti
     assert route in ready.notes[0]
     assert not [note for note in ready.notes if "slower" in note]
     check_generation(engine, reference, tolerance)
+
+
+@slow
+def test_windows_have_tables_of_their_own(gpu, tmp_path):
+    reference = save_tiny(tmp_path, "gemma4_text", **GEMMA_4_SMALL)
+    engine, ready = load(gpu, tmp_path, context_length=128)
+    assert engine.scheduler.windows and not ready.fallbacks
+    for result in generate(engine, [request(range(5, 75), 12), request(range(5, 60))], stagger=4):
+        assert_matches(reference, result, 1e-3)
+
+
+@slow
+def test_adapters_share_graphed_steps(gpu, tmp_path):
+    pytest.importorskip("peft")
+    references = {"": save_tiny(tmp_path, "llama", base=SMALL)}
+    references["a"] = save_adapter(tmp_path / "a", references[""], r=4)
+    engine, ready = load(gpu, tmp_path, adapters={"a": str(tmp_path / "a")})
+    assert not ready.fallbacks
+    for result in generate(engine, [request(range(5, 25), 4, adapter=x) for x in references]):
+        assert_matches(references[result.request.adapter], result, 1e-3)
 
 
 @slow
@@ -150,8 +187,8 @@ def spoil_window(monkeypatch):
 
 
 def spoil_large_steps(monkeypatch):
-    silu = elementwise.gated_silu
-    monkeypatch.setattr(elementwise, "gated_silu", lambda n, *x: (refuse if n > 9 else silu)(n, *x))
+    silu = elementwise.gated
+    monkeypatch.setattr(elementwise, "gated", lambda n, *x: (refuse if n > 9 else silu)(n, *x))
 
 
 def spoil_sampling(monkeypatch):

@@ -69,7 +69,7 @@ def test_experts_need_no_waiting(gpu, kind, dtype, rows, experts):
     x = torch.randn(rows, 136).to(gpu.device, dtype)
     shares, choices = torch.randn(rows, experts).to(gpu.device).softmax(-1).topk(2)
     with without_waiting(gpu):
-        ours = grouped.mix_experts(x, choices, shares, up, gated, down)
+        ours = grouped.mix_experts(x, choices, shares, [up], gated, down)
     widened = torch.einsum("ri,rkoi->rko", x.float(), up_matrix[choices]) + up_bias[choices]
     results = torch.einsum("rki,rkoi->rko", gated(widened), down_matrix[choices])
     expected = ((results + down_bias[choices]) * shares[..., None]).sum(1)

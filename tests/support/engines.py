@@ -1,5 +1,6 @@
 """Running the engine in this process, and comparing it with transformers."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import torch
@@ -33,12 +34,15 @@ def random_model(auto_class, config):
             parameter.normal_(0, 0.2)
         elif "A_log" not in name:
             parameter += 0.3 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("expert_bias", "correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model
 
 
 def save_tiny(folder, model_type, dtype=torch.float32, base=TINY, **settings):
     """Returns the fp32 reference."""
-    config = AutoConfig.for_model(model_type, **base | settings)
+    config = AutoConfig.for_model(model_type, **deepcopy(base | settings))
     random_model(AutoModelForCausalLM, config).to(dtype).save_pretrained(folder)
     return load_reference(folder)
 
@@ -49,10 +53,16 @@ def load_reference(source):
     )
 
 
-def load(folder, context_length=256, **options):
+def load(folder, context_length=256, adapters=(), **options):
     options = LocalOptions(device="cpu", **options)
     return load_engine(
-        Load(source=str(folder), folder=str(folder), context_length=context_length, options=options)
+        Load(
+            source=str(folder),
+            folder=str(folder),
+            context_length=context_length,
+            options=options,
+            adapters={name: str(path) for name, path in dict(adapters).items()},
+        )
     )
 
 

@@ -6,6 +6,8 @@ import gguf
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+VOCABULARY = 300  # tokens of a tiny model
+
 
 def write_gguf(file, folder, *, tokenizer=None, kind="Q8_0", amend=lambda writer: None, **options):
     """`tokenizer` is a folder with SmolLM2's. `options` are the writer's."""
@@ -28,7 +30,7 @@ def write_gguf(file, folder, *, tokenizer=None, kind="Q8_0", amend=lambda writer
         if value := getattr(config, key, None):
             add(value)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    _add_tokenizer(writer, tokenizer or folder)
+    add_tokenizer(writer, tokenizer or folder)
     architecture = gguf.MODEL_ARCH[config.model_type.upper()]
     names = gguf.TensorNameMap(architecture, config.num_hidden_layers)
     head_size = (
@@ -51,7 +53,7 @@ def write_gguf(file, folder, *, tokenizer=None, kind="Q8_0", amend=lambda writer
     return file
 
 
-def _add_tokenizer(writer, folder):
+def add_tokenizer(writer, folder):
     described = json.loads((folder / "tokenizer.json").read_text())
     ids, special = described["model"]["vocab"], {x["content"] for x in described["added_tokens"]}
     tokens = sorted(ids, key=ids.get)

@@ -10,8 +10,8 @@ import torch
 from huggingface_hub import snapshot_download
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cuda.device import Gpu
+from tokenlane.engine.backends.operands import Weights
 from tokenlane.engine.backends.scaling import Scaling, dequantize, quantize_in_rows
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "lift_fresh")

@@ -74,7 +74,7 @@ async def asset(name: FromPath[str]) -> Response[bytes]:
 async def explain_request(request: HttpRequest) -> dict[str, Any]:
     body, chat = await context_of(request).read(read_chat, await read_fields(request))
     return await asyncio.to_thread(
-        _explain, context_of(request).model(body.model, "generate"), chat
+        _explain, context_of(request).model(body.model, "generate", body.lora_path), chat
     )
 
 
@@ -93,7 +93,7 @@ def _explain(model: ServedModel, request: InputRequest) -> dict[str, Any]:
 async def generate(request: HttpRequest) -> ASGIApp:
     """For the page: each step's raw text, and the events that the output chain made of it."""
     body, chat = await context_of(request).read(read_chat, await read_fields(request))
-    model = context_of(request).model(body.model, "generate")
+    model = context_of(request).model(body.model, "generate", body.lora_path)
     return respond_with_events(lambda: model.generate([chat]), lambda reply: _Trace(model, reply))
 
 

@@ -13,7 +13,7 @@ from tokenlane.apis.openai.common.fields import read_fields
 @post("/v1/chat/completions", status_code=200, opt={"body": ChatBody})
 async def create_chat_completion(request: HttpRequest, state: State) -> ASGIApp:
     body, chat = await context_of(request).read(read_chat, await read_fields(request))
-    model = context_of(request).model(body.model, "generate")
+    model = context_of(request).model(body.model, "generate", body.lora_path)
     return respond(
         lambda: model.generate([chat], body.n),
         lambda reply: ChatEncoder(model, body, reply, state.settings.reasoning_field),

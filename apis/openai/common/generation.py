@@ -20,7 +20,7 @@ _SAMPLERS = ("use_beam_search", "bad_words", "allowed_token_ids", "stop_regex")
 
 # Fields that other servers honour. Ignoring one would change the result without a word.
 UNSUPPORTED = {
-    **dict.fromkeys(("lora_path", "lora_request"), "this server has no LoRA adapters"),
+    "lora_request": "name an adapter in `model` or `lora_path`",
     "session_params": "this server keeps no sessions",
     **dict.fromkeys(
         ("bootstrap_host", "bootstrap_port", "bootstrap_room", "kv_transfer_params"),
@@ -46,6 +46,7 @@ class GenerationBody(Struct, kw_only=True):
     """The fields for sampling and stopping, under OpenAI's, vLLM's and SGLang's names."""
 
     model: str | None = None
+    lora_path: str | None = None
     rid: str | list[str] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None

@@ -12,7 +12,7 @@ from tokenlane.apis.openai.completions.request import CompletionBody, read_compl
 @post("/v1/completions", status_code=200, opt={"body": CompletionBody})
 async def create_completion(request: HttpRequest) -> ASGIApp:
     body, prompts = await context_of(request).read(read_completion, await read_fields(request))
-    model = context_of(request).model(body.model, "generate")
+    model = context_of(request).model(body.model, "generate", body.lora_path)
     return respond(
         lambda: model.generate(prompts, body.n),
         lambda reply: CompletionEncoder(model, body, reply),

@@ -45,7 +45,7 @@ class _PageQuery(Struct):
 
 async def _read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
     body = await context.read(read_body, fields)
-    model = context.model(body.model, "generate")
+    model = context.model(body.model, "generate", body.lora_path)
     inputs = await load_inputs(body, state.store, context.owner)
     job = await asyncio.to_thread(
         ResponseJob, model, body, fields, inputs, state.sealer, context.owner

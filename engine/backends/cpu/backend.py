@@ -1,4 +1,4 @@
-"""The operations on our C kernels. A program is recorded once and then runs in a single call."""
+"""The backend on our C kernels. A program is recorded once and then runs in a single call."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,15 +7,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenlane.engine.backends.base import AttentionSpec, LayerCache, Operations, Program, Weights
+from tokenlane.engine.backends.base import Operations, Program
 from tokenlane.engine.backends.cpu.arena import Arena
 from tokenlane.engine.backends.cpu.bf12 import pack_bf12
 from tokenlane.engine.backends.cpu.kernels import binding
-from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL
-from tokenlane.engine.backends.cpu.packing import Panels, fits, pack_plain, pack_quantized, padded
+from tokenlane.engine.backends.cpu.kernels.binding import PANEL
+from tokenlane.engine.backends.cpu.packing import (
+    Panels,
+    fits,
+    pack_low_rank,
+    pack_plain,
+    pack_quantized,
+    padded,
+)
+from tokenlane.engine.backends.cpu.recorder import Recorder
+from tokenlane.engine.backends.operands import Adapters, AttentionSpec, LayerCache, Weights
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
 from tokenlane.engine.weights.quantized import Matrix, Quantization, QuantizedMatrix, quantize
+from tokenlane.engine.weights.rows import take_rows
 from tokenlane.pipeline.errors import ConfigError
 
 _ROUNDED_GROUP = 32
@@ -46,6 +56,21 @@ class NativeBackend:
 
     def pack_embeddings(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
         return _with_bias(self._pack(weight, self._quantization and "int8"), bias)
+
+    def pack_exact(self, weight: Matrix, bias: Tensor | None = None) -> Weights:
+        return _with_bias(self._pack(weight, None), bias)
+
+    def pack_experts(self, weight: Matrix, bias: Tensor | None, count: int) -> Weights:
+        if (outputs := weight.shape[0] // count) % PANEL:  # Each must begin a panel.
+            own = torch.arange(padded(outputs, PANEL)).clamp(max=outputs - 1)
+            rows = (torch.arange(count)[:, None] * outputs + own).flatten()
+            weight, bias = take_rows(weight, rows), None if bias is None else bias[rows]
+        return self.pack(weight, bias)
+
+    def pack_adapters(self, adapters: Adapters) -> Adapters:
+        """They are mostly stored in fp32, which would take as long to read as the base."""
+        dtype = torch.float16 if self._narrow else torch.float32
+        return [[x and pack_low_rank(x, dtype, self._arena) for x in each] for each in adapters]
 
     def _pack(self, weight: Matrix, kind: Quantization | None) -> Panels:
         """Only a `kind` changes any value."""
@@ -98,11 +123,17 @@ class NativeBackend:
         )
         return LayerCache(spec, *(self._arena.zeros(s, torch.float16) for s in (keys, values)))
 
+    def state_shape(self, heads: int, value_size: int, key_size: int) -> tuple[int, ...]:
+        return heads, padded(value_size, PANEL) // PANEL, key_size, PANEL
+
+    def allocate_states(self, slots: int, shape: tuple[int, ...]) -> Tensor:
+        return self._arena.zeros((slots, *shape), torch.float32)
+
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
         return PackedBatch.pack(chunks, self.device)
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
-        recorder = _Recorder(narrow=self._narrow)
+        recorder = Recorder(narrow=self._narrow)
         describe(recorder)
         operations = (binding.Operation * len(recorder.calls))(
             *(
@@ -115,19 +146,7 @@ class NativeBackend:
             # Besides guarding memory, this keeps the recorder and its tensors alive.
             if rows > recorder.capacity:
                 raise ValueError(f"{rows} rows do not fit buffers of {recorder.capacity}")
-            layout = binding.Batch(rows)
-            if batch is not None:
-                assert isinstance(batch, PackedBatch)
-                indexes = (
-                    batch.starts,
-                    batch.positions,
-                    batch.reaches,
-                    batch.slots,
-                    batch.block_tables,
-                )
-                pointers = (index.data_ptr() for index in indexes)
-                width = batch.block_tables.shape[1]
-                layout = binding.Batch(rows, len(batch.chunks), *pointers, width)
+            layout = binding.Batch(rows) if batch is None else _layout_of(rows, batch)
             if rows:
                 threads = torch.get_num_threads()
                 self.library.tokenlane_run(operations, len(operations), layout, threads)
@@ -135,64 +154,13 @@ class NativeBackend:
         return run
 
 
+def _layout_of(rows: int, batch: Batch) -> binding.Batch:
+    assert isinstance(batch, PackedBatch)
+    indexes = (batch.starts, batch.states, batch.positions, batch.reaches)
+    pagings = ((x.slots.data_ptr(), x.tables.data_ptr()) for x in (batch.whole, batch.windowed))
+    pointers, width = (index.data_ptr() for index in indexes), batch.whole.tables.shape[1]
+    return binding.Batch(rows, len(batch.chunks), *pointers, *pagings, width)
+
+
 def _with_bias(panels: Panels, bias: Tensor | None) -> Panels:
     return panels if bias is None else replace(panels, bias=bias.to(torch.float32, copy=True))
-
-
-class _Recorder:
-    """Writes each operation as its C struct, and keeps alive the tensors that it points to."""
-
-    def __init__(self, *, narrow: bool) -> None:
-        self._narrow, self._scratch = narrow, torch.empty(0)
-        self.calls: list[ctypes.Structure] = []
-        self.capacity = 1 << 62
-        self._tensors: list[Tensor] = []
-
-    def linear(self, x: Tensor, weights: Weights, out: Tensor, *, add: bool = False) -> None:
-        assert isinstance(weights, Panels)
-        if weights.shape != (out.shape[1], x.shape[1]):
-            raise ValueError(f"the weights do not map {x.shape[1]} columns to {out.shape[1]}")
-        if (floats := len(x) * padded(x.shape[1], DEPTH_UNIT)) > len(self._scratch):
-            self._scratch = torch.empty(floats)
-        panels, *others = map(
-            self._pointer, (weights.data, weights.bias, weights.order, self._scratch)
-        )
-        self._pointer(weights.exceptions)
-        layout = ctypes.pointer(weights.layout)
-        self.calls.append(
-            binding.Linear(*self._matrices(x, out), panels, layout, *others, self._narrow, add)
-        )
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
-        if x.shape[1] % len(weight):
-            raise ValueError(f"a norm of {len(weight)} does not divide {x.shape[1]} columns")
-        matrices = self._matrices(x, out)
-        self.calls.append(binding.RmsNorm(*matrices, self._pointer(weight), len(weight), epsilon))
-
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> None:
-        self.calls.append(binding.Rotary(*self._matrices(heads, cos, sin)))
-
-    def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
-        self.calls.append(binding.GatedSilu(*self._matrices(gate, up, out)))
-
-    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
-        self.calls.append(binding.Add(*self._matrices(x, out), scale))
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
-        spec = cache.spec
-        pointers = map(self._pointer, (cache.keys, cache.values, spec.sinks))
-        settings = (spec.kv_heads, spec.window or 0, spec.scale, spec.soft_cap or 0)
-        self.calls.append(binding.Attention(*self._matrices(q, k, v, out), *pointers, *settings))
-
-    def _pointer(self, tensor: Tensor | None) -> int | None:
-        if tensor is None:
-            return None
-        self._tensors.append(tensor)
-        return tensor.data_ptr()
-
-    def _matrices(self, *tensors: Tensor) -> list[binding.Matrix]:
-        for tensor in tensors:
-            if tensor.dtype != torch.float32 or (tensor.stride(1) != 1 and tensor.shape[1] > 1):
-                raise ValueError("the kernels need fp32 rows with no gaps")
-            self.capacity = min(self.capacity, len(tensor))
-        return [binding.Matrix(self._pointer(t), t.shape[1], t.stride(0)) for t in tensors]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cpu.arena import Arena
 from tokenlane.engine.backends.cpu.kernels.binding import DEPTH_UNIT, PANEL, Format, Layout
+from tokenlane.engine.backends.operands import LowRank, Weights
 from tokenlane.engine.weights.pieces import map_pieces
 from tokenlane.engine.weights.quantized import SUPERBLOCK, Levels, Quantized, QuantizedMatrix
 
@@ -90,6 +90,14 @@ def pack_quantized(matrix: QuantizedMatrix, arena: Arena) -> Panels:
 
     map_pieces(pack, matrix.shape, PANEL)
     return Panels(panels, None, order=matrix.order, layout=layout, shape=matrix.shape)
+
+
+def pack_low_rank(matrices: LowRank, dtype: torch.dtype, arena: Arena) -> LowRank:
+    """Each as [panels, inputs, PANEL]. Their sizes are evened out, to fit fp16's range."""
+    peaks = [x.abs().max().clamp(min=1e-20) for x in matrices]
+    factor = torch.exp2((peaks[1] / peaks[0]).log2().div(2).round())
+    strips = (_across(_pad(x, x.shape[1])) for x in (matrices[0] * factor, matrices[1] / factor))
+    return LowRank(*(arena.zeros(x.shape, dtype).copy_(x) for x in strips))
 
 
 def panels_of(rows: slice, panels: Tensor) -> Tensor:

@@ -1,82 +1,35 @@
 """Turns a model's operations into kernel launches, joining those that one kernel can do."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from tokenlane.engine.backends.base import LayerCache, Operations, Weights
-from tokenlane.engine.backends.cuda.kernels import attention, elementwise, linear
-from tokenlane.engine.backends.cuda.staging import StagedBatch
+from tokenlane.engine.backends.base import Operations
+from tokenlane.engine.backends.cuda.launches import (
+    Activate,
+    Adapt,
+    Add,
+    Attention,
+    Convolve,
+    Launch,
+    Linear,
+    MixExperts,
+    Norm,
+    Recur,
+)
+from tokenlane.engine.backends.operands import (
+    Activation,
+    Adapters,
+    Convolution,
+    ExpertWeights,
+    LayerCache,
+    Recurrence,
+    Weights,
+)
 from tokenlane.engine.scheduling.batch import Batch
 
 _LONE_ROTATION = "a rotation must be of queries and keys, just before they attend"
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    x: Tensor
-    weights: Weights
-    out: Tensor
-    add: bool
-
-    def __call__(self, rows: int, batch: Batch | None) -> None:
-        if self.add:
-            self.out[:rows] += linear.linear(self.x[:rows], self.weights)
-        else:
-            linear.linear(self.x[:rows], self.weights, self.out[:rows])
-
-
-@dataclass(frozen=True, slots=True)
-class Norm:
-    x: Tensor
-    weight: Tensor
-    epsilon: float
-    out: Tensor
-    residual: Linear | None  # whose product is first added to `x`
-
-    def __call__(self, rows: int, batch: Batch | None) -> None:
-        last = self.residual
-        addend = linear.linear(last.x[:rows], last.weights) if last else None
-        elementwise.rms_norm(rows, self.x, self.weight, self.epsilon, self.out, addend)
-
-
-@dataclass(frozen=True, slots=True)
-class GatedSilu:
-    gate: Tensor
-    up: Tensor
-    out: Tensor
-
-    def __call__(self, rows: int, batch: Batch | None) -> None:
-        elementwise.gated_silu(rows, self.gate, self.up, self.out)
-
-
-@dataclass(frozen=True, slots=True)
-class Add:
-    x: Tensor
-    scale: float
-    out: Tensor
-
-    def __call__(self, rows: int, batch: Batch | None) -> None:
-        self.out[:rows].add_(self.x[:rows], alpha=self.scale)
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    cache: LayerCache
-    out: Tensor
-    angles: tuple[Tensor, Tensor] | None = None  # cosines and sines, if it rotates `q` and `k`
-
-    def __call__(self, rows: int, batch: Batch | None) -> None:
-        assert isinstance(batch, StagedBatch)
-        elementwise.rotate_and_store(self.q, self.k, self.v, self.cache, batch.slots, self.angles)
-        attention.attend(self.q, self.cache, self.out, batch)
-
-
-Launch = Linear | Norm | GatedSilu | Add | Attention
 
 
 def fuse(describe: Callable[[Operations], None]) -> list[Launch]:
@@ -109,27 +62,50 @@ class _Recorder:
             norm = replace(norm, residual=last[0])
         self._append(norm)
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def rotate(self, heads: Tensor, head_size: int, cos: Tensor, sin: Tensor) -> None:
         if self.rotation:
             raise ValueError(_LONE_ROTATION)
         if not (cos.is_contiguous() and sin.is_contiguous()):
             raise ValueError("the kernels need cosines and sines with no gaps")
         self.rotation = (heads, cos, sin)
 
-    def gated_silu(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
-        self._append(GatedSilu(gate, up, out))
+    def activate(self, x: Tensor, how: Activation, factor: Tensor | None, out: Tensor) -> None:
+        self._append(Activate(x, how, factor, out))
 
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         self._append(Add(x, scale, out))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache, out: Tensor) -> None:
+    def attend(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, cache: LayerCache, out: Tensor
+    ) -> None:
         launch = Attention(q, k, v, cache, out)
         if self.rotation:
             heads, cos, sin = self.rotation
             parts = (heads[:, : q.shape[1]], heads[:, q.shape[1] :])
-            if all(_same(*pair) for pair in zip(parts, (q, k), strict=True)):
+            if _same(parts[0], q) and (not parts[1].numel() if k is None else _same(parts[1], k)):
                 launch, self.rotation = replace(launch, angles=(cos, sin)), None
         self._append(launch)
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, experts: ExpertWeights, out: Tensor, *, add: bool
+    ) -> None:
+        self._append(MixExperts(x, logits, experts, out, add))
+
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor) -> None:
+        self._append(Convolve(x, convolution, convolution.weight.T.contiguous(), out))
+
+    def recur(
+        self,
+        qkv: Sequence[Tensor],
+        steps: Tensor,
+        rates: Tensor | None,
+        how: Recurrence,
+        out: Tensor,
+    ) -> None:
+        self._append(Recur(qkv, steps, rates, how, out))
+
+    def adapt(self, x: Tensor, adapters: Adapters, chosen: Tensor, outs: Sequence[Tensor]) -> None:
+        self._append(Adapt.stack(x, adapters, chosen, outs))
 
     def _append(self, launch: Launch) -> None:
         if self.rotation:

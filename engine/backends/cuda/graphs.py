@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.cuda.staging import SHORT_CHUNK, Layout, Shape, Stager
 from tokenlane.engine.models.base import Runner
+from tokenlane.engine.models.cache_spec import Capacity
 from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.models.probe import agree
 from tokenlane.engine.scheduling.batch import Chunk
@@ -44,9 +45,12 @@ class GraphRunner(Runner):
         for bucket in sorted(buckets + [(size, False) for size in self._short_sizes], reverse=True):
             self._capture(*bucket)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, capacity: Capacity) -> None:
         self._layers.clear()  # They hold the old one's addresses.
-        self._model.allocate_cache(blocks)
+        self._model.allocate_cache(capacity)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._model.copy_state(source, target)
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         layout = Layout(chunks)
@@ -58,6 +62,7 @@ class GraphRunner(Runner):
             return self._model.forward(chunks)
         head = _next(self._short_sizes, logit_rows)
         self._stager.send(layout, self._shape(*bucket, head))
+        self._model.mark_rows(chunks)
         replay()
         if logit_rows:
             self._heads[head]()
@@ -71,6 +76,7 @@ class GraphRunner(Runner):
             chunks = [Chunk(0, range(1, length + 1), 0, length, range(blocks_for(length)), rows)]
             head = _next(self._short_sizes, rows) if mixed else size
             self._stager.send(Layout(chunks), self._shape(size, mixed, head))
+            self._model.mark_rows(chunks)
             self._logits[:rows] = torch.nan
             self._layers[size, mixed]()
             self._heads[head]()

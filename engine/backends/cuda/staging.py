@@ -10,24 +10,27 @@ from torch import Tensor
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.cuda.kernels.batch import prepare_batch
 from tokenlane.engine.backends.cuda.transfer import Upload
-from tokenlane.engine.scheduling.batch import PENDING, Batch, Chunk
+from tokenlane.engine.scheduling.batch import PENDING, Batch, Chunk, Paging
 
 # Each token of a chunk up to this long attends on its own, as in decoding. That covers drafts.
 SHORT_CHUNK = 16
 TILE_ROWS = 128  # Longer chunks attend in tiles.
 
-_ARRAYS = 8  # those of a `StagedBatch`, but for its block tables
+_ARRAYS = 9  # those of a `StagedBatch`, but for its block tables and its spans
 _ALIGNMENT = 16  # Triton would compile another kernel for an address or a size with less.
 
 
 @dataclass(frozen=True, slots=True)
 class StagedBatch(Batch):
-    """With the plan of its attention. Padding has -1 for a slot or a row, and empty tiles."""
+    """With the plan of its attention. Padding has -1 for a slot or a row, and empty tiles.
+
+    Its block tables are int32, with a row for each `Chunk.index`.
+    """
 
     table_offsets: Tensor  # [tokens] where its sequence's blocks begin in the flattened tables
     short_rows: Tensor  # the rows of short chunks
     tiles: Tensor  # [tiles, 2] the first row and the end of each
-    block_tables: Tensor  # int32 [sequences, most blocks], by `Chunk.index`
+    spans: Tensor  # for the recurrent kernels
 
 
 class Shape(NamedTuple):
@@ -66,6 +69,13 @@ class Layout:
         counts = len(self.positions), len(self.short_rows), len(self.tiles) // 2
         self.shape = Shape(*counts, len(self.logit_rows))
 
+    def spans(self, count: int) -> list[int]:
+        """As the recurrent kernels take them, padded to `count`."""
+        spans, row = list[int](), 0
+        for chunk in self.chunks:
+            spans += (row, row := row + chunk.end - chunk.start, chunk.state, int(chunk.start > 0))
+        return spans + [0] * (4 * count - len(spans))
+
     def _add(self, chunk: Chunk, first: int, end: int) -> None:
         self.token_ids += chunk.token_ids
         self.positions += range(chunk.start, chunk.end)
@@ -84,12 +94,15 @@ class Stager:
 
     def __init__(self, gpu: Gpu, sequences: int, blocks: int, rows: int) -> None:
         """`blocks`: the most that one sequence has."""
-        self._tables = torch.zeros(sequences, blocks, dtype=torch.int32, device=gpu.device)
+        # Those of the layers with a window follow the others.
+        self._tables = torch.zeros(2 * sequences, blocks, dtype=torch.int32, device=gpu.device)
+        self._spans = self._tables.new_zeros(sequences, 4)
+        self.windowed = self.recurrent = False  # whether the model needs those, and the spans
         # For each sequence's last step: its last token, and how many draft tokens it accepted.
         self.results = torch.zeros(sequences, 2, dtype=torch.int32, device=gpu.device)
         self._upload = Upload(gpu, torch.int32)
-        self._held: list[Sequence[int]] = [()] * sequences  # whose blocks each table has
-        self._held_counts = [0] * sequences
+        self._held: list[Sequence[int]] = [()] * (2 * sequences)  # whose blocks each table has
+        self._held_counts = [0] * (2 * sequences)
         self._allocate(rows)
 
     def stage(self, chunks: Sequence[Chunk]) -> StagedBatch:
@@ -101,7 +114,12 @@ class Stager:
         """Padded to `shape`."""
         if shape.rows > self._arrays.shape[1]:  # An image may stretch a step.
             self._allocate(shape.rows)
-        places, blocks = self._new_blocks(layout.chunks)
+        lists = [(chunk.index, chunk.blocks) for chunk in layout.chunks]
+        second = len(self.results) * self.windowed
+        if second:
+            lists += [(second + x.index, x.window_blocks or x.blocks) for x in layout.chunks]
+        places, blocks = self._new_blocks(lists)
+        spans = layout.spans(min(shape.rows, len(self._spans))) if self.recurrent else []
         own, zeros = layout.shape, [0] * (shape.rows - layout.shape.rows)
         reaches = layout.positions.copy()
         for row, chunk in layout.with_images:
@@ -112,27 +130,35 @@ class Stager:
             *layout.owners, *[-1] * len(zeros),
             *layout.logit_rows, *[0] * (shape.logit_rows - own.logit_rows),
             *layout.short_rows, *[-1] * (shape.short_rows - own.short_rows),
-            *layout.tiles, *[0, 0] * (shape.tiles - own.tiles),
+            *layout.tiles, *[0, 0] * (shape.tiles - own.tiles), *spans,
         ]  # fmt: skip
         on_device = self._upload.send(sent)
-        prepare_batch(on_device, self._tables, self.results, self._arrays, len(blocks), *shape)
+        prepare_batch(
+            on_device, self._tables, self.results, self._arrays, second, len(blocks), *shape
+        )
+        if spans:
+            self._spans.view(-1)[: len(spans)] = on_device[len(sent) - len(spans) : len(sent)]
 
     def batch(self, chunks: Sequence[Chunk], shape: Shape) -> StagedBatch:
         """Views of what was sent last, and of whatever is sent later."""
         ids, positions, reaches, slots, offsets = self._arrays[:5, : shape.rows]
-        logit_rows, short_rows, tiles = self._arrays[5:]
+        logit_rows, short_rows, tiles, window_slots = self._arrays[5:]
+        whole, windowed = self._tables.chunk(2)
         return StagedBatch(
-            chunks, ids, positions, reaches, slots, logit_rows[: shape.logit_rows], offsets,
-            short_rows[: shape.short_rows], tiles[: 2 * shape.tiles].view(-1, 2), self._tables,
+            chunks, ids, positions, reaches, logit_rows[: shape.logit_rows], Paging(slots, whole),
+            Paging(window_slots[: shape.rows], windowed if self.windowed else whole), offsets,
+            short_rows[: shape.short_rows], tiles[: 2 * shape.tiles].view(-1, 2),
+            self._spans[: shape.rows],
         )  # fmt: skip
 
-    def _new_blocks(self, chunks: Sequence[Chunk]) -> tuple[list[int], list[int]]:
-        """Where they go in the flattened tables, and their numbers."""
+    def _new_blocks(
+        self, lists: Sequence[tuple[int, Sequence[int]]]
+    ) -> tuple[list[int], list[int]]:
+        """Of each table's list: where they go in the flattened tables, and their numbers."""
         places: list[int] = []
         new: list[int] = []
         held, counts, width = self._held, self._held_counts, self._tables.shape[1]
-        for chunk in chunks:
-            index, blocks = chunk.index, chunk.blocks
+        for index, blocks in lists:
             known = counts[index] if held[index] is blocks else 0
             if known < len(blocks):
                 if len(blocks) > width:  # On the device it would spoil another sequence's table.

@@ -4,6 +4,7 @@ import logging
 
 from tokenlane.engine.backends.cuda.backend import GpuBackend
 from tokenlane.engine.models.base import Runner
+from tokenlane.engine.models.cache_spec import Capacity
 from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
@@ -25,10 +26,12 @@ def warm_up(
 ) -> tuple[Sampler, int]:
     """Compiles the kernels on the largest step. Also returns the bytes that it leaves free."""
     sampler: Sampler
+    if backend.stager:
+        backend.stager.recurrent = runner.cache_spec.bytes_per_sequence > 0
 
     def largest_step() -> None:
         nonlocal sampler
-        runner.allocate_cache(1)  # Every chunk shares the one block, since no result is used.
+        runner.allocate_cache(Capacity(1))  # All chunks share it, since no result is used.
         chunked = runner.cache_spec.chunks_prompts
         chunks = _largest_step(budget, context_length) if chunked else [_chunk(1, 1)]
         logits = runner.forward(chunks)[:1].repeat(budget.logit_rows, 1)
@@ -77,7 +80,7 @@ def with_graphs(
 def _largest_step(budget: Budget, context_length: int) -> list[Chunk]:
     """One token that decodes, and prompts for the rest."""
     chunks, tokens, logit_rows = [_chunk(1, 1)], budget.tokens - 1, budget.logit_rows - 1
-    while length := min(tokens, context_length):
+    while (length := min(tokens, context_length)) and len(chunks) < max(budget.sequences, 2):
         chunks.append(_chunk(length, min(length, logit_rows)))
         tokens, logit_rows = tokens - length, logit_rows - chunks[-1].logit_rows
     return chunks

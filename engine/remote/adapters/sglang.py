@@ -29,6 +29,7 @@ class SglangExecutor(RemoteExecutor):
 
     engine = "SGLang"
     route = "/generate"
+    takes_adapters = True
 
     async def context_limit(self) -> int | None:
         """It refuses a request for its whole context, which is what no `max_tokens` asks for."""
@@ -48,6 +49,8 @@ class SglangExecutor(RemoteExecutor):
             "sampling_seed": signed_seed(request),
         }
         body: Json = {"input_ids": request.token_ids, "stream": True, "sampling_params": sampling}
+        if request.adapter:
+            body["lora_path"] = request.adapter
         if grammar:
             sampling["structural_tag"] = grammar
         if request.logprobs is not None or request.prompt_logprobs is not None:

@@ -20,6 +20,7 @@ class VllmExecutor(RemoteExecutor):
     engine = "vLLM"
     route = "/inference/v1/generate"
     route_advice = ", started with --enable-scale-out"
+    takes_adapters = True
 
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:
         labels = list(dict.fromkeys(request.label_token_ids))
@@ -35,6 +36,8 @@ class VllmExecutor(RemoteExecutor):
         if request.prompt_logprobs is None:  # Its streams have no place for them.
             usage = {"include_usage": True, "continuous_usage_stats": bool(request.images)}
             body |= {"stream": True, "stream_options": usage}
+        if request.adapter:
+            body["model"] = request.adapter
         if labels:
             sampling["logprob_token_ids"] = labels
         if grammar:

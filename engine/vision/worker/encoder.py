@@ -27,7 +27,8 @@ class VisionEncoder:
         if self._family.tiled:
             tiles = range(inputs["pixel_values"].shape[1])
             calls = [{name: x[:, tile : tile + 1] for name, x in inputs.items()} for tile in tiles]
-        return EncodedImage(message.key, calls, grid, self._family.bidirectional)
+        joined = self._family.joined_tokens(self._model.config) > 0
+        return EncodedImage(message.key, calls, grid, joined)
 
     def advance(self, image: EncodedImage) -> None:
         """One call of the tower, so that other sequences can run between an image's tiles."""

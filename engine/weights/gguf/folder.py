@@ -12,16 +12,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 from platformdirs import user_cache_path
 
 from tokenlane.engine.weights.gguf import GGUF_INDEX
-from tokenlane.engine.weights.gguf.config import model_config, tensor_name
+from tokenlane.engine.weights.gguf.config import model_config
 from tokenlane.engine.weights.gguf.header import parts_of, read_header
+from tokenlane.engine.weights.gguf.names import layer_of, tensor_name
 from tokenlane.engine.weights.gguf.tokenizer import build_tokenizer, end_token_ids
 from tokenlane.pipeline.errors import ConfigError
 
-_VERSION = 1  # Raise it whenever the same file would be described differently.
+_VERSION = 2  # Raise it whenever the same file would be described differently.
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -47,12 +47,14 @@ def described_folder(file: Path) -> Path:
 
 def _describe(parts: list[Path], folder: Path) -> None:
     metadata, tensors = read_header(parts)
-    config = model_config(metadata, tied="output.weight" not in tensors)
-    if divisors := tensors.pop("rope_freqs.weight", None):  # Llama 3's scaling, worked out
-        values = np.fromfile(divisors.file, np.float32, divisors.shape[0], offset=divisors.offset)
-        config["rope_divisors"] = values.tolist()
+    config = model_config(metadata, tensors)
+    index = {
+        tensor_name(name, config["model_type"]): place
+        for name, place in tensors.items()
+        if not config["num_hidden_layers"] <= (layer_of(name) or 0) < _all_layers(metadata)
+    }
     own, sampling = _under("tokenizer.ggml.", metadata), _under("general.sampling.", metadata)
-    build_tokenizer(own).save(str(folder / "tokenizer.json"))
+    build_tokenizer(own, metadata["general.architecture"]).save(str(folder / "tokenizer.json"))
     ids = {name: own.get(f"{key}_token_id") for name, key in _TOKENS.items()}
     wrapper = {name: own["tokens"][i] for name, i in ids.items() if i is not None}
     templates = _under("tokenizer.chat_template.", metadata)
@@ -66,9 +68,14 @@ def _describe(parts: list[Path], folder: Path) -> None:
         "config.json": config,
         "tokenizer_config.json": wrapper,
         "generation_config.json": defaults | {"eos_token_id": end_token_ids(own)},
-        GGUF_INDEX: {tensor_name(name): place for name, place in tensors.items()},
+        GGUF_INDEX: index,
     }.items():
         (folder / name).write_text(json.dumps(content))
+
+
+def _all_layers(metadata: Mapping[str, Any]) -> int:
+    """With those for multi-token prediction, which go unused."""
+    return int(metadata[f"{metadata['general.architecture']}.block_count"])
 
 
 def _under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from tokenlane.engine.weights.gguf import GGUF_INDEX
 from tokenlane.engine.weights.gguf.blocks import AS_4_BITS, PACKED
-from tokenlane.engine.weights.gguf.config import INTERLEAVED
 from tokenlane.engine.weights.gguf.header import TensorPlace
+from tokenlane.engine.weights.gguf.rewrites import column_order, original_values, row_order
 from tokenlane.engine.weights.pieces import map_pieces
 from tokenlane.engine.weights.quantized import Matrix, Quantized, QuantizedMatrix, check_finite
+from tokenlane.engine.weights.rows import take_rows
 from tokenlane.engine.weights.source import FileSource
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.sizes import format_size
@@ -48,37 +49,28 @@ class GgufSource(FileSource):
 
     def read(self, name: str) -> torch.Tensor:
         self.count_as_read(name)
-        tensor = _load(name, self._places[name])
-        order = self._row_order(name)
-        return (tensor if order is None else tensor[order]).to(self._device)
+        tensor = original_values(name, _load(name, self._places[name]), self._config)
+        if (rows := row_order(name, len(tensor), self._config)) is not None:
+            tensor = tensor[rows]
+        if (columns := column_order(name, self._config)) is not None:
+            tensor = tensor[:, columns.argsort()]
+        return tensor.to(self._device)
 
     def read_matrix(self, name: str) -> Matrix:
         place = self._places.get(name)
         if place is None or place.kind not in _READERS:
             return self.read(name)
         self.count_as_read(name)
-        (outputs, inputs), order = place.shape, self._row_order(name)
         _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[place.kind]]
 
         def read(rows: slice) -> Quantized:
-            if order is None:
-                stored = _read_rows(place, rows.start, rows.stop)
-            else:
-                wanted = order[rows]
-                stored = _read_rows(place, wanted.min(), wanted.max() + 1)[wanted - wanted.min()]
-            blocks = torch.from_numpy(stored).unflatten(1, (-1, block_bytes))
-            return check_finite(name, _READERS[place.kind](blocks))
+            stored = torch.from_numpy(_read_rows(place, rows.start, rows.stop))
+            return check_finite(name, _READERS[place.kind](stored.unflatten(1, (-1, block_bytes))))
 
-        return QuantizedMatrix((outputs, inputs), read)
-
-    def _row_order(self, name: str) -> NDArray[np.int64] | None:
-        """The stored row for each of transformers', where the rotary halves are interleaved."""
-        if self._config.model_type in INTERLEAVED and name.split(".")[-2] in ("q_proj", "k_proj"):
-            pairs = np.arange(self._places[name].shape[0]).reshape(
-                -1, self._config.head_dim // 2, 2
-            )
-            return pairs.swapaxes(1, 2).ravel()
-        return None
+        shape = math.prod(place.shape[:-1]), place.shape[-1]
+        matrix = QuantizedMatrix(shape, read, column_order(name, self._config))
+        order = row_order(name, shape[0], self._config)
+        return matrix if order is None else take_rows(matrix, order)
 
 
 def _row_bytes(place: TensorPlace) -> int:

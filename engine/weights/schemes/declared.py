@@ -33,6 +33,8 @@ def find_scheme(folder: Path, config: Any) -> Scheme | None:
     method = str(declared.get("quant_method") or "").lower()
     if method == "compressed-tensors":
         return _compressed_tensors(declared)
+    if method == "mxfp4":
+        return Scheme("MXFP4")
     if method == "fp8":
         return Scheme("FP8", tuple(declared.get("weight_block_size") or (128,)))
     bits, spans = declared.get("bits", 4), (declared.get("group_size") or 128,)

@@ -70,7 +70,10 @@ def _bytes(codes: Tensor, parts: Parts, scheme: Scheme) -> QuantizedMatrix:
 
 def _fp4(codes: Tensor, parts: Parts) -> QuantizedMatrix:
     """NVFP4, with FP8 scales and one more for the tensor, or MXFP4, with powers of two."""
-    (outputs, inputs), scales = (len(codes), 2 * codes.shape[1]), parts["weight_scale"]
+    scales = parts["weight_scale"]
+    if codes.ndim == 4:  # [experts, outputs, groups, bytes]
+        codes, scales = codes.flatten(2).flatten(0, 1), scales.flatten(0, 1)
+    outputs, inputs = len(codes), 2 * codes.shape[1]
     group = 32 if scales.dtype == torch.uint8 else 16
     if scales.shape != (outputs, inputs // group):
         raise ValueError(f"its scales are not one for each {group} weights")

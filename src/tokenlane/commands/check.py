@@ -16,7 +16,8 @@ def run(options: Namespace) -> int:
         print(json.dumps(deployment_schema(), indent=2))
         return 0
     with gc_paused():
-        reports = [_report(x) for x in build_models(deployment_of(options), options.config)]
+        models = build_models(deployment_of(options), options.config)
+    reports = [_report(model) for model in models if not model.base]
     if options.json:
         print(json.dumps({"models": reports}, indent=2, ensure_ascii=False))
     else:
@@ -29,6 +30,7 @@ def _report(model: ServedModel) -> dict[str, Any]:
     return {
         "name": model.name,
         "source": model.info.source,
+        "adapters": list(model.info.adapters),
         "task": model.info.task,
         "context_length": model.info.context_length,
         "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
@@ -44,6 +46,7 @@ def _report(model: ServedModel) -> dict[str, Any]:
 def _as_text(report: dict[str, Any]) -> str:
     rows = [
         ("source", report["source"]),
+        *(("adapter", name) for name in report["adapters"]),
         ("task", report["task"]),
         ("context", f"{report['context_length']} tokens"),
         *(

@@ -10,7 +10,7 @@ from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.lines import answer_lines
 from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.explain import explain
-from tokenlane.pipeline.served_model import ServedModel, select_model
+from tokenlane.pipeline.served_model import ServedModel, select_adapter, select_model
 from tokenlane.wiring import build_models
 
 
@@ -25,7 +25,10 @@ def _render(
 ) -> dict[str, Any]:
     body, request = read_chat(fields)
     # Recorded bodies carry other servers' model names, so a lone model takes them all.
-    model = select_model(models, body.model if len(models) > 1 else None, "generate")
+    several = sum(not model.base for model in models) > 1
+    model = select_model(models, body.model if several else None, "generate")
+    if body.lora_path:
+        model = select_adapter(models, model, body.lora_path)
     if explaining:
         return explain(model, request)
     model.prepare(request)

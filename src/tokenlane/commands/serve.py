@@ -129,7 +129,7 @@ async def _serve(
         signal.signal(number, stop)
     try:
         async with AsyncExitStack() as running:
-            for model in {id(each.executor): each for each in models}.values():
+            for model in {id(each.executor): each for each in models if not each.base}.values():
                 tools, reasoning = model.info.tool_format, model.info.reasoning_format
                 formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"
                 say(f"Loading {model.name} ({formats})")

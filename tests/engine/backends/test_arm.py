@@ -13,9 +13,9 @@ import torch
 from support.native import READERS, activations, gguf_matrix
 from support.paths import ROOT
 from support.servers import missing
-from tokenlane.engine.backends.base import AttentionSpec
 from tokenlane.engine.backends.cpu.backend import NativeBackend
 from tokenlane.engine.backends.cpu.kernels import binding
+from tokenlane.engine.backends.operands import SILU, AttentionSpec
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.weights.quantized import QuantizedMatrix, quantize
 
@@ -145,8 +145,8 @@ def test_the_other_operations(programs):
     def describe(ops):
         ops.attend(*qkv.split([88, 44, 44], 1), cache, mixed)
         ops.rms_norm(qkv, weight, 1e-5, qkv)
-        ops.rotate(qkv, cos, sin)
-        ops.gated_silu(*mixed.chunk(2, 1), gated)
+        ops.rotate(qkv, 22, cos, sin)
+        ops.activate(mixed[:, :44], SILU, mixed[:, 44:], gated)
         ops.add(mixed[:, :44], 0.5, gated)
 
     check(programs, describe, 50, [qkv, mixed, gated], batch)

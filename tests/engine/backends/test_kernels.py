@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from support.native import BUILDS, framed
-from tokenlane.engine.backends.base import AttentionSpec
 from tokenlane.engine.backends.cpu.backend import NativeBackend
+from tokenlane.engine.backends.operands import SILU, AttentionSpec
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
@@ -49,7 +49,7 @@ def test_rms_norm(native, size, runs):
 def test_rotate(native, half):
     (x, untouched), angles = framed(4, 6 * half), torch.randn(4, half)
     pairs = torch.complex(*x.reshape(4, 3, 2, half).unbind(2)) * torch.exp(1j * angles[:, None])
-    native.record(lambda ops: ops.rotate(x, angles.cos(), angles.sin()))(4)
+    native.record(lambda ops: ops.rotate(x, 2 * angles.shape[1], angles.cos(), angles.sin()))(4)
     torch.testing.assert_close(x, torch.stack((pairs.real, pairs.imag), 2).flatten(1))
     assert untouched()
 
@@ -57,7 +57,7 @@ def test_rotate(native, half):
 def test_gated_silu_over_the_whole_range(native):
     gate = torch.cat((torch.linspace(-120, 120, 997), torch.tensor([-1e30, 1e30])))[None]
     up, (out, untouched) = torch.randn_like(gate), framed(1, 999)
-    native.record(lambda ops: ops.gated_silu(gate, up, out))(1)
+    native.record(lambda ops: ops.activate(gate, SILU, up, out))(1)
     torch.testing.assert_close(out, functional.silu(gate) * up, atol=1e-4, rtol=1e-5)
     assert untouched()
 
@@ -65,7 +65,7 @@ def test_gated_silu_over_the_whole_range(native):
 def test_more_rows_than_the_buffers_hold_are_refused(native):
     x = torch.ones(2, 8)
     with pytest.raises(ValueError, match="3 rows"):
-        native.record(lambda ops: ops.gated_silu(x, x, x))(3)
+        native.record(lambda ops: ops.activate(x, SILU, x, x))(3)
 
 
 def plain_attention(q, k, v, spec):

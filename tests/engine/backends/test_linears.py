@@ -16,10 +16,9 @@ from tokenlane.engine.weights.quantized import (
     Levels,
     Quantized,
     QuantizedMatrix,
-    concatenate,
-    kind_of,
     quantize,
 )
+from tokenlane.engine.weights.rows import concatenate, kind_of
 
 CPU = torch.device("cpu")
 ROWS = [1, 2, 3, 4, 5, 6, 7, 9, 16, 160]

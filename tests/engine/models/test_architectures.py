@@ -15,18 +15,11 @@ from support.engines import (
     request,
     save_tiny,
 )
+from support.families import ALTERNATING, EXPERTS, FAMILIES, HYBRIDS, MULTIPLIERS
 from tokenlane.pipeline.errors import ConfigError
 
 FAST, PAGED, OWN = "fast path", "paged attention", "own cache"
-ALTERNATING = ["sliding_attention", "full_attention"] * 2
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "layer_types": ALTERNATING}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.11,
-    "residual_multiplier": 0.4,
-    "logits_scaling": 1.7,
-}
 
 
 def rope(kind, **parameters):
@@ -69,23 +62,10 @@ MODELS = {
         "gemma2",
         {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 1.0},
     ),
-    "gemma3": (
-        PAGED,
-        "gemma3_text",
-        {"head_dim": 16, "sliding_window": 40, "layer_types": ALTERNATING},
-    ),
-    # With other weights, the fp16 cache may tip a near tie between experts. Torch kernels do not.
-    "mixtral": (PAGED, "mixtral", {"num_local_experts": 4}),
-    "qwen3-moe": (PAGED, "qwen3_moe", EXPERTS),
+    **{name: (FAST, *family) for name, family in FAMILIES.items()},
+    "qwen3-moe-unnormalized": (FAST, "qwen3_moe", EXPERTS | {"norm_topk_prob": False}),
     # Its window is in its mask alone, and longer than the start-up trial.
     "qwen2-moe": (PAGED, "qwen2_moe", EXPERTS | SLIDING | {"sliding_window": 40}),
-    "gpt-oss": (PAGED, "gpt_oss", {"head_dim": 16, "num_local_experts": 4, "sliding_window": 9}),
-    "lfm2": (OWN, "lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
-    "qwen3.5": (
-        OWN,
-        "qwen3_5_text",
-        {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
-    ),
     # Every layer has attention, and a recurrent state beside it.
     "falcon-h1": (
         OWN,
@@ -123,8 +103,8 @@ def test_matches_transformers(name, tmp_path):
     )
     assert mixed[-1].steps[0].cached_tokens == (0 if route == OWN else 64)
 
-    memory = engine.runner.cache_spec.bytes_per_token * 16 * 7
-    engine, _ = load(tmp_path, kv_cache_memory=memory, dtype="float32")
+    engine, _ = load(tmp_path, dtype="float32")
+    engine.scheduler.pool.capacity = 7
     squeezed = generate(engine, [request(prompt, 30) for prompt in prompts(30, 31, 29)])
     assert engine.scheduler.preemptions
 
@@ -141,8 +121,7 @@ def test_matches_transformers(name, tmp_path):
         "granite",
         "olmo2",
         "gemma2",
-        "gpt-oss",
-        "mixtral",
+        *FAMILIES,
     ],
 )
 def test_torch_kernels_match_transformers(name, tmp_path):
@@ -150,14 +129,21 @@ def test_torch_kernels_match_transformers(name, tmp_path):
     reference = save_tiny(tmp_path, model_type, **settings)
     engine, ready = load(tmp_path, kernels="torch", max_batch_tokens=24)
     assert "torch kernels" in ready.notes[0]
-    for result in generate(engine, [request(p) for p in prompts(75, 19, 1)], stagger=1):
+    first, *others = prompts(75, 19, 1)
+    results = generate(engine, [request(p) for p in (first, *others, first + others[0])], stagger=1)
+    assert results[-1].steps[0].cached_tokens == 64
+    for result in results:
         assert_matches(reference, result, tolerance=1e-3)
 
 
-def test_longrope_switches_frequencies_for_the_whole_sequence(tmp_path):
-    reference = save_tiny(tmp_path, "llama", **LONGROPE)
-    engine, _ = load(tmp_path)
-    for result in generate(engine, [request(prompt, 8) for prompt in prompts(28, 50)]):
+@pytest.mark.parametrize(("model_type", "route"), [("phi3", FAST), ("ministral", OWN)])
+def test_longrope_switches_frequencies_for_the_whole_sequence(tmp_path, model_type, route):
+    reference = save_tiny(tmp_path, model_type, head_dim=12, **LONGROPE | ORIGINAL)
+    engine, ready = load(tmp_path, dtype="float32", kernels="torch")
+    assert route in ready.notes[0]
+    (prompt,) = prompts(50)
+    # Their prefixes are the same, but their keys are not.
+    for result in generate(engine, [request(prompt[:n], 8) for n in (20, 28, 50)], stagger=1):
         history = list(result.request.token_ids)
         for token in result.tokens:
             expected = reference_logprobs(reference, history)[-1, token.id].item()
@@ -205,6 +191,67 @@ def test_a_recurrent_model_declares_its_state(tmp_path):
     assert cache.bytes_per_sequence == config.num_hidden_layers * floats * 4
     assert not (cache.chunks_prompts or cache.shares_prefixes or cache.rolls_back)
     assert any("recurrent state" in note for note in ready.notes)
+
+
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3.5-moe", "granite4-moe", "lfm2-moe", "nemotron3"]
+)
+def test_experts_as_transformers_holds_them_in_memory(name, tmp_path):
+    model_type, settings = FAMILIES[name]
+    reference = save_tiny(tmp_path / "original", model_type, **settings)
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    engine, ready = load(tmp_path, kernels="torch")
+    assert FAST in ready.notes[0]
+    assert_matches(reference, generate(engine, [request(prompts(20)[0])])[0], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["granite4-moe", "qwen3.5-moe", "gemma4-small", "gpt-oss"])
+@pytest.mark.parametrize("weights", ["exact", "int4"])
+def test_an_output_does_not_depend_on_its_batch(name, weights, tmp_path):
+    model_type, settings = FAMILIES[name]
+    save_tiny(tmp_path, model_type, torch.bfloat16, **settings)
+    requests = [request(prompt, 12) for prompt in prompts(75, 19, 1, 40, 3, 9)]
+    alone = generate(load(tmp_path, weights=weights, max_sequences=1)[0], requests)
+    together = generate(load(tmp_path, weights=weights, max_batch_tokens=23)[0], requests)
+    assert [x.tokens for x in alone] == [x.tokens for x in together]
+
+
+@pytest.mark.parametrize("name", [HYBRIDS[0], "gemma4-small", "gpt-oss", "nemotron3"])
+def test_random_weights_need_only_the_config(name, tmp_path):
+    model_type, settings = FAMILIES[name]
+    save_tiny(tmp_path, model_type, **settings)
+    (tmp_path / "model.safetensors").unlink()
+    (result,) = generate(load(tmp_path, weights="random")[0], [request(prompts(20)[0])])
+    assert len(result.ids) == 8
+
+
+def test_a_hybrids_state_counts_against_the_cache(tmp_path):
+    save_tiny(tmp_path, FAMILIES["qwen3.5"][0], **FAMILIES["qwen3.5"][1])
+    spec = load(tmp_path)[0].runner.cache_spec
+    engine, ready = load(tmp_path, kv_cache_memory=(memory := 5 * spec.bytes_per_sequence))
+    blocks, states = engine.scheduler.pool.capacity, engine.scheduler.states.pool.capacity
+    assert states == 2
+    assert (
+        0
+        <= memory - states * spec.bytes_per_sequence - blocks * 16 * spec.bytes_per_token
+        < 16 * spec.bytes_per_token
+    )
+    assert any("no speculative decoding" in note for note in ready.notes)
+    assert all(len(x.ids) == 8 for x in generate(engine, [request(p) for p in prompts(40, 30, 20)]))
+    with pytest.raises(ConfigError, match="recurrent state needs"):
+        load(tmp_path, kv_cache_memory=spec.bytes_per_sequence)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-small", "mistral", "gemma2"])
+def test_windows_let_a_longer_context_fit(name, tmp_path):
+    _, model_type, settings = MODELS[name]
+    reference = save_tiny(tmp_path, model_type, **settings)
+    memory = load(tmp_path)[0].runner.cache_spec.bytes_per_token * 208
+    engine, ready = load(tmp_path, kv_cache_memory=memory, max_batch_tokens=16, kernels="torch")
+    ready_native = load(tmp_path, kv_cache_memory=memory, max_batch_tokens=16)[1]
+    assert ready_native.context_length == 256
+    (result,) = generate(engine, [request(prompts(ready.context_length - 8)[0])])
+    assert_matches(reference, result, 1e-3)
 
 
 def test_sharded_weights(tmp_path):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import schemes
 from support.conversations import user
 from support.engines import TINY, Result, random_model, request
+from support.families import DELTA_NET, GEMMA_4_SMALL
 from support.models import SEEING_TEMPLATE, prepare, served
 from support.pictures import noise, part, text
 from tokenlane.engine.local.messages import Load, LocalOptions, Submit
@@ -57,7 +58,7 @@ MODELS = {
         CROPPED,
     ),
     "gemma3": (
-        "paged",
+        "fast path",
         "gemma3",
         {
             "text_config": TEXT
@@ -72,6 +73,36 @@ MODELS = {
         },
         "Gemma3",
         SQUARE,
+    ),
+    "gemma4": (
+        "fast path",
+        "gemma4",
+        {
+            "text_config": TEXT
+            | GEMMA_4_SMALL
+            | {"vocab_size_per_layer_input": 49160, "use_bidirectional_attention": "vision"},
+            "vision_config": TOWER
+            | {
+                "head_dim": 16,
+                "num_key_value_heads": 2,
+                "pooling_kernel_size": 2,
+                "position_embedding_size": 64,
+            },
+            **{"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END},
+        },
+        "Gemma4",
+        {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+    ),
+    "qwen3.5": (
+        "fast path",
+        "qwen3_5",
+        QWEN_IDS
+        | {
+            "text_config": TEXT | GRID | DELTA_NET | {"head_dim": 48},
+            "vision_config": QWEN_TOWER | {"patch_size": 4, "num_position_embeddings": 16},
+        },
+        "Qwen2VL",
+        QWEN_SIZES,
     ),
     "qwen2.5-vl": (
         "fast path",
@@ -107,7 +138,7 @@ def save(folder, smol, model_type, settings, processor_name, sizes):
     processor.save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol.folder)
     tokenizer.add_tokens(TOKENS, special_tokens=True)
-    placeholder = {"gemma3": "<start_of_image>", "llava": "<image>"}.get(
+    placeholder = {"gemma3": "<start_of_image>", "gemma4": "<image>", "llava": "<image>"}.get(
         model_type, "<|vision_start|><image>"
     )
     tokenizer.chat_template = SEEING_TEMPLATE.replace("<image>", placeholder)
@@ -120,6 +151,10 @@ def expand_as_transformers(model_type, prompt, inputs):
         return prompt.replace(
             "<start_of_image>", f"\n\n<start_of_image>{'<image>' * 16}<end_of_image>\n\n"
         )
+    if model_type == "gemma4":
+        counts = map(int, inputs.pop("num_soft_tokens_per_image"))
+        images = (f"<start_of_image>{'<image>' * count}<end_of_image>" for count in counts)
+        return prompt.replace("<image>", "{}").format(*images)
     counts = (
         [64] * 2 if model_type == "llava" else (inputs["image_grid_thw"].prod(-1) // 4).tolist()
     )
@@ -182,7 +217,8 @@ def test_matches_transformers(smol, tmp_path, name, kernels, fp8):
         for index, step in outputs.steps:
             results[index].steps.append(step)
     assert len(sent) == 3
-    assert results[1].steps[0].cached_tokens > results[2].steps[0].cached_tokens > 0
+    cached = [result.steps[0].cached_tokens for result in results]
+    assert cached[1] > cached[2] and (cached[2] or engine.scheduler.states)
 
     for result, album, prompt in zip(results, albums, prompts, strict=True):
         inputs = dict(processor(images=album, return_tensors="pt"))

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from support.conversations import AWKWARD, tool_loop
 from support.engines import assert_matches, generate, load, request, save_tiny
-from support.gguf_files import write_gguf
+from support.gguf_files import VOCABULARY, write_gguf
 from support.models import prepare, served
 from tokenlane import ConfigError
 from tokenlane.cli import main
@@ -24,20 +24,8 @@ from tokenlane.model_files import load_model_info
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 300}
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCABULARY}
 MULTIPLIERS = {"attention_multiplier": 0.11, "residual_multiplier": 0.4, "logits_scaling": 1.7}
-
-
-@pytest.fixture(scope="module")
-def vocabulary(smol, tmp_path_factory):
-    """SmolLM2's first tokens, which need few merges."""
-    folder = tmp_path_factory.mktemp("vocabulary")
-    described = json.loads(smol.tokenizer.to_str())
-    model = described["model"]
-    model["vocab"] = {token: i for token, i in model["vocab"].items() if i < SMALL["vocab_size"]}
-    model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
-    (folder / "tokenizer.json").write_text(json.dumps(described))
-    return folder
 
 
 @pytest.fixture
@@ -175,7 +163,7 @@ def test_a_faulty_file_is_refused_in_one_line(tiny, damage, said):
 @pytest.mark.parametrize(
     ("amend", "said"),
     [
-        (lambda writer: writer.add_expert_count(8), "with experts"),
+        (lambda writer: writer.add_sliding_window(8), "with a sliding window"),
         (lambda writer: writer.add_tensor("extra.weight", np.ones(4, "f")), "hold `extra.weight`"),
     ],
 )
@@ -195,7 +183,18 @@ def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_to_bytes():
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "refact", "starcoder"]
+    "name",
+    [
+        "llama-spm",
+        "llama-bpe",
+        "qwen2",
+        "gpt-2",
+        "refact",
+        "starcoder",
+        "qwen35",
+        "gemma-4",
+        "phi-3",
+    ],
 )
 def test_token_ids_are_llama_cpps(name):
     if not (folder := os.environ.get("TOKENLANE_TEST_VOCABULARIES")):
@@ -203,5 +202,6 @@ def test_token_ids_are_llama_cpps(name):
     metadata, _ = read_header([file := Path(folder, f"ggml-vocab-{name}.gguf")])
     tokenizer = build_tokenizer({k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()})
     texts, ids = (Path(f"{file}.{end}").read_bytes().decode() for end in ("inp", "out"))
-    for text, line in zip(texts.split("\n__ggml_vocab_test__\n"), ids.split("\n"), strict=True):
+    cases = texts.removesuffix(separator := "\n__ggml_vocab_test__\n").split(separator)
+    for text, line in zip(cases, ids.splitlines(), strict=True):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split()))

@@ -29,7 +29,7 @@ typedef struct {
 typedef struct {
     const Attention *attention;
     Shape shape;
-    const int64_t *blocks;
+    const int64_t *blocks, *reaches;
     int64_t head;
     int64_t end; /* of the positions that it has */
 } Context;
@@ -42,11 +42,11 @@ INLINE uint16_t *values_in(const Attention *a, Shape shape, int64_t block, int64
     return a->value_cache + (block * a->kv_heads + head) * BLOCK_TOKENS * shape.padded_value_size;
 }
 
-INLINE void write_cache(const Attention *a, Shape shape, const Batch *batch, Team *team) {
+INLINE void write_cache(const Attention *a, Shape shape, const int64_t *slots, int64_t tokens, Team *team) {
     /* The cache is cold, so each number costs several times as much as elsewhere. */
-    FOR_LIGHT_TASKS(task, team, a->kv_heads * batch->tokens, 32 * shape.key_size) {
-        int64_t head = task / batch->tokens, token = task % batch->tokens;
-        int64_t block = batch->slots[token] / BLOCK_TOKENS, place = batch->slots[token] % BLOCK_TOKENS;
+    FOR_LIGHT_TASKS(task, team, a->kv_heads * tokens, 32 * shape.key_size) {
+        int64_t head = task / tokens, token = task % tokens;
+        int64_t block = slots[token] / BLOCK_TOKENS, place = slots[token] % BLOCK_TOKENS;
         const float *key = row_of(a->keys, token) + head * shape.key_size;
         const float *value = row_of(a->values, token) + head * shape.value_size;
         uint16_t *keys = keys_in(a, shape, block, head) + place, halves[MAX_HEAD_SIZE];
@@ -178,7 +178,7 @@ static void attend_rows(const Context *c, const Batch *batch, int64_t first_row,
         int64_t token = (first_row + r) / shape.group;
         int64_t head = c->head * shape.group + (first_row + r) % shape.group;
         int64_t first = a->window ? larger(batch->positions[token] + 1 - a->window, 0) : 0;
-        rows[r] = (Row){.first = first, .end = batch->reaches[token] + 1,
+        rows[r] = (Row){.first = first, .end = c->reaches[token] + 1,
                         .peak = a->sinks ? a->sinks[head] : -FLT_MAX, .total = a->sinks ? 1 : 0};
         const float *query = row_of(a->queries, token) + head * shape.key_size;
         copy_scaled(queries + r * QUERY_STRIDE, query, shape.key_size, a->scale);
@@ -205,15 +205,17 @@ void run_attention(const Attention *a, const Batch *batch, Team *team) {
                    .key_size = a->keys.width / a->kv_heads,
                    .value_size = a->values.width / a->kv_heads,
                    .padded_value_size = divide_up(a->values.width / a->kv_heads, PANEL) * PANEL};
-    write_cache(a, shape, batch, team);
+    Paging paging = a->window ? batch->windowed : batch->whole;
+    const int64_t *reaches = a->causal ? batch->positions : batch->reaches;
+    if (a->keys.data) write_cache(a, shape, paging.slots, batch->tokens, team);
     int64_t tasks = 0, sequence = 0, earlier = 0; /* the tasks of the sequences before it */
     for (int64_t each = 0; each < batch->sequences; each++) tasks += pieces_of(batch, each, shape) * a->kv_heads;
     FOR_TASKS(task, team, tasks, 1, 1) {
         while (task - earlier >= pieces_of(batch, sequence, shape) * a->kv_heads)
             earlier += pieces_of(batch, sequence++, shape) * a->kv_heads;
         int64_t pieces = pieces_of(batch, sequence, shape), own = task - earlier, end = batch->starts[sequence + 1];
-        Context context = {a, shape, batch->block_tables + sequence * batch->table_width, own / pieces,
-                           batch->reaches[end - 1] + 1};
+        Context context = {a, shape, paging.tables + sequence * batch->table_width, reaches, own / pieces,
+                           reaches[end - 1] + 1};
         /* The longest go first. */
         int64_t row = batch->starts[sequence] * shape.group + (pieces - 1 - own % pieces) * TASK_ROWS;
         attend_rows(&context, batch, row, smaller(TASK_ROWS, end * shape.group - row));

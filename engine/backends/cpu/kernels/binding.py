@@ -10,6 +10,7 @@ from importlib.util import find_spec
 PANEL = 16
 DEPTH_UNIT = 32
 MAX_HEAD_SIZE = 512
+LOW_RANK_SEGMENT = 512
 # Each build of the kernels, as setup.py names it and as users are told. The fastest come first.
 BUILDS = {
     "avx512_bf16": "AVX-512 VNNI BF16",
@@ -48,16 +49,32 @@ class Matrix(Structure):
     _fields_ = (("data", c_void_p), ("width", c_int64), ("stride", c_int64))
 
 
+class Paging(Structure):
+    _fields_ = (("slots", c_void_p), ("tables", c_void_p))
+
+
 class Batch(Structure):
     _fields_ = (
         ("tokens", c_int64),
         ("sequences", c_int64),
         ("starts", c_void_p),
+        ("states", c_void_p),
         ("positions", c_void_p),
         ("reaches", c_void_p),
-        ("slots", c_void_p),
-        ("block_tables", c_void_p),
+        ("whole", Paging),
+        ("windowed", Paging),
         ("table_width", c_int64),
+    )
+
+
+class Groups(Structure):
+    _fields_ = (
+        ("experts", c_int64),
+        ("chosen", c_int64),
+        ("bounds", c_void_p),
+        ("order", c_void_p),
+        ("places", c_void_p),
+        ("shares", c_void_p),
     )
 
 
@@ -72,6 +89,9 @@ class Linear(Structure):
         ("scratch", c_void_p),
         ("narrow", c_int64),
         ("add", c_int64),
+        ("groups", POINTER(Groups)),
+        ("gathers", c_int64),
+        ("copied", c_int64),
     )
 
 
@@ -86,11 +106,19 @@ class RmsNorm(Structure):
 
 
 class Rotary(Structure):
-    _fields_ = (("heads", Matrix), ("cos", Matrix), ("sin", Matrix))
+    _fields_ = (("heads", Matrix), ("cos", Matrix), ("sin", Matrix), ("head_size", c_int64))
 
 
-class GatedSilu(Structure):
-    _fields_ = (("gate", Matrix), ("up", Matrix), ("output", Matrix))
+class Activation(Structure):
+    _fields_ = (
+        ("input", Matrix),
+        ("factor", Matrix),
+        ("output", Matrix),
+        ("function", c_int64),
+        ("steepness", c_double),
+        ("limit", c_double),
+        ("rows_per_token", c_int64),
+    )
 
 
 class Add(Structure):
@@ -110,6 +138,74 @@ class Attention(Structure):
         ("window", c_int64),
         ("scale", c_double),
         ("soft_cap", c_double),
+        ("causal", c_int64),
+    )
+
+
+class Route(Structure):
+    _fields_ = (
+        ("logits", Matrix),
+        ("groups", POINTER(Groups)),
+        ("bias", c_void_p),
+        ("scales", c_void_p),
+        ("sigmoid", c_int64),
+        ("normalize", c_int64),
+    )
+
+
+class Combine(Structure):
+    _fields_ = (
+        ("results", Matrix),
+        ("output", Matrix),
+        ("groups", POINTER(Groups)),
+        ("add", c_int64),
+    )
+
+
+class Convolution(Structure):
+    _fields_ = (
+        ("input", Matrix),
+        ("output", Matrix),
+        ("weights", c_void_p),
+        ("bias", c_void_p),
+        ("states", c_void_p),
+        ("taps", c_int64),
+        ("silu", c_int64),
+    )
+
+
+class Recurrence(Structure):
+    _fields_ = (
+        ("queries", Matrix),
+        ("keys", Matrix),
+        ("values", Matrix),
+        ("steps", Matrix),
+        ("rates", Matrix),
+        ("output", Matrix),
+        ("decays", c_void_p),
+        ("step_bias", c_void_p),
+        ("skip", c_void_p),
+        ("states", c_void_p),
+        ("key_size", c_int64),
+        ("least_step", c_double),
+        ("most_step", c_double),
+    )
+
+
+class LowRank(Structure):
+    _fields_ = (("shrink", c_void_p), ("expand", c_void_p), ("rank", c_int64))
+
+
+class Adapt(Structure):
+    _fields_ = (
+        ("input", Matrix),
+        ("outputs", POINTER(Matrix)),
+        ("matrices", POINTER(LowRank)),
+        ("adapters", c_void_p),
+        ("scratch", c_void_p),
+        ("projections", c_int64),
+        ("most_rank", c_int64),
+        ("format", c_int64),
     )
 
 
@@ -129,7 +225,10 @@ class Operation(Structure):
     _fields_ = (("kind", c_int64), ("arguments", c_void_p))
 
 
-KINDS: tuple[type[Structure], ...] = (Linear, RmsNorm, Rotary, GatedSilu, Add, Attention)
+KINDS: tuple[type[Structure], ...] = (
+    Linear, RmsNorm, Rotary, Activation, Add, Attention, Route, Combine, Convolution, Recurrence,
+    Adapt,
+)  # fmt: skip
 
 
 def usable_builds() -> Iterator[str]:

@@ -27,7 +27,7 @@ void run_rms_norm(const RmsNorm *norm, int64_t tokens, Team *team) {
 void run_rotary(const Rotary *rotary, int64_t tokens, Team *team) {
     int64_t half = rotary->cos.width;
     FOR_LIGHT_TASKS(token, team, tokens, rotary->heads.width) {
-        for (int64_t start = 0; start < rotary->heads.width; start += 2 * half) {
+        for (int64_t start = 0; start < rotary->heads.width; start += rotary->head_size) {
             float *head = row_of(rotary->heads, token) + start;
             for (int64_t i = 0; i < half; i += LANES) {
                 Vector cos = load_some(row_of(rotary->cos, token) + i, half - i);
@@ -40,15 +40,31 @@ void run_rotary(const Rotary *rotary, int64_t tokens, Team *team) {
     }
 }
 
-void run_gated_silu(const GatedSilu *gated, int64_t tokens, Team *team) {
-    int64_t width = gated->output.width;
-    FOR_LIGHT_TASKS(token, team, tokens, width) {
-        const float *gates = row_of(gated->gate, token), *ups = row_of(gated->up, token);
-        float *output = row_of(gated->output, token);
-        for (int64_t i = 0; i < width; i += LANES) {
-            Vector gate = load_some(gates + i, width - i), up = load_some(ups + i, width - i);
-            store_some(output + i, gate / (1 + exponential(minimum(splat(80), -gate))) * up, width - i);
+INLINE void activate_row(const Activation *a, int64_t row, Function function) {
+    const float *input = row_of(a->input, row), *factors = a->factor.data ? row_of(a->factor, row) : NULL;
+    float *output = row_of(a->output, row), steepness = a->steepness, limit = a->limit;
+    int64_t width = a->output.width, spread = a->input.width < width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        Vector x = spread ? splat(*input) : load_some(input + i, width - i);
+        Vector factor = factors ? load_some(factors + i, width - i) : splat(1);
+        switch (function) {
+        case IDENTITY: break;
+        case SILU: x = times_sigmoid(x, x); break;
+        case GELU: x = times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); break; /* the form with tanh */
+        case SIGMOID: x = times_sigmoid(splat(1), x); break;
+        case RELU2: x = only_where(~(x < 0), x * x); break;
+        case CLAMPED_SILU:
+            x = minimum(splat(limit), x), x = times_sigmoid(x, x * steepness);
+            factor = maximum(splat(-limit), minimum(splat(limit), factor)) + 1;
         }
+        store_some(output + i, x * factor, width - i);
+    }
+}
+
+void run_activation(const Activation *a, int64_t tokens, Team *team) {
+    FOR_LIGHT_TASKS(row, team, tokens * a->rows_per_token, a->output.width) {
+        if (a->function == SILU) activate_row(a, row, SILU);
+        else activate_row(a, row, a->function);
     }
 }
 

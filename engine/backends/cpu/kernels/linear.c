@@ -10,11 +10,12 @@ enum {
     COPIED_AT_ONCE = 1024,
 };
 
-/* How one linear is run on one batch. */
+/* How one matrix meets its rows: a plain linear's whole batch, or the tokens that chose one expert. */
 typedef struct {
     const Linear *linear;
     Format precision; /* of the input */
-    int64_t tokens, tiles, depth, panels;
+    int64_t tokens, tiles, blocks, depth, panels;
+    int64_t earlier_rows, earlier_panels; /* those of other experts */
     int streams;     /* panels in a tile */
     int64_t spacing; /* between them, so that each is a long stream, which the hardware prefetches */
     int direct;      /* The only tile reads the weights where they lie. */
@@ -36,44 +37,48 @@ static int64_t stretch_for(const Plan *plan, Format format) {
     return divide_up(plan->depth, divide_up(plan->depth, STRETCH) * DEPTH_UNIT) * DEPTH_UNIT;
 }
 
-static Plan plan_for(const Linear *linear, int64_t tokens) {
-    Plan plan = {.linear = linear, .precision = precision_for(linear), .tokens = tokens,
-                 .depth = divide_up(linear->input.width, DEPTH_UNIT) * DEPTH_UNIT,
-                 .panels = divide_up(linear->output.width, PANEL), .streams = panels_for(tokens)};
-    Format format = linear->layout->format;
-    plan.spacing = divide_up(plan.panels, plan.streams);
-    plan.tiles = divide_up(tokens, plan.precision == INT8 ? INTEGER_ROWS : TILE_ROWS);
-    if (plan.precision == INT8) plan.direct = tokens <= DIRECT_ROWS;
-    else plan.direct = plan.tiles == 1 && (is_plain(format) || plan.precision == BF16);
-    plan.stretch = stretch_for(&plan, format);
-    return plan;
-}
-
-/* Even tiles: 16 rows go faster as 5 + 5 + 6 than as 6 + 6 + 4. */
-INLINE int64_t first_row(const Plan *plan, int64_t tile) { return tile * plan->tokens / plan->tiles; }
-
 INLINE int64_t input_bytes(const Plan *plan, int64_t depth) {
     if (plan->precision == INT8) return rounded_bytes(plan->linear->layout, depth);
     return depth * (plan->precision == BF16 ? 2 : 4);
 }
 
-static void copy_input(const Plan *plan, Team *team) {
+static Plan plan_for(const Linear *linear, int64_t expert, int64_t earlier_rows, int64_t tokens) {
+    Plan plan = {.linear = linear, .precision = precision_for(linear), .tokens = tokens,
+                 .depth = divide_up(linear->input.width, DEPTH_UNIT) * DEPTH_UNIT, .earlier_rows = earlier_rows,
+                 .panels = divide_up(linear->output.width, PANEL), .streams = panels_for(tokens)};
+    Format format = linear->layout->format;
+    plan.earlier_panels = expert * plan.panels;
+    plan.spacing = divide_up(plan.panels, plan.streams);
+    plan.tiles = divide_up(tokens, plan.precision == INT8 ? INTEGER_ROWS : TILE_ROWS);
+    if (plan.precision == INT8) plan.direct = tokens <= DIRECT_ROWS;
+    else plan.direct = plan.tiles == 1 && (is_plain(format) || plan.precision == BF16);
+    plan.stretch = stretch_for(&plan, format);
+    int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * TILE_ROWS);
+    plan.blocks = divide_up(plan.tiles, smaller(larger(fitting, LEAST_BLOCK_TILES), MOST_BLOCK_TILES));
+    return plan;
+}
+
+/* Even tiles: 16 rows go faster as 5 + 5 + 6 than as 6 + 6 + 4. */
+INLINE int64_t first_row(const Plan *plan, int64_t tile) {
+    return plan->earlier_rows + tile * plan->tokens / plan->tiles;
+}
+
+/* The inputs `from` on, of one tile's rows. */
+static void copy_input(const Plan *plan, int64_t tile, int64_t from) {
     const Linear *linear = plan->linear;
-    int64_t pieces = divide_up(plan->depth, COPIED_AT_ONCE);
-    FOR_LIGHT_TASKS(task, team, plan->tiles * pieces, plan->tokens / plan->tiles * plan->depth / pieces) {
-        int64_t first = first_row(plan, task / pieces), rows = first_row(plan, task / pieces + 1) - first;
-        int64_t from = task % pieces * COPIED_AT_ONCE, count = smaller(COPIED_AT_ONCE, linear->input.width - from);
-        char *to = linear->scratch + first * input_bytes(plan, plan->depth) + rows * input_bytes(plan, from);
-        for (int row = 0; row < rows; row++) {
-            const float *whole = row_of(linear->input, first + row), *input = whole + from;
-            float gathered[COPIED_AT_ONCE];
-            if (linear->order) {
-                for (int64_t k = 0; k < count; k++) gathered[k] = whole[linear->order[from + k]];
-                input = gathered;
-            }
-            if (plan->precision == INT8) round_to_bytes(input, count, linear->layout, row, rows, to);
-            else copy_floats(input, count, plan->precision, row, rows, to);
+    int64_t first = first_row(plan, tile), rows = first_row(plan, tile + 1) - first;
+    int64_t count = smaller(COPIED_AT_ONCE, linear->input.width - from);
+    char *to = linear->scratch + first * input_bytes(plan, plan->depth) + rows * input_bytes(plan, from);
+    for (int row = 0; row < rows; row++) {
+        int64_t source = linear->gathers ? linear->groups->order[first + row] / linear->groups->chosen : first + row;
+        const float *whole = row_of(linear->input, source), *input = whole + from;
+        float gathered[COPIED_AT_ONCE];
+        if (linear->order) {
+            for (int64_t k = 0; k < count; k++) gathered[k] = whole[linear->order[from + k]];
+            input = gathered;
         }
+        if (plan->precision == INT8) round_to_bytes(input, count, linear->layout, row, rows, to);
+        else copy_floats(input, count, plan->precision, row, rows, to);
     }
 }
 
@@ -118,7 +123,7 @@ INLINE void write_output(const Plan *plan, const Tile *tile, int64_t first, int6
             int64_t at = panel * PANEL + part * LANES, count = columns - part * LANES;
             float *output = row_of(linear->output, first + row) + at;
             Vector sum = tile->sums[row * plan->streams + s].part[part];
-            if (linear->bias) sum += load_some(linear->bias + at, count);
+            if (linear->bias) sum += load_some(linear->bias + plan->earlier_panels * PANEL + at, count);
             if (linear->add) sum += load_some(output, count);
             store_some(output, sum, count);
         }
@@ -141,7 +146,7 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
         int last = from + tile.depth == plan->depth;
         for (int s = 0; s < streams; s++) {
             /* Past the last panel, that one's work is repeated. */
-            int64_t own = smaller(panel + s * plan->spacing, plan->panels - 1);
+            int64_t own = plan->earlier_panels + smaller(panel + s * plan->spacing, plan->panels - 1);
             tile.panels[s] = own;
             tile.weights[s] = prepare(plan, own, from, tile.depth, &unpacked, s);
             tile.upcoming[s] = stretch_at(plan->linear->panels, layout, own + last, last ? 0 : from + tile.depth);
@@ -158,12 +163,27 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
 }
 
 void run_linear(const Linear *linear, int64_t tokens, Team *team) {
-    Plan plan = plan_for(linear, tokens);
-    copy_input(&plan, team);
-    int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * TILE_ROWS);
-    int64_t blocks = divide_up(plan.tiles, smaller(larger(fitting, LEAST_BLOCK_TILES), MOST_BLOCK_TILES));
-    FOR_TASKS(task, team, blocks * plan.spacing, 1, INT64_MAX) {
-        int64_t block = task / plan.spacing;
-        multiply_block(&plan, block * plan.tiles / blocks, (block + 1) * plan.tiles / blocks, task % plan.spacing);
+    const Groups *groups = linear->groups;
+    int64_t experts = groups ? groups->experts : 1, rows = tokens * (groups ? groups->chosen : 1);
+    int64_t used = 0, tiles = 0, products = 0, pieces = divide_up(linear->input.width, COPIED_AT_ONCE);
+    Plan plans[smaller(experts, rows)];
+    for (int64_t expert = 0; expert < experts; expert++) {
+        int64_t first = groups ? groups->bounds[expert] : 0, end = groups ? groups->bounds[expert + 1] : rows;
+        if (first == end) continue;
+        Plan plan = plans[used++] = plan_for(linear, expert, first, end - first);
+        tiles += plan.tiles, products += plan.blocks * plan.spacing;
+    }
+    const Plan *plan = plans;
+    int64_t earlier = 0; /* the tasks of the plans before it */
+    FOR_LIGHT_TASKS(task, team, linear->copied ? 0 : tiles * pieces, rows / tiles * plans->depth / pieces) {
+        while (task - earlier >= plan->tiles * pieces) earlier += plan++->tiles * pieces;
+        copy_input(plan, (task - earlier) / pieces, (task - earlier) % pieces * COPIED_AT_ONCE);
+    }
+    plan = plans, earlier = 0;
+    FOR_TASKS(task, team, products, 1, INT64_MAX) {
+        for (; task - earlier >= plan->blocks * plan->spacing; plan++) earlier += plan->blocks * plan->spacing;
+        int64_t block = (task - earlier) / plan->spacing;
+        multiply_block(plan, block * plan->tiles / plan->blocks, (block + 1) * plan->tiles / plan->blocks,
+                       (task - earlier) % plan->spacing);
     }
 }

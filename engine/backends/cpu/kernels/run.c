@@ -6,9 +6,14 @@ static void run_operation(const Operation *operation, const Batch *batch, Team *
     case LINEAR: run_linear(operation->arguments, batch->tokens, team); break;
     case RMS_NORM: run_rms_norm(operation->arguments, batch->tokens, team); break;
     case ROTARY: run_rotary(operation->arguments, batch->tokens, team); break;
-    case GATED_SILU: run_gated_silu(operation->arguments, batch->tokens, team); break;
+    case ACTIVATION: run_activation(operation->arguments, batch->tokens, team); break;
     case ADD: run_add(operation->arguments, batch->tokens, team); break;
     case ATTENTION: run_attention(operation->arguments, batch, team); break;
+    case ROUTE: run_route(operation->arguments, batch->tokens, team); break;
+    case COMBINE: run_combine(operation->arguments, batch->tokens, team); break;
+    case CONVOLUTION: run_convolution(operation->arguments, batch, team); break;
+    case RECURRENCE: run_recurrence(operation->arguments, batch, team); break;
+    case ADAPT: run_adapt(operation->arguments, batch->tokens, team); break;
     }
 }
 

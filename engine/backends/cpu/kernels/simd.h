@@ -93,6 +93,9 @@ INLINE Vector exponential(Vector x) {
     return only_where(~(x < -80), series * (Vector)((Bits)shifted << 23));
 }
 
+/* factor / (1 + e^-x) */
+INLINE Vector times_sigmoid(Vector factor, Vector x) { return factor / (1 + exponential(minimum(splat(80), -x))); }
+
 INLINE int64_t strip_bytes(Format format) {
     return PANEL * (format == FP32 ? 4 : format == FP16 || format == BF16 ? 2 : format != ABSENT);
 }

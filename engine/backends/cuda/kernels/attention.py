@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlane.engine.backends.base import LayerCache
 from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
 from tokenlane.engine.backends.cuda.kernels.softmax import (
     NO_PEAK,
@@ -16,6 +15,7 @@ from tokenlane.engine.backends.cuda.kernels.softmax import (
     window_start,
 )
 from tokenlane.engine.backends.cuda.staging import TILE_ROWS, StagedBatch
+from tokenlane.engine.backends.operands import LayerCache
 
 _LEAST_TILE = 16  # of a matrix product
 # Decoding cuts each context into parts, until there are enough programs to fill a large device.
@@ -38,7 +38,8 @@ def attend(q: Tensor, cache: LayerCache, out: Tensor, batch: StagedBatch) -> Non
     head_bytes = max(key_tile, value_tile) * q.element_size()
     scale, soft_cap = float(spec.scale), float(spec.soft_cap) if spec.soft_cap else None
     shared = (
-        q, cache.keys, cache.values, batch.positions, batch.reaches, batch.block_tables,
+        q, cache.keys, cache.values, batch.positions,
+        batch.positions if spec.causal else batch.reaches, batch.paging(spec.window).tables,
         batch.table_offsets, q.stride(0), scale, spec.window or None, soft_cap,
         spec.kv_heads, group, spec.key_size, spec.value_size, key_tile, value_tile,
     )  # fmt: skip

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlane.engine.backends.base import LayerCache
 from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
+from tokenlane.engine.backends.operands import LayerCache
 
+GATED_FUNCTIONS = ("silu", "gelu")
 _ACTIVATION_COLUMNS = 1024
 
 
@@ -46,18 +47,18 @@ def _rms_norm(
     tl.store(out + row * out_stride + columns, (normed * weights).to(dtype), inside)
 
 
-def gated_silu(rows: int, gate: Tensor, up: Tensor, out: Tensor) -> None:
+def gated(rows: int, gate: Tensor, up: Tensor, out: Tensor, function: str) -> None:
     width = gate.shape[1]
-    _gated_silu[rows, triton.cdiv(width, _ACTIVATION_COLUMNS)](
+    _gated[rows, triton.cdiv(width, _ACTIVATION_COLUMNS)](
         gate, up, out, gate.stride(0), up.stride(0), out.stride(0), width, _ACTIVATION_COLUMNS,
-        **early_launch(),
+        function == "gelu", **early_launch(),
     )  # fmt: skip
 
 
 @triton.jit
-def _gated_silu(
+def _gated(
     gate, up, out, gate_stride, up_stride, out_stride, WIDTH: tl.constexpr, TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    GELU: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
@@ -65,14 +66,15 @@ def _gated_silu(
     inside = columns < WIDTH
     gates = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     ups = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
-    product = gates * tl.sigmoid(gates) * ups
+    steepened = gates * (1.59576912 + 0.0713548163 * gates * gates) if GELU else gates
+    product = gates * tl.sigmoid(steepened) * ups
     tl.store(out + row * out_stride + columns, product.to(out.dtype.element_ty), inside)
 
 
 def rotate_and_store(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     cache: LayerCache,
     slots: Tensor,
     angles: tuple[Tensor, Tensor] | None,
@@ -81,17 +83,19 @@ def rotate_and_store(
     spec = cache.spec
     group = q.shape[1] // (spec.kv_heads * spec.key_size)
     cos, sin = angles or (None, None)
+    half = 0 if cos is None else cos.shape[1]
     sizes = (group, spec.key_size, spec.value_size)
     _rotate_and_store[len(slots), spec.kv_heads](
         q, k, v, cos, sin, cache.keys, cache.values, slots,
-        q.stride(0), k.stride(0), v.stride(0), *sizes, *map(triton.next_power_of_2, sizes),
+        *(0 if x is None else x.stride(0) for x in (q, k, v)), half,
+        *sizes, *map(triton.next_power_of_2, sizes),
         num_warps=1, **early_launch(),
     )  # fmt: skip
 
 
 @triton.jit
 def _rotate_and_store(
-    q, k, v, cos, sin, keys, values, slots, q_stride, k_stride, v_stride,
+    q, k, v, cos, sin, keys, values, slots, q_stride, k_stride, v_stride, HALF: tl.constexpr,
     GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr, KEY_TILE: tl.constexpr, VALUE_TILE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -100,17 +104,19 @@ def _rotate_and_store(
     slot = tl.load(slots + row)
     if slot < 0:
         return
-    place = slot * tl.num_programs(1) + kv_head
-    value = v + row * v_stride + kv_head * VALUE_SIZE
-    _copy(value, values + place * VALUE_SIZE, VALUE_SIZE, VALUE_TILE)
-    key, stored_key = k + row * k_stride + kv_head * KEY_SIZE, keys + place * KEY_SIZE
-    if cos is None:
-        _copy(key, stored_key, KEY_SIZE, KEY_TILE)
-    else:
-        cosines, sines = cos + row * (KEY_SIZE // 2), sin + row * (KEY_SIZE // 2)
+    if cos is not None:
+        cosines, sines = cos + row * HALF, sin + row * HALF
         queries = q + row * q_stride + kv_head * (GROUP * KEY_SIZE)
-        _rotate(key, stored_key, cosines, sines, 1, KEY_SIZE // 2, 1, KEY_TILE // 2)
-        _rotate(queries, queries, cosines, sines, GROUP, KEY_SIZE // 2, GROUP_TILE, KEY_TILE // 2)
+        _rotate(queries, queries, cosines, sines, GROUP, KEY_SIZE, HALF, GROUP_TILE, KEY_TILE // 2)
+    if k is not None:
+        place = slot * tl.num_programs(1) + kv_head
+        value = v + row * v_stride + kv_head * VALUE_SIZE
+        _copy(value, values + place * VALUE_SIZE, VALUE_SIZE, VALUE_TILE)
+        key, stored_key = k + row * k_stride + kv_head * KEY_SIZE, keys + place * KEY_SIZE
+        if cos is not None:
+            _rotate(key, stored_key, cosines, sines, 1, KEY_SIZE, HALF, 1, KEY_TILE // 2)
+        if 2 * HALF < KEY_SIZE:
+            _copy(key + 2 * HALF, stored_key + 2 * HALF, KEY_SIZE - 2 * HALF, KEY_TILE)
 
 
 @triton.jit
@@ -121,11 +127,11 @@ def _copy(source, target, SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _rotate(
-    source, target, cosines, sines,
-    HEADS: tl.constexpr, HALF: tl.constexpr, HEADS_TILE: tl.constexpr, HALF_TILE: tl.constexpr,
+    source, target, cosines, sines, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    HALF: tl.constexpr, HEADS_TILE: tl.constexpr, HALF_TILE: tl.constexpr,
 ):  # fmt: skip
     heads, places = tl.arange(0, HEADS_TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
-    columns, inside = heads * (2 * HALF) + places, (heads < HEADS) & (places < HALF)
+    columns, inside = heads * SIZE + places, (heads < HEADS) & (places < HALF)
     cos = tl.load(cosines + places, places < HALF, 0.0).to(tl.float32)
     sin = tl.load(sines + places, places < HALF, 0.0).to(tl.float32)
     x = tl.load(source + columns, inside, 0.0).to(tl.float32)

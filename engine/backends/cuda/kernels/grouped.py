@@ -3,7 +3,7 @@
 The rows are sorted by that choice on the device, and the host never learns it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cuda.kernels import weights as packed
 from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
 from tokenlane.engine.backends.cuda.kernels.linear import tiling_for
 from tokenlane.engine.backends.cuda.kernels.weights import multiply
+from tokenlane.engine.backends.operands import Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +37,17 @@ def mix_experts(
     x: Tensor,
     choices: Tensor,
     shares: Tensor,
-    up: Weights,
-    activate: Callable[[Tensor], Tensor],
+    inputs: Sequence[Weights],
+    activate: Callable[..., Tensor],
     down: Weights,
 ) -> Tensor:
     """`choices` and `shares` are [rows, experts for each]. Weights are [experts, outputs, ...]."""
-    groups, (rows, each) = Groups.sort(choices, len(up.data)), choices.shape
-    widened = x.new_empty(rows * each, up.data.shape[1])
-    grouped_linear(x, up, groups, widened, gather=each)
+    groups, (rows, each) = Groups.sort(choices, len(down.data)), choices.shape
+    widened = [x.new_empty(rows * each, weights.data.shape[1]) for weights in inputs]
+    for weights, out in zip(inputs, widened, strict=True):
+        grouped_linear(x, weights, groups, out, gather=each)
     results = x.new_empty(rows, each, down.data.shape[1])
-    grouped_linear(activate(widened), down, groups, results.flatten(0, 1), scatter=True)
+    grouped_linear(activate(*widened), down, groups, results.flatten(0, 1), scatter=True)
     return torch.bmm(shares[:, None].to(x.dtype), results)[:, 0]
 
 
@@ -72,6 +73,8 @@ def grouped_linear(
     With `gather`, `x` is unsorted, and a row serves so many choices. With `scatter`, so is `out`.
     """
     (matrices, outputs, _), choices = weights.data.shape, len(groups.order)
+    if weights.order is not None:
+        x = x[:, weights.order]
     tiling = tiling_for(choices // matrices, x.element_size())
     tiles = min(choices // tiling.rows + matrices, choices)  # Each group may end in a part of one.
     _grouped_linear[tiles, triton.cdiv(outputs, tiling.outputs)](

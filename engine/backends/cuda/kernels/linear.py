@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlane.engine.backends.base import Weights
 from tokenlane.engine.backends.cuda.kernels import weights as packed
 from tokenlane.engine.backends.cuda.kernels.launching import (
     architecture,
@@ -15,6 +14,7 @@ from tokenlane.engine.backends.cuda.kernels.launching import (
     wait_for_inputs,
 )
 from tokenlane.engine.backends.cuda.kernels.weights import multiply
+from tokenlane.engine.backends.operands import Weights
 
 _MOST_PACKED_ROWS = 128  # With more, unpacking the weights once costs less than for each tile.
 _PROGRAMS = 528  # The inputs are split until there are about this many, to fill a large device.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenlane.engine.backends.base import Weights
+from tokenlane.engine.backends.operands import Weights
 
 _UNPACKED_OUTPUTS, _UNPACKED_INPUTS = 16, 256
 
