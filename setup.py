@@ -50,6 +50,7 @@ X86 = {
     "avx512": AVX512,
     "avx512_vnni": (*AVX512, "-mavx512vnni"),
     "avx512_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16"),
+    "amx_bf16": (*AVX512, "-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16"),
 }
 ARM = {"arm_dot": ("-march=armv8.2-a+dotprod",)}
 BUILDS = {"portable": ()} | {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(

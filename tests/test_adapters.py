@@ -33,7 +33,7 @@ def folder(smol, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with launched(folder[0], "-c", str(folder[0] / "d.yaml")) as running:
+    with launched(folder[0], "-c", "d.yaml") as running:
         yield running
 
 

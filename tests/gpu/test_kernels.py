@@ -86,7 +86,7 @@ def check_attention(gpu, dtype, spec, heads, spans, *, rotary=False, padded=0, i
     ]
     sizes = (spec.key_size, spec.value_size)
     caches = [torch.full((count, BLOCK_TOKENS, spec.kv_heads, n), torch.nan) for n in sizes]
-    earlier = PackedBatch.pack([replace(c, start=0, end=c.start) for c in chunks], CPU).slots
+    earlier = PackedBatch.pack([replace(c, start=0, end=c.start) for c in chunks], CPU).whole.slots
     for stored in caches:
         stored.flatten(0, 1)[earlier] = torch.randn(len(earlier), *stored.shape[2:])
     rows = sum(end - start for start, end in spans)

@@ -48,7 +48,7 @@ class FakeModel(Runner):
         self.pending_drafted += sum(len(chunk.draft) for chunk in chunks if chunk.pending)
         self.mixed_steps += len({chunk.pending for chunk in chunks}) == 2
         batch = self.backend.stage(chunks)
-        self.cache |= zip(batch.slots.tolist(), batch.token_ids.tolist(), strict=True)
+        self.cache |= zip(batch.whole.slots.tolist(), batch.token_ids.tolist(), strict=True)
         rows, positions = [torch.zeros(0, VOCABULARY)], iter(batch.positions.tolist())
         for chunk in chunks:
             length = [next(positions) for _ in chunk.token_ids][-1] + 1

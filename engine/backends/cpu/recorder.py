@@ -27,6 +27,8 @@ from tokenlane.engine.backends.operands import (
     Weights,
 )
 
+_READ_PAST = 256  # floats: AMX reads 16 rows, however few there are
+
 
 class Recorder:
     """Checks what C would take on trust, and keeps alive the tensors that it points to."""
@@ -157,7 +159,7 @@ class Recorder:
         assert isinstance(weights, Panels)
         if weights.shape != (outputs, x.shape[1]):
             raise ValueError(f"the weights do not map {x.shape[1]} columns to {out.shape[1]}")
-        scratch = self._scratch("input", rows, padded(x.shape[1], DEPTH_UNIT))
+        scratch = self._scratch("input", 1, rows * padded(x.shape[1], DEPTH_UNIT) + _READ_PAST)
         panels, *others = map(self._pointer, (weights.data, weights.bias, weights.order, scratch))
         self._pointer(weights.exceptions)
         layout = ctypes.pointer(weights.layout)

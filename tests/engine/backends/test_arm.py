@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from support import mixers
 from support.native import READERS, activations, gguf_matrix
 from support.paths import ROOT
 from support.servers import missing
@@ -89,6 +90,12 @@ def check(programs, describe, rows, outputs, batch=None):
         arguments = binding.KINDS[operation.kind].from_address(operation.arguments)
         if isinstance(arguments, binding.Linear):
             image.add_struct(arguments.layout.contents)
+        elif isinstance(arguments, binding.Route):
+            image.add_struct(arguments.groups.contents)
+        elif isinstance(arguments, binding.Adapt):
+            for first, adapters in ((arguments.outputs, 1), (arguments.matrices, 3)):
+                array = type(first.contents) * (adapters * arguments.projections)
+                image.add_struct(array.from_address(ctypes.addressof(first.contents)))
         image.add_struct(arguments)
     places = image.add_struct(operations), count, image.add_struct(layout)
     given = struct.pack("5q", len(image.data), len(image.pointers), *places) + image.data
@@ -150,3 +157,11 @@ def test_the_other_operations(programs):
         ops.add(mixed[:, :44], 0.5, gated)
 
     check(programs, describe, 50, [qkv, mixed, gated], batch)
+
+
+@pytest.mark.parametrize(
+    "name", ["experts", "convolution", "delta net", "mamba", "adapters", "gelu"]
+)
+def test_experts_recurrent_state_and_adapters(programs, name):
+    describe, outputs = mixers.prepare(name, backend := NativeBackend("portable"))
+    check(programs, describe, mixers.ROWS, outputs, backend.stage(mixers.CHUNKS))

@@ -21,7 +21,7 @@ from tokenlane.engine.weights.quantized import (
 from tokenlane.engine.weights.rows import concatenate, kind_of
 
 CPU = torch.device("cpu")
-ROWS = [1, 2, 3, 4, 5, 6, 7, 9, 16, 160]
+ROWS = [1, 2, 3, 4, 5, 6, 7, 9, 16, 17, 21, 25, 29, 160]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 ROUNDED = ["int4 16", "int4 128", "int8 32", "int8 1024", "fp8 128", "fp8 1024"]
 

@@ -45,7 +45,25 @@ void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_
     for (int64_t k = 0; k < depth; k += DEPTH_UNIT, steps += UNIT_STEPS) read_unit(&reader, layout->table, steps);
 }
 
-#ifdef BF16_DOT
+#if HAS_AMX
+/* Each unit is expanded a turn before its product, since the matrix unit would wait for fresh stores. */
+void multiply_bf12(const Tile *tile, const Layout *layout) {
+    Reader readers[STREAMS];
+    Strip steps[2][STREAMS][UNIT_STEPS];
+    UNROLLED for (int p = 0; p < STREAMS; p++) readers[p] = reader_at(layout, tile->weights[p], tile->panels[p], 0);
+    load_amx_sums(tile->sums);
+    for (int64_t unit = 0, units = tile->depth / DEPTH_UNIT; unit <= units; unit++) {
+        if (unit < units) UNROLLED for (int p = 0; p < STREAMS; p++) {
+            UNROLLED for (int line = 0; line < PACKED_BYTES; line += LINE_BYTES)
+                prefetch_stream(readers[p].packed + STREAM_AHEAD / STREAMS + line, 0);
+            read_unit(readers + p, layout->table, steps[unit % 2][p]);
+        }
+        if (unit) add_amx_bf16(tile->input + (unit - 1) * tile->rows * STEP_BYTES, steps[~unit & 1][0],
+                               steps[~unit & 1][1]);
+    }
+    store_amx_sums(tile->sums);
+}
+#elif defined(BF16_DOT)
 INLINE void multiply(int rows, const Tile *tile, const Layout *layout) {
     int past_caches = streams_past_caches();
     const char *input = tile->input;

@@ -13,6 +13,7 @@ MAX_HEAD_SIZE = 512
 LOW_RANK_SEGMENT = 512
 # Each build of the kernels, as setup.py names it and as users are told. The fastest come first.
 BUILDS = {
+    "amx_bf16": "AVX-512 AMX",
     "avx512_bf16": "AVX-512 VNNI BF16",
     "avx512_vnni": "AVX-512 VNNI",
     "avx512": "AVX-512",
@@ -234,7 +235,7 @@ KINDS: tuple[type[Structure], ...] = (
 def usable_builds() -> Iterator[str]:
     """Those that were compiled and that this CPU can run, the fastest first."""
     portable = _open("portable")
-    for build in BUILDS:
+    for build in sorted(BUILDS, key=lambda name: portable.tokenlane_is_slow(name.encode())):
         if build == "portable" or portable.tokenlane_can_run(build.encode()):
             with suppress(Unavailable):  # An old compiler knows no new instructions.
                 _open(build)

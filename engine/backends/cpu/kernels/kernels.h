@@ -71,7 +71,7 @@ typedef struct {
     const Layout *layout;
     const float *bias;    /* or NULL */
     const int64_t *order; /* the column of the input that each row of a panel meets, or NULL */
-    char *scratch;        /* room for the padded input in fp32 */
+    char *scratch;        /* room for the padded input in fp32, and 1 KiB that AMX reads past it */
     int64_t narrow;       /* the input may be rounded to int8 or bf16, to suit the weights */
     int64_t add;          /* add to the output instead of replacing it */
     const Groups *groups; /* If not NULL, experts' panels follow each other, and rows are sorted choices. */

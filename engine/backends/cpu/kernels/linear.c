@@ -19,6 +19,8 @@ typedef struct {
     int streams;     /* panels in a tile */
     int64_t spacing; /* between them, so that each is a long stream, which the hardware prefetches */
     int direct;      /* The only tile reads the weights where they lie. */
+    int amx;         /* The tiles run on the matrix unit. */
+    int tile_rows;   /* at most */
     int64_t stretch; /* inputs that the tiles go over at once */
 } Plan;
 
@@ -28,6 +30,12 @@ static Format precision_for(const Linear *linear) {
     if (linear->narrow && (format == BF16 || format == BF12)) return BF16;
 #endif
     return linear->narrow && format >= INT8 ? INT8 : FP32;
+}
+
+/* Each group's sums must leave it to be scaled, which few rows or short groups do not repay. */
+static int uses_amx(const Plan *plan) {
+    if (plan->precision != INT8) return HAS_AMX && plan->precision == BF16;
+    return HAS_AMX && plan->tokens > INTEGER_ROWS && plan->linear->layout->group > SLICE;
 }
 
 static int64_t stretch_for(const Plan *plan, Format format) {
@@ -49,11 +57,13 @@ static Plan plan_for(const Linear *linear, int64_t expert, int64_t earlier_rows,
     Format format = linear->layout->format;
     plan.earlier_panels = expert * plan.panels;
     plan.spacing = divide_up(plan.panels, plan.streams);
-    plan.tiles = divide_up(tokens, plan.precision == INT8 ? INTEGER_ROWS : TILE_ROWS);
+    plan.amx = uses_amx(&plan);
+    plan.tile_rows = plan.amx ? AMX_ROWS : plan.precision == INT8 ? INTEGER_ROWS : TILE_ROWS;
+    plan.tiles = divide_up(tokens, plan.tile_rows);
     if (plan.precision == INT8) plan.direct = tokens <= DIRECT_ROWS;
     else plan.direct = plan.tiles == 1 && (is_plain(format) || plan.precision == BF16);
     plan.stretch = stretch_for(&plan, format);
-    int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * TILE_ROWS);
+    int64_t fitting = BLOCK_BYTES / (input_bytes(&plan, plan.depth) * larger(plan.tile_rows, TILE_ROWS));
     plan.blocks = divide_up(plan.tiles, smaller(larger(fitting, LEAST_BLOCK_TILES), MOST_BLOCK_TILES));
     return plan;
 }
@@ -99,7 +109,7 @@ INLINE const char *prepare(const Plan *plan, int64_t panel, int64_t from, int64_
         if (layout->format == BF12) expand_bf12(layout, packed, panel, from + k, part, weights + k / 2);
         else if (plan->precision == FP32) dequantize(layout, packed, part, weights + k);
         else
-            unpack(layout, packed, part, (char *)(weights + k / STEP_CODES),
+            unpack(layout, packed, part, plan->amx, (char *)(weights + k / STEP_CODES),
                    unpacked->scalings[s] + k / summed_depth(layout));
     }
     return (const char *)weights;
@@ -109,6 +119,10 @@ INLINE void multiply_tile(const Plan *plan, Tile *tile) {
     const Layout *layout = plan->linear->layout;
 #ifdef BF16_DOT
     if (plan->direct && layout->format == BF12) return multiply_bf12(tile, layout);
+#endif
+#if HAS_AMX
+    if (plan->amx && plan->precision == BF16) return multiply_amx_bf16(tile, plan->direct);
+    if (plan->amx) return multiply_amx_codes(tile, layout);
 #endif
     if (plan->precision != INT8) multiply_floats(tile, unpacked_format(layout->format), plan->precision, plan->direct);
     else if (plan->direct) multiply_codes(tile, layout);
@@ -136,8 +150,9 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
     int streams = plan->streams;
     int64_t starts[MOST_BLOCK_TILES + 1], tiles = end_tile - first_tile, row_bytes = input_bytes(plan, plan->depth);
     for (int64_t t = 0; t <= tiles; t++) starts[t] = first_row(plan, first_tile + t);
-    Strip sums[MOST_BLOCK_TILES * TILE_ROWS * TILE_PANELS];
-    memset(sums, 0, (starts[tiles] - starts[0]) * streams * sizeof(Strip));
+    int64_t tile_sums = (plan->amx ? AMX_ROWS : divide_up(plan->tokens, plan->tiles)) * streams;
+    Strip sums[MOST_BLOCK_TILES * (HAS_AMX ? AMX_ROWS : TILE_ROWS) * TILE_PANELS];
+    memset(sums, 0, tiles * tile_sums * sizeof(Strip));
     Unpacked unpacked;
     Tile tile = {.scalings = unpacked.scalings[0],
                  .pace = divide_up(layout->panel_bytes, plan->depth / DEPTH_UNIT * tiles)};
@@ -155,7 +170,7 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
         for (int64_t t = 0; t < tiles; t++) {
             tile.rows = starts[t + 1] - starts[t];
             tile.input = plan->linear->scratch + starts[t] * row_bytes + tile.rows * skipped;
-            tile.sums = sums + (starts[t] - starts[0]) * streams;
+            tile.sums = sums + t * tile_sums;
             multiply_tile(plan, &tile);
             if (last) write_output(plan, &tile, starts[t], panel);
         }
@@ -165,13 +180,14 @@ static void multiply_block(const Plan *plan, int64_t first_tile, int64_t end_til
 void run_linear(const Linear *linear, int64_t tokens, Team *team) {
     const Groups *groups = linear->groups;
     int64_t experts = groups ? groups->experts : 1, rows = tokens * (groups ? groups->chosen : 1);
+    int amx = 0;
     int64_t used = 0, tiles = 0, products = 0, pieces = divide_up(linear->input.width, COPIED_AT_ONCE);
     Plan plans[smaller(experts, rows)];
     for (int64_t expert = 0; expert < experts; expert++) {
         int64_t first = groups ? groups->bounds[expert] : 0, end = groups ? groups->bounds[expert + 1] : rows;
         if (first == end) continue;
         Plan plan = plans[used++] = plan_for(linear, expert, first, end - first);
-        tiles += plan.tiles, products += plan.blocks * plan.spacing;
+        tiles += plan.tiles, products += plan.blocks * plan.spacing, amx |= plan.amx;
     }
     const Plan *plan = plans;
     int64_t earlier = 0; /* the tasks of the plans before it */
@@ -180,10 +196,12 @@ void run_linear(const Linear *linear, int64_t tokens, Team *team) {
         copy_input(plan, (task - earlier) / pieces, (task - earlier) % pieces * COPIED_AT_ONCE);
     }
     plan = plans, earlier = 0;
+    if (amx) configure_amx(plans->precision);
     FOR_TASKS(task, team, products, 1, INT64_MAX) {
         for (; task - earlier >= plan->blocks * plan->spacing; plan++) earlier += plan->blocks * plan->spacing;
         int64_t block = (task - earlier) / plan->spacing;
         multiply_block(plan, block * plan->tiles / plan->blocks, (block + 1) * plan->tiles / plan->blocks,
                        (task - earlier) % plan->spacing);
     }
+    if (amx) release_amx();
 }

@@ -1,30 +1,34 @@
 /* Unpacking quantized panels. */
+#include "amx.h"
 #include "panels.h"
 
-INLINE void unpack_as(Format format, const Layout *layout, const char *superblock, int64_t depth,
+typedef uint8_t Bytes __attribute__((vector_size(sizeof(Bits))));
+
+INLINE void unpack_as(Format format, const Layout *layout, const char *superblock, int64_t depth, int centre,
                       char *restrict steps, Scaling *restrict scalings) {
     Header header;
     read_header(&header, 1, &superblock, 0, layout, depth);
     const char *codes = superblock + header.codes;
     int long_groups = has_long_groups(layout, format), has_offsets = layout->has_offsets;
+    uint8_t half = HAS_AMX && centre ? half_range(format) : 0;
     for (int64_t k = 0, group = SLICE << long_groups; k < depth; k += group) {
         read_scalings(&header, 1, k, format, has_offsets, scalings++);
         UNROLLED for (int step = 0; step < 2 * SLICE_STEPS; step++) {
             if (step == SLICE_STEPS && !long_groups) break;
             UNROLLED for (int part = 0; part < PARTS; part++, steps += sizeof(Bits))
-                store(steps, (Vector)codes_at(codes, step, part, format, layout->table));
+                store(steps, (Vector)((Bytes)codes_at(codes, step, part, format, layout->table) - half));
         }
         codes += code_bytes(format, group);
     }
 }
 
-void unpack(const Layout *layout, const char *superblock, int64_t depth, char *steps, Scaling *scalings) {
+void unpack(const Layout *layout, const char *superblock, int64_t depth, int centre, char *steps, Scaling *scalings) {
     switch (layout->format) {
-    case INT4: unpack_as(INT4, layout, superblock, depth, steps, scalings); break;
-    case TABLE4: unpack_as(TABLE4, layout, superblock, depth, steps, scalings); break;
-    case INT5: unpack_as(INT5, layout, superblock, depth, steps, scalings); break;
-    case INT6: unpack_as(INT6, layout, superblock, depth, steps, scalings); break;
-    default: unpack_as(INT8, layout, superblock, depth, steps, scalings); break;
+    case INT4: unpack_as(INT4, layout, superblock, depth, centre, steps, scalings); break;
+    case TABLE4: unpack_as(TABLE4, layout, superblock, depth, centre, steps, scalings); break;
+    case INT5: unpack_as(INT5, layout, superblock, depth, centre, steps, scalings); break;
+    case INT6: unpack_as(INT6, layout, superblock, depth, centre, steps, scalings); break;
+    default: unpack_as(INT8, layout, superblock, depth, centre, steps, scalings); break;
     }
 }
 
@@ -45,7 +49,7 @@ void dequantize(const Layout *layout, const char *superblock, int64_t depth, Str
     if (layout->format == FP8) return dequantize_fp8(layout, superblock, depth, weights);
     Scaling scalings[SUPERBLOCK / SLICE];
     Strip steps[SUPERBLOCK / STEP_CODES];
-    unpack(layout, superblock, depth, (char *)steps, scalings);
+    unpack(layout, superblock, depth, 0, (char *)steps, scalings);
     int shift = __builtin_ctz(summed_depth(layout)), half = half_range(layout->format);
     for (int64_t k = 0; k < depth; k += STEP_CODES) UNROLLED for (int part = 0; part < PARTS; part++) {
         Bits words = (Bits)steps[k / STEP_CODES].part[part];

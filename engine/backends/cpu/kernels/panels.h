@@ -142,7 +142,7 @@ INLINE void read_scalings(const Header *header, int count, int64_t k, Format for
 
 /* To BF16's layout. `from` is the first of those inputs. */
 void expand_bf12(const Layout *layout, const char *packed, int64_t panel, int64_t from, int64_t depth, Strip *steps);
-/* To INT8's layout, with a scaling for each summed group. */
-void unpack(const Layout *layout, const char *superblock, int64_t depth, char *steps, Scaling *scalings);
+/* To INT8's layout, with a scaling for each summed group. `centre` takes off half of the codes' range. */
+void unpack(const Layout *layout, const char *superblock, int64_t depth, int centre, char *steps, Scaling *scalings);
 /* To FP32's layout. */
 void dequantize(const Layout *layout, const char *superblock, int64_t depth, Strip *weights);

@@ -1,5 +1,7 @@
 #include "rounding.h"
 
+#include "amx.h"
+
 /* `totals` is the sum of a group's vectors. */
 INLINE int32_t start_for(Vector totals, Format format) {
     float sum = sum_of(totals);
@@ -20,6 +22,7 @@ INLINE int32_t start_for(Vector totals, Format format) {
 
 INLINE void round_groups(int group, const float *input, int64_t count, Format format, int row, int rows, char *to) {
     const float rounder = 0x1.8p23f;
+    int whole_rows = HAS_AMX && rows > INTEGER_ROWS;
     for (int64_t k = 0; k < divide_up(count, DEPTH_UNIT) * DEPTH_UNIT; k += group) {
         Vector values[DEPTH_UNIT / LANES], peaks = splat(0x1p-100f), totals = splat(0);
         UNROLLED for (int i = 0; i < group / LANES; i++) {
@@ -27,10 +30,10 @@ INLINE void round_groups(int group, const float *input, int64_t count, Format fo
             peaks = maximum(peaks, absolute(values[i]));
         }
         float peak = maximum_of(peaks);
-        char *bytes = to + rows * sizeof(Rounding) + row * SLICE;
+        char *bytes = to + rows * sizeof(Rounding) + row * (whole_rows ? group : SLICE);
         UNROLLED for (int i = 0; i < group / LANES; i++) {
             Vector rounded = multiply_add(values[i], splat(127 / peak), splat(rounder)) - rounder;
-            store_bytes(bytes + i * LANES / SLICE * rows * SLICE + i * LANES % SLICE,
+            store_bytes(bytes + i * LANES / SLICE * (whole_rows ? 1 : rows) * SLICE + i * LANES % SLICE,
                         __builtin_convertvector(rounded, Integers));
             totals += rounded;
         }

@@ -1,6 +1,7 @@
 /* A linear's input in int8, with a scale for each row and summed group.
  *
- * For each group, a tile's input has [row] Rounding, then [slice][row][16 bytes]. */
+ * For each group, a tile's input has [row] Rounding, then [slice][row][16 bytes].
+ * A tile of more than INTEGER_ROWS rows is for AMX, and has [row][32 bytes] instead. */
 #pragma once
 
 #include "panels.h"

@@ -5,6 +5,7 @@
  * shape, so a token's result does not depend on what it is batched with. */
 #pragma once
 
+#include "amx.h"
 #include "panels.h"
 
 enum {
@@ -40,3 +41,7 @@ void multiply_bf12(const Tile *tile, const Layout *layout);
 void multiply_codes(const Tile *tile, const Layout *layout);
 /* They have been through `unpack`. */
 void multiply_unpacked_codes(Tile *tile, const Layout *layout);
+
+void multiply_amx_bf16(Tile *tile, int direct);
+/* More than INTEGER_ROWS rows, against long groups that were unpacked as signed codes. */
+void multiply_amx_codes(Tile *tile, const Layout *layout);
