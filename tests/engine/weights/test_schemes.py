@@ -72,7 +72,7 @@ def test_each_scheme_stays_packed_with_its_makers_values(tmp_path, maker, varian
     ("maker", "variant"), [(schemes.gptq, "desc_act"), (schemes.modelopt, "FP8")]
 )
 def test_outside_the_fast_path_they_are_unpacked(tmp_path, maker, variant):
-    reference, _ = quantized(tmp_path, maker, variant, "phi3")
+    reference, _ = quantized(tmp_path, maker, variant, "gemma2")
     engine, ready = load(tmp_path, kernels="torch")
     assert "quantized weights become torch.float32" in " ".join(ready.notes)
     assert_matches(reference, generate(engine, [request(range(20, 60))])[0], 2e-3)

@@ -63,8 +63,10 @@ void run_combine(const Combine *combine, int64_t tokens, Team *team) {
         float *output = row_of(combine->output, token);
         for (int64_t i = 0; i < width; i += LANES) {
             Vector sum = combine->add ? load_some(output + i, width - i) : splat(0);
-            for (int64_t c = 0; c < chosen; c++)
-                sum = multiply_add(load_some(row_of(combine->results, places[c]) + i, width - i), splat(shares[c]), sum);
+            for (int64_t c = 0; c < chosen; c++) {
+                Vector result = load_some(row_of(combine->results, places[c]) + i, width - i);
+                sum = multiply_add(result, splat(shares[c]), sum);
+            }
             store_some(output + i, sum, width - i);
         }
     }
