@@ -10,10 +10,11 @@ from litestar import Litestar
 from litestar.datastructures import State
 
 from tokenlane.apis.extensions.home import PageDialect, home
+from tokenlane.apis.extensions.inspect.recent import RecentRequests
 from tokenlane.apis.extensions.inspect.routes import inspect_router
-from tokenlane.apis.extensions.monitoring import health, metrics
+from tokenlane.apis.extensions.monitoring import health, metrics, version
 from tokenlane.apis.extensions.openapi import openapi
-from tokenlane.apis.extensions.scoring import rerank, score
+from tokenlane.apis.extensions.scoring import classify, rerank, score
 from tokenlane.apis.extensions.tokens import detokenize, tokenize
 from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.http.dialect import Dialect
@@ -32,6 +33,7 @@ from tokenlane.apis.settings import ApiSettings
 from tokenlane.pipeline.served_model import ServedModel
 
 _THREADS = 256
+_POLL_SECONDS = 0.1
 _UNLIMITED = 1 << 62  # `read_json` applies the limit, and names it.
 _OPENAI, _PAGES = OpenAiDialect(), PageDialect()
 
@@ -47,6 +49,7 @@ def create_app(
     encryption_key: str | None = None,
 ) -> AdmissionMiddleware:
     background, measured = BackgroundResponses(store), Metrics(models)
+    recent = RecentRequests()
     keys = [encryption_key.encode()] if encryption_key else []
 
     @asynccontextmanager
@@ -59,14 +62,15 @@ def create_app(
         finally:
             sweeping.cancel()
             await background.stop(admission.seconds_to_drain())
+            await recent.close()
 
     shared = {
-        "models": models,
         "started": int(time.time()),
         "settings": settings,
         "store": store,
         "background": background,
         "metrics": measured,
+        "recent": recent,
         "sealer": Sealer(*keys, store.encryption_key),
     }
     app = Litestar(
@@ -78,11 +82,13 @@ def create_app(
             create_embeddings,
             score,
             rerank,
+            classify,
             inspect_router(),
             list_models,
             retrieve_model,
             health,
             metrics,
+            version,
             openapi,
             tokenize,
             detokenize,
@@ -97,4 +103,28 @@ def create_app(
     admission = AdmissionMiddleware(
         app, dialect_for, models, settings, measured, store.encryption_key, background
     )
+    admission.on_close = recent.keep
     return admission
+
+
+def reconfigure(
+    admission: AdmissionMiddleware, models: Sequence[ServedModel], settings: ApiSettings
+) -> None:
+    """Open requests go on with what they began with."""
+    state = _state_of(admission)
+    state.settings = settings
+    state.metrics.watch(models)
+    state.recent.trim(settings.inspect_requests)
+    admission.configure(models, settings)
+
+
+async def drained(admission: AdmissionMiddleware, models: Sequence[ServedModel]) -> None:
+    """Waits until no request uses these models, which are no longer served."""
+    while admission.is_using(models):
+        await asyncio.sleep(_POLL_SECONDS)
+    await _state_of(admission).background.finished()
+
+
+def _state_of(admission: AdmissionMiddleware) -> State:
+    assert isinstance(admission.app, Litestar)
+    return admission.app.state

@@ -1,6 +1,7 @@
 """The server's own cost, with a scripted executor.
 
     python benchmarks/pipeline_cost.py tokens   # CPU per streamed token, against bare Litestar
+    python benchmarks/pipeline_cost.py middleware   # the same, with one that passes all on
     python benchmarks/pipeline_cost.py growth   # time and memory as a request grows tenfold
 
 Each reply reasons, answers and calls a tool, with stop strings set.
@@ -13,6 +14,7 @@ import socket
 import statistics
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -24,7 +26,7 @@ from litestar.response import Stream
 from loadgen import WORDS
 from servers import cpu_seconds, mebibytes, running, serving
 
-from tokenlane import GenerationRequest, Step, Token
+from tokenlane import GenerationRequest, Middleware, Step, Token
 from tokenlane.testing import ScriptedExecutor
 
 MODEL = {
@@ -32,6 +34,10 @@ MODEL = {
     "executor": {"kind": "pipeline_cost:Talker"},
 }
 TOOL = {"type": "function", "function": {"name": "tool_0", "parameters": {"type": "object"}}}
+STEP_SECONDS = 0.005
+# Streams, tokens each, and rounds.
+LOADS = ((10, 1000, 15), (10, 10_000, 3), (1000, 1000, 1))
+PACED_LOADS = ((1, 500, 6), (16, 300, 6), (128, 200, 4))
 CHUNK = b"data: " + b"x" * 200 + b"\n\n"
 
 
@@ -53,14 +59,39 @@ class Talker(ScriptedExecutor):
 
 class Steps:
     def __init__(self, steps: list[Step]) -> None:
-        self._steps = iter(steps)
+        self._steps, self.wait = iter(steps), partial(asyncio.sleep, 0)
 
     async def next(self) -> Step:
-        await asyncio.sleep(0)
+        await self.wait()
         return next(self._steps)
 
     def close(self) -> None:
         pass
+
+
+class PacedTalker(Talker):
+    """Like an engine, it gives all streams a token at once, and then nothing for a while."""
+
+    async def submit(self, request: GenerationRequest) -> Steps:
+        steps = await super().submit(request)
+        steps.wait = self.next_step
+        return steps
+
+    async def next_step(self) -> None:
+        if not getattr(self, "step", None) or self.step.is_set():
+            self.step = asyncio.Event()
+            asyncio.get_running_loop().call_later(STEP_SECONDS, self.step.set)
+        await self.step.wait()
+
+
+class PassOn(Middleware):
+    async def run(self, request, generate):
+        async for event in generate(request):
+            yield event
+
+
+class InlinePassOn(PassOn):
+    inline = True
 
 
 def serve_bare() -> None:
@@ -94,17 +125,32 @@ async def cost(server: tuple, bodies: list[dict]) -> float:
         return cpu_seconds(process) - before
 
 
-async def per_token() -> None:
+async def per_token(ours: tuple, other: tuple, labels: str, loads: tuple = LOADS) -> None:
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL], "stream": True}
     body["stop"] = ["\nUser:", "END", " the end."]
-    print("| Streams | Tokens each | Tokenlane, µs | Bare, µs | Ratio |\n|---|---|---|---|---|")
+    print(f"| Streams | Tokens each | {labels} | Ratio |\n|---|---|---|---|---|")
+    for each in (ours, other):
+        await cost(each, [body | {"max_tokens": 100}])
+    for streams, tokens, rounds in loads:
+        bodies = [body | {"max_tokens": tokens}] * streams
+        pairs = [[await cost(each, bodies) for each in (ours, other)] for _ in range(rounds)]
+        a, b = (statistics.mean(x) * 1e6 / streams / tokens for x in zip(*pairs, strict=True))
+        print(f"| {streams} | {tokens} | {a:.1f} | {b:.1f} | {a / b:.2f}× |", flush=True)
+
+
+async def against_bare() -> None:
     with serving(MODEL) as ours, running(__file__, "bare") as bare:
-        await cost(ours, [body | {"max_tokens": 100}])
-        for streams, tokens, rounds in ((10, 1000, 15), (10, 10_000, 3), (1000, 1000, 1)):
-            bodies = [body | {"max_tokens": tokens}] * streams
-            pairs = [[await cost(each, bodies) for each in (ours, bare)] for _ in range(rounds)]
-            a, b = (statistics.mean(x) * 1e6 / streams / tokens for x in zip(*pairs, strict=True))
-            print(f"| {streams} | {tokens} | {a:.1f} | {b:.1f} | {a / b:.2f}× |", flush=True)
+        await per_token(ours, bare, "Tokenlane, µs | Bare, µs")
+
+
+async def with_middleware() -> None:
+    for executor, loads in (("Talker", LOADS), ("PacedTalker", PACED_LOADS)):
+        model = MODEL | {"executor": {"kind": f"pipeline_cost:{executor}"}}
+        print(f"\n{executor}")
+        for middleware in ("PassOn", "InlinePassOn"):
+            wrapped = model | {"middleware": [f"pipeline_cost:{middleware}"]}
+            with serving(wrapped) as ours, serving(model) as plain:
+                await per_token(ours, plain, f"{middleware}, µs | Without, µs", loads)
 
 
 async def growth() -> None:
@@ -132,4 +178,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "bare":
         serve_bare()
     else:
-        uvloop.run({"tokens": per_token, "growth": growth}[sys.argv[1]]())
+        uvloop.run(
+            {"tokens": against_bare, "middleware": with_middleware, "growth": growth}[sys.argv[1]]()
+        )

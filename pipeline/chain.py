@@ -1,35 +1,29 @@
-"""Chains of processors: checked when built, then run for each request."""
+"""Chains of input processors: checked when built, then run for each request."""
 
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from functools import partial
 from itertools import pairwise
-from time import perf_counter
-from typing import Any, NamedTuple, TypeGuard, get_args
+from typing import Any, NamedTuple
 
 from tokenlane.pipeline import registry
-from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
-from tokenlane.pipeline.events import Event, Finished, FinishReason
+from tokenlane.pipeline.changes import changes, snapshot
+from tokenlane.pipeline.errors import ConfigError, PluginMistake, RequestError, ServerError
 from tokenlane.pipeline.image import Image
+from tokenlane.pipeline.mistakes import blame, fault_in, is_built_in
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.plugin_loop import wait_for
 from tokenlane.pipeline.processor import (
     ChainKind,
     InputProcessor,
     InputStage,
-    OutputProcessor,
-    OutputStage,
-    OutputStream,
 )
 from tokenlane.pipeline.request import InputRequest, Timing
 
 logger = logging.getLogger(__name__)
-
-_USUAL = frozenset(get_args(Event)) - {Finished}
 
 
 class StepSpec(NamedTuple):
@@ -54,155 +48,61 @@ class InputChain:
             self.steps.append((name, registry.build(name, processor, options, model)))
             self.steps[-1][1].count_tokens = partial(self._count_tokens, len(self.steps))
         renderer = "chat_template" if kind == "chat" else "raw_prompt"
-        _check_stages(
+        check_stages(
             [(name, processor.stage) for name, processor in self.steps],
             required={InputStage.RENDER: renderer, InputStage.TOKENIZE: "tokenize"},
         )
 
-    def run(self, request: InputRequest, start: int = 0) -> None:
+    def run(self, request: InputRequest, start: int = 0, *, explain: bool = False) -> None:
+        suspect = None  # the first step after which the request was in no shape for ours
         for name, processor in self.steps[start:]:
-            run_processor(name, processor, request)
+            try:
+                run_processor(name, processor, request, explain=explain)
+            except ServerError:
+                if suspect and (fault := fault_in(request)):
+                    raise blame(suspect, PluginMistake(fault)) from None
+                raise
+            if not (suspect or is_built_in(processor)) and fault_in(request):
+                suspect = name
 
     def _count_tokens(self, start: int, request: InputRequest) -> int:
-        self.run(trial := deepcopy(request), start)
+        (trial := request.copy()).trial = True
+        self.run(trial, start)
         ids, measure = trial.token_ids or (), self.prompt_length
         return measure(ids, trial.images) if measure and trial.images else len(ids)
 
 
-def run_processor(name: str, processor: InputProcessor, request: InputRequest) -> None:
-    started = time.time()
+def run_processor(
+    name: str, processor: InputProcessor, request: InputRequest, *, explain: bool = False
+) -> None:
+    """With `explain`, its timing says what it changed."""
     try:
-        if inspect.isawaitable(pending := processor.process(request)):
-            wait_for(pending)
+        before, started = explain and snapshot(request), time.time()
+        if inspect.isawaitable(result := processor.process(request)):
+            result = wait_for(result)
+        seconds = max(time.time() - started, 0)
+        if not is_built_in(processor):
+            _check_result(name, processor, request, result)
+        changed = list(changes(before, snapshot(request))) if explain else []
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
     except (Exception, SystemExit) as error:
-        raise _blame(name, error) from error
-    request.timings.append(Timing(name, started, max(time.time() - started, 0)))
+        raise blame(name, error) from error
+    request.timings.append(Timing(name, started, seconds, changed))
 
 
-class OutputChain:
-    """Output processors in the order of their stages. It is opened once for each choice."""
-
-    def __init__(self, specs: Sequence[StepSpec], model: ModelInfo) -> None:
-        found = [
-            (
-                registry.name_of(step),
-                registry.find(registry.PROCESSORS, step, OutputProcessor),
-                options,
-            )
-            for step, options in specs
-        ]
-        for name, processor, options in found:
-            with registry.blaming(f"`{name}`"):
-                model = processor.refine(registry.read_options(processor, options), model)
-        self.model = model  # The input chains are built on this, to agree about the formats.
-        self.steps: list[tuple[str, OutputProcessor]] = [
-            (name, registry.build(name, processor, options, model))
-            for name, processor, options in found
-        ]
-        _check_stages(
-            [(name, processor.stage) for name, processor in self.steps],
-            required={OutputStage.DETOKENIZE: "detokenize"},
-        )
-        self.inline = all(processor.inline for _, processor in self.steps)
-        self._honoured = {field for _, processor in self.steps for field in processor.honours}
-
-    def open(self, request: InputRequest) -> "OpenChain":
-        for field, wanted in (("stop", request.output.stop), ("tools", request.output.tools)):
-            if wanted and field not in self._honoured:
-                raise RequestError(
-                    f"`{field}` cannot be honoured: no processor in this model's output chain "
-                    "handles it.",
-                    param=field,
-                    code="unsupported_parameter",
-                )
-        streams = []
-        for name, processor in self.steps:
-            try:
-                if (stream := processor.open(request)) is not None:
-                    streams.append((name, stream))
-            except (Exception, SystemExit) as error:
-                raise _blame(name, error) from error
-        return OpenChain(streams, inline=self.inline)
+def _check_result(
+    name: str, processor: InputProcessor, request: InputRequest, result: object
+) -> None:
+    if processor.stage is InputStage.TOKENIZE and request.token_ids is None:
+        raise PluginMistake("a step that tokenizes must set `request.token_ids`")
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise PluginMistake("its `process` must not `yield`, or it never runs")
+    if isinstance(result, InputRequest) and result is not request:
+        logger.warning("`%s` returned a request, which is ignored: change it in place", name)
 
 
-class OpenChain:
-    """An output chain at work on one reply."""
-
-    def __init__(self, streams: Sequence[tuple[str, OutputStream]], *, inline: bool = True) -> None:
-        self.inline = inline
-        self._streams = streams
-        self._opened, self._seconds = time.time(), [0.0] * len(streams)
-
-    @property
-    def unparsed(self) -> int:
-        return sum(stream.unparsed for _, stream in self._streams)
-
-    def timings(self) -> list[Timing]:
-        """Each processor's time over the whole reply."""
-        pairs = zip(self._streams, self._seconds, strict=True)
-        return [Timing(name, self._opened, seconds) for (name, _), seconds in pairs]
-
-    def feed(self, event: Event) -> list[Event]:
-        """What comes out for this event. Nothing follows a `Finished`."""
-        if isinstance(event, Finished):
-            return self._finish(event, 0, [])
-        # Written flat, since it runs for every token.
-        events: list[Event] = [event]
-        seconds, before = self._seconds, perf_counter()
-        for index, (name, stream) in enumerate(self._streams):
-            given, events = events, []
-            try:
-                for each in given:
-                    for result in stream.feed(each):
-                        if type(result) not in _USUAL and _is_end(result):
-                            return self._finish(result, index + 1, events)
-                        events.append(result)
-            except (Exception, SystemExit) as error:
-                raise _blame(name, error) from error
-            seconds[index] += (now := perf_counter()) - before
-            before = now
-        return events
-
-    def _finish(self, end: Finished, start: int, events: list[Event]) -> list[Event]:
-        """Takes the last events through the streams from `start` on, and flushes each."""
-        for index, (name, stream) in list(enumerate(self._streams))[start:]:
-            given, events, before = events, [], perf_counter()
-            try:
-                for result in _last_results(stream, given, end.reason):
-                    if _is_end(result):
-                        end = result
-                        break
-                    events.append(result)
-            except (Exception, SystemExit) as error:
-                raise _blame(name, error) from error
-            self._seconds[index] += perf_counter() - before
-        return [*events, end]
-
-
-def _last_results(
-    stream: OutputStream, events: list[Event], reason: FinishReason
-) -> Iterator[Event]:
-    for event in events:
-        yield from stream.feed(event)
-    yield from stream.flush(reason)
-
-
-def _is_end(result: object) -> TypeGuard[Finished]:
-    if not isinstance(result, Event):
-        raise TypeError(f"{type(result).__name__} is no event")
-    return isinstance(result, Finished)
-
-
-def _blame(name: str, error: BaseException) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    logger.error("The processor `%s` failed", name, exc_info=error)
-    return ServerError(f"The processor `{name}` failed: {type(error).__name__}.")
-
-
-def _check_stages(steps: Sequence[tuple[str, IntEnum]], required: Mapping[IntEnum, str]) -> None:
+def check_stages(steps: Sequence[tuple[str, IntEnum]], required: Mapping[IntEnum, str]) -> None:
     for (before, early), (after, late) in pairwise(steps):
         if late < early:
             order = " → ".join(stage.name.lower() for stage in type(late))

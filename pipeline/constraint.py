@@ -45,6 +45,7 @@ class Outcome(Struct, frozen=True):
     text: str
     calls: list[tuple[str, str]]  # names and arguments
     stopped_by_processor: bool
+    unparsed: int = 0  # calls that began but could not be read
 
 
 # Raises `RequestError`. It may be slow, so it runs off the event loop.

@@ -24,6 +24,10 @@ class ServerError(RequestError):
         super().__init__(message, code=code, status=status)
 
 
+class PluginMistake(TypeError):
+    """A plugin broke its contract. The message quotes no request, so it is always shown."""
+
+
 class PromptTooLong(RequestError):
     """Found before all of it was tokenized."""
 

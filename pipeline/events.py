@@ -1,10 +1,10 @@
 """What flows through an output chain. Every API is an encoder of this one stream."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -36,6 +36,28 @@ class Reasoning(Struct, frozen=True):
     tokens: tuple[Token, ...] = ()
 
 
+class Refusal(Struct, frozen=True):
+    """A piece of the reason why there is no answer."""
+
+    text: str
+
+
+class Citation(Struct, frozen=True):
+    """A source for the answer's characters from `start` to `end`, or to where the answer ends."""
+
+    url: str
+    title: str = ""
+    start: int = 0
+    end: int | None = None
+
+
+class Annotation(Struct, frozen=True):
+    """A plugin's own data for the client."""
+
+    name: str
+    data: Any  # whatever JSON can hold
+
+
 class ToolCallStart(Struct, frozen=True):
     index: int  # counts a reply's calls from 0
     id: str
@@ -65,6 +87,14 @@ class Usage(Struct, frozen=True):
     completion_tokens: int = 0
     reasoning_tokens: int = 0
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
 
 class Finished(Struct, frozen=True):
     """The last event. A processor may emit it to end generation; the usage is filled in later."""
@@ -77,6 +107,9 @@ Event = (
     Token
     | Text
     | Reasoning
+    | Refusal
+    | Citation
+    | Annotation
     | ToolCallStart
     | ToolCallArguments
     | ToolCallEnd

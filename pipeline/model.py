@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tokenlane.pipeline.vocabulary import Vocabulary
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "classify"]
 
 
 class SamplingDefaults(Struct, frozen=True, kw_only=True):
@@ -38,6 +38,7 @@ class ModelInfo:
     end_token_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
     task: Task = "generate"
+    labels: tuple[str, ...] = ()  # of a classifier's scores
     takes_images: bool = False
     trust_remote_code: bool = False  # whether Python files in `folder` may run
     image_token_id: int | None = None  # what a chat template writes for an image

@@ -1,17 +1,20 @@
 """The two kinds of processor. Built-in ones and plugins derive from the same classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from enum import IntEnum
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from tokenlane.pipeline.events import Event, FinishReason
+from tokenlane.pipeline.events import Event, FinishReason, Usage
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
 
 ChainKind = Literal["chat", "completion", "embedding"]
+# `invalid`: it failed its constraint. `abort`: the client hung up, or a middleware stopped reading.
+Ending = Literal[FinishReason, "invalid", "error", "abort"]
+Events = Iterable[Event] | AsyncIterable[Event] | Awaitable[Iterable[Event]]
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -31,6 +34,18 @@ class Component:
         return []
 
 
+class Plugin(Component):
+    """A processor or a middleware. Its hooks may be `async`, and `check` calls neither."""
+
+    def start(self) -> Awaitable[None] | None:
+        """Before its first request, in each process that may run it."""
+        return None
+
+    def stop(self) -> Awaitable[None] | None:
+        """After its last request, even if `start` failed."""
+        return None
+
+
 class InputStage(IntEnum):
     """A chain runs them in this order, with exactly one step to render and one to tokenize."""
 
@@ -41,7 +56,7 @@ class InputStage(IntEnum):
     TOKENS = 5
 
 
-class InputProcessor(Component, ABC):
+class InputProcessor(Plugin, ABC):
     """Called from several threads at once, so it holds no per-request state."""
 
     stage: ClassVar[InputStage] = InputStage.MESSAGES
@@ -66,20 +81,24 @@ class OutputStage(IntEnum):
 
 
 class OutputStream(ABC):
-    """One output processor's work on one reply."""
+    """One output processor's work on one reply. Its methods may be `async`."""
 
     unparsed = 0  # how often it met the start of something that it then could not read
 
     @abstractmethod
-    def feed(self, event: Event) -> Iterable[Event]:
+    def feed(self, event: Event) -> Events:
         """The events that follow from this one. Pass on those that are not yours."""
 
-    def flush(self, reason: FinishReason) -> Iterable[Event]:
+    def flush(self, reason: FinishReason) -> Events:
         """Whatever is still held back when the reply ends."""
         return ()
 
+    def ended(self, reason: Ending, usage: Usage) -> Awaitable[None] | None:
+        """Called once, last, however the generation ended."""
+        return None
 
-class OutputProcessor(Component, ABC):
+
+class OutputProcessor(Plugin, ABC):
     """Built once. What it holds for one reply belongs in the stream that it opens."""
 
     stage: ClassVar[OutputStage] = OutputStage.TEXT
@@ -94,5 +113,5 @@ class OutputProcessor(Component, ABC):
         return model
 
     @abstractmethod
-    def open(self, request: InputRequest) -> OutputStream | None:
+    def open(self, request: InputRequest) -> OutputStream | Awaitable[OutputStream | None] | None:
         """Start on a reply to this prepared request. None: there is nothing to do for it."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from importlib import invalidate_caches
 from importlib.metadata import Distribution, EntryPoints, entry_points
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import Component
 
 PROCESSORS = "tokenlane.processors"
+MIDDLEWARE = "tokenlane.middleware"
 FORMATS = "tokenlane.formats"
 EXECUTORS = "tokenlane.executors"
 
@@ -34,6 +36,13 @@ def installed(group: str, distribution: str | None = None) -> tuple[str, ...]:
     return tuple(
         sorted(Distribution.from_name(distribution).entry_points.select(group=group).names)
     )
+
+
+def rescan() -> None:
+    """Finds plugins that were installed since. Those already imported stay as they are."""
+    invalidate_caches()
+    _entry_points.cache_clear()
+    installed.cache_clear()
 
 
 def load(group: str, name: str) -> object:

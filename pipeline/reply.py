@@ -2,9 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Hashable
+from contextlib import AbstractContextManager
+from contextvars import copy_context
+from threading import Lock
+from typing import Protocol
 
-from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.constraint import Outcome
 from tokenlane.pipeline.errors import RequestError
@@ -14,13 +17,36 @@ from tokenlane.pipeline.events import (
     FinishReason,
     PromptLogprobs,
     Reasoning,
+    Refusal,
     Token,
     ToolCallStart,
     Usage,
 )
 from tokenlane.pipeline.executor import Step, StepStream
-from tokenlane.pipeline.observer import RequestObserver
+from tokenlane.pipeline.observer import GenerationLog, RequestObserver
+from tokenlane.pipeline.output_chain import OpenChain
+from tokenlane.pipeline.processor import Ending
 from tokenlane.pipeline.request import InputRequest
+
+
+class AnyChoice(Protocol):
+    """One of a reply's choices, straight from a model or made by middleware."""
+
+    finished: bool
+    last_tokens: tuple[Token, ...]
+
+    @property
+    def request(self) -> InputRequest: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+    def prompts(self) -> dict[Hashable, Usage]:
+        """The usage of each of its prompts. Choices that share one give it the same key."""
+
+    async def next(self) -> list[Event]: ...
+
+    def close(self) -> None: ...
 
 
 class Choice:
@@ -33,8 +59,10 @@ class Choice:
         chain: OpenChain,
         steps: StepStream,
         observer: RequestObserver,
+        log: GenerationLog | None = None,
     ) -> None:
-        self._observer = observer
+        self._observer, self._log = observer, log
+        self._busy = Lock()  # A hang-up may come while a thread is still in the chain.
         self._stepped: float | None = None
         self._reported = False
         self._prompt_tokens = prompt_tokens
@@ -59,6 +87,9 @@ class Choice:
             self._reasoning_tokens,
         )
 
+    def prompts(self) -> dict[Hashable, Usage]:
+        return {0: self.usage}
+
     async def next(self) -> list[Event]:
         try:
             step = await self._steps.next()
@@ -71,16 +102,20 @@ class Choice:
             events = (
                 self._process(step)
                 if self._chain.inline
-                else await asyncio.to_thread(self._process, step)
+                else await asyncio.to_thread(self._process_alone, step)
             )
         except Exception:
-            self._report("error")
+            await self._end("error")
             raise
         for event in events:
             if isinstance(event, Reasoning):
                 self._reasoning_tokens += len(event.tokens)
             elif isinstance(event, ToolCallStart):
                 self._called = True
+        if log := self._log:
+            log.first_token = log.first_token or time.time()
+            log.tokens += step.tokens
+            log.events += events
         if self.request.check:
             self._to_check += events
         if events and isinstance(last := events[-1], Finished):
@@ -94,25 +129,39 @@ class Choice:
     async def _finish(self, reason: FinishReason) -> Finished:
         self.finished = True
         self._steps.close()  # A processor may have ended it before the executor did.
-        if self.request.check and reason == "stop":
+        refused = any(isinstance(event, Refusal) for event in self._to_check)
+        if self.request.check and reason == "stop" and not refused:
             try:
                 await asyncio.to_thread(self.request.check, self._outcome())
             except RequestError:
-                self._report("invalid")
+                await self._end("invalid")
                 raise
         reason = "tool_calls" if self._called and reason == "stop" else reason
-        self._report(reason)
+        await self._end(reason)
         return Finished(reason, self.usage)
 
-    def _report(self, ending: str) -> None:
-        if not self._reported:
-            self._reported = True
-            self._observer.ended(ending, self.usage, self._chain.timings(), self._chain.unparsed)
+    async def _end(self, ending: Ending) -> None:
+        if telling := self._report(ending):
+            await asyncio.shield(telling)
+
+    def _report(self, ending: Ending) -> asyncio.Future[None] | None:
+        """Returns the telling of the chain's listeners, if that goes on in a thread."""
+        if self._reported:
+            return None
+        self._reported, timings = True, self._chain.timings()
+        if log := self._log:
+            log.ended, log.reason, log.usage, log.timings = time.time(), ending, self.usage, timings
+        self._observer.ended(ending, self.usage, timings, self._chain.unparsed)
+        return tell_ending(self._chain, ending, self.usage, self._busy)
+
+    def _process_alone(self, step: Step) -> list[Event]:
+        with self._busy:
+            return [] if self._reported else self._process(step)
 
     def _outcome(self) -> Outcome:
         answer = collect(self._to_check)
         calls = [(start.name, arguments) for start, arguments in answer.calls]
-        return Outcome(answer.text, calls, self._stopped_by_processor)
+        return Outcome(answer.text, calls, self._stopped_by_processor, self._chain.unparsed)
 
     def _process(self, step: Step) -> list[Event]:
         self._cached_tokens += step.cached_tokens
@@ -137,17 +186,34 @@ class Choice:
         return events
 
 
+def tell_ending(
+    chain: OpenChain, ending: Ending, usage: Usage, busy: AbstractContextManager[object]
+) -> asyncio.Future[None] | None:
+    def tell() -> None:
+        with busy:
+            chain.ended(ending, usage)
+
+    if chain.inline or not chain.listeners:
+        chain.ended(ending, usage)
+        return None
+    return asyncio.get_running_loop().run_in_executor(None, copy_context().run, tell)
+
+
 class Reply:
     """`n` choices for each prompt, in the prompts' order. Whoever starts it must close it."""
 
     def __init__(self, n: int) -> None:
         self.n = n
-        self.choices: list[Choice] = []
+        self.choices: list[AnyChoice] = []
 
     @property
     def usage(self) -> Usage:
         """So far. A prompt counts once, however many choices it has."""
-        prompts = [choice.usage for choice in self.choices[:: self.n]]
+        shared: dict[Hashable, Usage] = {}
+        for index, choice in enumerate(self.choices):
+            for key, usage in choice.prompts().items():
+                shared.setdefault((index // self.n, key), usage)
+        prompts = shared.values()
         return Usage(
             prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
             cached_tokens=sum(usage.cached_tokens for usage in prompts),

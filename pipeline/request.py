@@ -1,7 +1,8 @@
 """A request as the input chain sees it, whichever API it came through."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal, TypeVar
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tokenlane.pipeline.constraint import Check, Constraint
-from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.image import Image, ImagePart
 from tokenlane.pipeline.prompt import MarkedText, Span
 
@@ -71,6 +72,7 @@ class Chat(Struct, kw_only=True, tag="chat"):
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    truncate: bool = False  # drop the oldest turns, if it does not fit the context
 
 
 class Completion(Struct, kw_only=True, tag="completion"):
@@ -145,6 +147,8 @@ class OutputOptions(Struct, kw_only=True):
     tools: list[dict[str, Any]] = []  # those that the model may call
     text_grammars: dict[str, TextGrammar] = {}  # by name, for tools that take one `input` string
     must_call: bool = False
+    only_these_tools: bool = False  # The client has named them, or has ruled out all.
+    check_calls: bool = False  # A reply fails if any call is invalid, not only a strict tool's.
     parallel_tool_calls: bool = True
     format: OutputFormat | None = None
     thinking_budget: int | None = None  # in tokens
@@ -154,6 +158,15 @@ class Timing(Struct, frozen=True):
     processor: str
     started: float  # as `time.time` gives it
     seconds: float
+    changes: Sequence[dict[str, Any]] = ()  # to the request, if those were asked for
+
+
+class Caller(Struct, frozen=True):
+    """Whose request it is. Outside a server, nobody's."""
+
+    name: str | None = None  # of its API key; None if that has none, or no keys are set
+    request_id: str = ""
+    api: str = ""  # such as `chat`, `completions`, `responses` or `score`
 
 
 class InputRequest(Struct, kw_only=True):
@@ -175,12 +188,18 @@ class InputRequest(Struct, kw_only=True):
     constraint: Constraint | None = None
     check: Check | None = None
     timings: list[Timing] = []  # of the input processors that have run
+    caller: Caller = Caller()
+    trial: bool = False  # It is only being counted or shown, and nothing will be generated for it.
+
+    def copy(self) -> "InputRequest":
+        """One that shares nothing with this one that could be changed."""
+        return deepcopy(self)
 
     @property
     def chat(self) -> Chat:
         """The payload, for processors that run in chat chains only."""
         if not isinstance(self.payload, Chat):
-            raise TypeError("this request is not a chat")
+            raise PluginMistake('this request is not a chat; `chains = ("chat",)` keeps those away')
         return self.payload
 
     @property

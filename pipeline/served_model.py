@@ -1,21 +1,31 @@
-"""A model under its served name: its chains and its executor, put together."""
+"""A model under its served name: its middleware, its chains and its executor, put together."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing, closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import count
 
-from msgspec.structs import replace
+import msgspec
 
-from tokenlane.pipeline.chain import InputChain, OpenChain, OutputChain, run_processor
-from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.chain import InputChain, run_processor
+from tokenlane.pipeline.errors import PluginMistake, RequestError
+from tokenlane.pipeline.events import Refusal, Token, Usage
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
-from tokenlane.pipeline.model import ModelInfo, Task
-from tokenlane.pipeline.observer import RequestObserver
-from tokenlane.pipeline.processor import ChainKind, Component, InputProcessor
-from tokenlane.pipeline.reply import Choice, Reply
+from tokenlane.pipeline.hooks import started
+from tokenlane.pipeline.middleware_choice import MiddlewareChoice, Place
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.observer import GenerationLog, RequestObserver
+from tokenlane.pipeline.output_chain import OpenChain, OutputChain
+from tokenlane.pipeline.processor import ChainKind, Ending, InputProcessor, Plugin
+from tokenlane.pipeline.reply import AnyChoice, Choice, Reply, tell_ending
 from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
 from tokenlane.pipeline.resolve import resolve, resolve_encoding
+from tokenlane.pipeline.stack import Layers, MiddlewareStack
+from tokenlane.pipeline.truncation import drop_oldest_turns
+
+# Runs the input chain of the named model elsewhere. If told to, it also explains each step.
+Preprocess = Callable[[str, InputRequest, bool], None]
 
 _CHOICES_AT_ONCE = 16  # Then other requests get a turn.
 _CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedding: "embedding"}
@@ -31,39 +41,66 @@ class ServedModel:
     output: OutputChain
     constrain: InputProcessor
     executor: Executor
+    middleware: MiddlewareStack
     base: str = ""  # If this is an adapter, the name of the model that it adapts.
-    preprocess: Callable[[str, InputRequest], None] | None = None  # runs input chains elsewhere
+    peers: Mapping[str, "ServedModel"] = field(default_factory=dict, repr=False, compare=False)
+    preprocess: Preprocess | None = None
     # Each request works on a copy of the model with its own.
     observer: RequestObserver = field(default_factory=RequestObserver)
 
+    def input_steps(self) -> list[tuple[str, Plugin]]:
+        return [step for chain in self.input.values() for step in chain.steps]
+
     def notes(self) -> list[str]:
-        """What the processors found out about the model, for the operator."""
-        steps: list[tuple[str, Component]] = [*self.output.steps]
-        steps += (step for chain in self.input.values() for step in chain.steps)
+        """What the plugins found out about the model, for the operator."""
+        steps = [*self.middleware.steps, *self.output.steps, *self.input_steps()]
         found = [f"{name}: {n}" for name, step in steps for n in step.notes()]
         return list(dict.fromkeys(found))
 
-    def prepare(self, request: InputRequest) -> None:
+    @contextmanager
+    def plugins_started(self) -> Iterator[None]:
+        """It blocks, so never enter or leave it on the server's loop."""
+        with started([*self.input_steps(), *self.output.steps]), self.middleware.started():
+            yield
+
+    def peer(self, name: str) -> "ServedModel":
+        """Another served model, working for the same request."""
+        if name not in self.peers:
+            served = ", ".join(f"`{each}`" for each in self.peers)
+            raise PluginMistake(f"it asked for a model that is not among those served: {served}")
+        return replace(self.peers[name], observer=self.observer.for_model(name))
+
+    def prepare(self, request: InputRequest, *, explain: bool = False) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
         self.apply_caller_settings(request)
+        chain = self.chain_for(request)
         if self.preprocess:
-            self.preprocess(self.name, request)
+            self.preprocess(self.name, request, explain)
         else:
-            self.chain_for(request).run(request)
+            chain.run(request, explain=explain)
         self.observer.prepared(request.timings, request.prompt or request.token_ids)
 
     def apply_caller_settings(self, request: InputRequest) -> None:
-        request.cache_salt = self.observer.cache_salt
+        request.caller, request.cache_salt = self.observer.caller, self.observer.cache_salt
         request.token_limit = request.token_limit or self.observer.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:
-        return self.input[_CHAINS[type(request.payload)]]
+        if (kind := _CHAINS[type(request.payload)]) not in self.input:
+            wanted = "chats" if kind == "chat" else "raw prompts"
+            message = f"The model `{self.name}` takes no {wanted} (`input.{kind}` is off)."
+            raise RequestError(message, param="model", code="unsupported_route")
+        return self.input[kind]
 
     def count_tokens(self, request: InputRequest) -> int:
-        """Prepares it, and counts its images' tokens too. The executor must have started."""
-        request.context_length = self.executor.capabilities.context_length
-        self.prepare(request)
-        return self.executor.prompt_length(request.token_ids or (), request.images)
+        """Prepares it as a trial, and counts its images' tokens too. The executor must be up."""
+        request.trial = True
+        return self._prepared_length(request)
+
+    def truncate(self, request: InputRequest) -> None:
+        """Drops the oldest turns of a chat that asks for it, and does not fit."""
+        if isinstance(request.payload, Chat) and request.payload.truncate:
+            context = self.executor.capabilities.context_length
+            drop_oldest_turns(request, context, lambda each: self.count_tokens(each.copy()))
 
     async def encode(
         self, requests: Sequence[InputRequest], dimensions: int | None = None
@@ -71,7 +108,7 @@ class ServedModel:
         def resolved(request: InputRequest) -> EncodingRequest:
             able = self.executor.capabilities
             request.token_limit = able.context_length
-            self.prepare(request)
+            self.prepare(request, explain=bool(self._log(request)))
             return resolve_encoding(request, self.info, able, dimensions)
 
         return await self.executor.encode(
@@ -83,37 +120,73 @@ class ServedModel:
     ) -> Reply:
         """Start `n` choices for each request. Any refusal is raised here, with nothing running.
 
-        Without `confirm` it does not wait in a remote engine's queue, so the reply may fail later.
+        Without `confirm` it does not wait in an engine's queue, so the reply may fail later.
         """
-        return await self._start(requests, n, self.output, confirm=confirm)
+        if not (layers := self._layers_for(requests[0])):
+            return await self._start(requests, range(n), confirm=confirm)
+        for request in requests:
+            self.apply_caller_settings(request)
+        copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
+        choices = [
+            MiddlewareChoice(self, layers, request, Place(index % n, count()))
+            for index, request in enumerate(copies)
+        ]
+        (reply := Reply(n)).choices.extend(choices)
+        try:
+            for choice in choices[::n]:
+                await choice.begun(or_submitted=not confirm)
+        except BaseException:
+            reply.close()
+            raise
+        return reply
 
-    async def score(self, requests: Sequence[InputRequest]) -> list[list[float]]:
-        """The logprob of each request's `label_token_ids` as its next token.
+    async def start_choice(self, request: InputRequest, index: int) -> AnyChoice:
+        """Past the middleware."""
+        return (await self._start([request], [index], confirm=False)).choices[0]
 
-        There is no text, so the output chain has no part in it.
-        """
+    async def start_stack(self, request: InputRequest, place: Place) -> AnyChoice:
+        if layers := self._layers_for(request):
+            return MiddlewareChoice(self, layers, request, place)
+        return await self.start_choice(request, place.index)
+
+    async def score(self, requests: Sequence[InputRequest]) -> tuple[list[list[float]], Usage]:
+        """The logprob of each request's `label_token_ids` as its next token."""
         scores: list[list[float]] = [[] for _ in requests]
-        with closing(await self._start(requests, 1, None, confirm=True)) as reply:
+        refusal = ""
+        with closing(await self.generate(requests)) as reply:
             async with aclosing(reply.events()) as steps:
-                async for index, _ in steps:
-                    for token in reply.choices[index].last_tokens:
-                        assert token.logprobs is not None
-                        scores[index] = [logprob for _, logprob in token.logprobs.top]
-        return scores
+                async for index, events in steps:
+                    for event in events:
+                        if isinstance(event, Token) and event.logprobs:
+                            scores[index] = [logprob for _, logprob in event.logprobs.top]
+                        refusal += event.text if isinstance(event, Refusal) else ""
+            if not all(scores):
+                message = refusal or "This model's middleware gave no scores."
+                raise RequestError(message, param="items", code="content_filter")
+            return scores, reply.usage
+
+    def _layers_for(self, request: InputRequest) -> Layers:
+        self.chain_for(request)  # A route that is off is refused before any middleware runs.
+        return self.middleware.layers_for(_CHAINS[type(request.payload)])
 
     async def _start(
-        self, requests: Sequence[InputRequest], n: int, output: OutputChain | None, *, confirm: bool
+        self, requests: Sequence[InputRequest], indexes: Sequence[int], *, confirm: bool
     ) -> Reply:
-        resolved = await asyncio.to_thread(lambda: [self._resolve(each) for each in requests])
-        reply, streams = Reply(n), []
+        logs = [self._log(request) for request in requests]
+        resolved = await asyncio.to_thread(lambda: list(map(self._resolve, requests, logs)))
+        reply, streams = Reply(len(indexes)), []
         try:
-            for request, (generation, prompt_tokens) in zip(requests, resolved, strict=True):
-                for index in range(n):
-                    chain = await _open(output, request)
-                    steps = await self.executor.submit(_for_choice(generation, index))
-                    reply.choices.append(
-                        Choice(request, prompt_tokens, chain, steps, self.observer)
-                    )
+            for request, log, (generation, length) in zip(requests, logs, resolved, strict=True):
+                for index in indexes:
+                    chain = await self._open(request)
+                    try:
+                        steps = await self.executor.submit(_for_choice(generation, index))
+                    except BaseException as error:
+                        ending: Ending = "error" if isinstance(error, Exception) else "abort"
+                        tell_ending(chain, ending, Usage(), nullcontext())
+                        raise
+                    own = log if index == indexes[0] else self._log(request)
+                    reply.choices.append(Choice(request, length, chain, steps, self.observer, own))
                     streams.append(steps)
                     if not len(streams) % _CHOICES_AT_ONCE:
                         await asyncio.sleep(0)
@@ -124,58 +197,42 @@ class ServedModel:
             raise
         return reply
 
-    def _resolve(self, request: InputRequest) -> tuple[GenerationRequest, int]:
+    def _log(self, request: InputRequest) -> GenerationLog | None:
+        return self.observer.log(self.name, self.info, request)
+
+    def _prepared_length(self, request: InputRequest, *, explain: bool = False) -> int:
+        request.context_length = self.executor.capabilities.context_length
+        self.prepare(request, explain=explain)
+        return self.executor.prompt_length(request.token_ids or (), request.images)
+
+    def _resolve(
+        self, request: InputRequest, log: GenerationLog | None
+    ) -> tuple[GenerationRequest, int]:
         request.token_limit = self.executor.capabilities.context_length
-        length = self.count_tokens(request)
-        run_processor("constrain", self.constrain, request)
+        self.truncate(request)
+        length = self._prepared_length(request, explain=bool(log))
+        run_processor("constrain", self.constrain, request, explain=bool(log))
         self.observer.prepared(request.timings[-1:], None)
         generation = resolve(request, self.info, self.executor.capabilities, length)
-        return replace(generation, adapter=self.name) if self.base else generation, length
+        if self.base:
+            generation = msgspec.structs.replace(generation, adapter=self.name)
+        return generation, length
+
+    async def _open(self, request: InputRequest) -> OpenChain:
+        if request.sampling.label_token_ids:  # Scores have no text for the output chain.
+            return OpenChain(())
+        output = self.output
+        return (
+            output.open(request) if output.inline else await asyncio.to_thread(output.open, request)
+        )
 
 
-async def _open(output: OutputChain | None, request: InputRequest) -> OpenChain:
-    if output is None:
-        return OpenChain(())
-    return output.open(request) if output.inline else await asyncio.to_thread(output.open, request)
+def _copies(requests: Sequence[InputRequest], n: int) -> list[InputRequest]:
+    return [request.copy() for request in requests for _ in range(n)]
 
 
 def _for_choice(request: GenerationRequest, index: int) -> GenerationRequest:
     """With one seed for all, the choices would be identical."""
     if request.seed is None:
         return request
-    return replace(request, seed=(request.seed + index) % 2**64)
-
-
-def select_model(
-    models: Sequence[ServedModel], name: str | None, task: Task | None = None
-) -> ServedModel:
-    """With no name, the only model that can do the task. Adapters must be named."""
-    fitting = [m for m in models if task in (None, m.info.task) and not m.base] or models
-    found = [m for m in models if m.name == name] if name else fitting if len(fitting) == 1 else []
-    for model in found:
-        if task not in (None, model.info.task):
-            message = f"The model `{model.name}` cannot {task}: its task is to {model.info.task}."
-            raise RequestError(message, param="model")
-        return model
-    served = ", ".join(f"`{model.name}`" for model in models)
-    if not name:
-        raise RequestError(f"`model` is required: this server has {served}.", param="model")
-    raise RequestError(
-        f"The model `{name[:200]}` does not exist. This server has {served}.",
-        param="model",
-        code="model_not_found",
-        status=404,
-    )
-
-
-def select_adapter(models: Sequence[ServedModel], model: ServedModel, name: str) -> ServedModel:
-    """Among those that the deployment lists for `model`. The name is never taken for a path."""
-    adapters = [model] if model.base else [each for each in models if each.base == model.name]
-    for adapter in adapters:
-        if adapter.name == name:
-            return adapter
-    listed = ", ".join(f"`{adapter.name}`" for adapter in adapters) or "none"
-    raise RequestError(
-        f"`lora_path` must be the name of an adapter of `{model.name}`, which has {listed}.",
-        param="lora_path",
-    )
+    return msgspec.structs.replace(request, seed=(request.seed + index) % 2**64)

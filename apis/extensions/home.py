@@ -9,6 +9,7 @@ from litestar import MediaType, Response, get
 
 from tokenlane.apis.extensions.inspect.routes import may_inspect
 from tokenlane.apis.http.body import HttpRequest
+from tokenlane.apis.http.context import context_of
 from tokenlane.apis.openai.dialect import OpenAiDialect
 from tokenlane.pipeline.served_model import ServedModel
 
@@ -27,7 +28,12 @@ pre { padding: 0.8em; background: #8882; border-radius: 6px; white-space: pre-wr
 </style>
 <h1>Tokenlane</h1>
 """
-_TASKS = {"generate": "Generates text", "embed": "Embeds", "rerank": "Reranks"}
+_TASKS = {
+    "generate": "Generates text",
+    "embed": "Embeds",
+    "rerank": "Reranks",
+    "classify": "Classifies",
+}
 
 
 class PageDialect(OpenAiDialect):
@@ -46,7 +52,7 @@ async def home(request: HttpRequest) -> Response[str]:
         f"<p>Give an OpenAI client the base URL <code>{escape(origin)}/v1</code>.</p>",
         f"<nav>{' · '.join(f'<a href={path}>{name}</a>' for path, name in links.items())}</nav>",
     ]
-    for model in state.models:
+    for model in context_of(request).models:
         context = model.executor.capabilities.context_length
         sample = sample_request(model, origin, keyed=bool(state.settings.api_keys))
         parts += [
@@ -66,6 +72,8 @@ def sample_request(model: ServedModel, origin: str, *, keyed: bool) -> str:
         route, body = "embeddings", {"input": "Hello!"}
     elif model.info.task == "rerank":
         route, body = "rerank", {"query": "Tides?", "documents": ["The moon pulls.", "Cats purr."]}
+    elif model.info.task == "classify":
+        route, body = "classify", {"input": "What a day!"}
     elif model.info.chat_templates:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     url, data = map(shlex.quote, (f"{origin}/v1/{route}", json.dumps({"model": model.name} | body)))

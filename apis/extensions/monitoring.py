@@ -1,14 +1,18 @@
-"""GET /health and /metrics"""
+"""GET /health, /metrics and /version"""
+
+from importlib import metadata
 
 from litestar import Response, get
 from litestar.datastructures import State
 
+from tokenlane.apis.http.body import HttpRequest
+from tokenlane.apis.http.context import context_of
 from tokenlane.pipeline.errors import ServerError
 
 
 @get("/health")
-async def health(state: State) -> dict[str, str]:
-    for model in state.models:
+async def health(request: HttpRequest) -> dict[str, str]:
+    for model in context_of(request).models:
         if not model.executor.healthy:
             raise ServerError(
                 f"The engine of `{model.name}` is not running.",
@@ -22,3 +26,8 @@ async def health(state: State) -> dict[str, str]:
 async def metrics(state: State) -> Response[bytes]:
     """Prometheus metrics."""
     return Response(state.metrics.text(), media_type="text/plain; version=0.0.4")
+
+
+@get("/version")
+async def version() -> dict[str, str]:
+    return {"version": metadata.version("tokenlane")}

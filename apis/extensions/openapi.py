@@ -51,8 +51,11 @@ def _document(app: Litestar) -> Json:
         query = (
             components[kind.__name__]["properties"] if (kind := handler.opt.get("query")) else {}
         )
+        # Of a handler's several paths, the one under /v1 has its plain name.
+        alias = len(handler.paths) > 1 and not route.path.startswith("/v1/")
+        suffix = f"_at{route.path.replace('/', '_')}" if alias else ""
         operation = paths.setdefault(route.path_format, {})[method] = {
-            "operationId": handler.handler_name,
+            "operationId": handler.handler_name + suffix,
             "summary": (handler.fn.__doc__ or handler.handler_name).partition("\n")[0],
             "parameters": [
                 *(

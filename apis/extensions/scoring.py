@@ -1,4 +1,4 @@
-"""POST /v1/score, as SGLang has it, and POST /v1/rerank."""
+"""POST /v1/score, as SGLang has it, POST /v1/rerank, and POST /v1/classify, as vLLM has it."""
 
 import math
 import secrets
@@ -14,7 +14,7 @@ from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.replies import respond_when_done
 from tokenlane.apis.openai.common.fields import read_fields
 from tokenlane.apis.openai.embeddings import Truncation, usage_of
-from tokenlane.pipeline.request import Completion, Embedding, InputRequest, Sampling
+from tokenlane.pipeline.request import Completion, Embedding, InputRequest, OutputOptions, Sampling
 
 _BYTES_PER_ID = 8
 _Many = Meta(min_length=1)
@@ -40,6 +40,12 @@ class RerankBody(Struct):
     documents: Annotated[list[_Filled | _Document], _Many]
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0: all
     return_documents: bool = True
+    truncate_prompt_tokens: Truncation | None = None
+    model: str | None = None
+
+
+class ClassifyBody(Struct):
+    input: _Filled | Annotated[list[_Filled], _Many]
     truncate_prompt_tokens: Truncation | None = None
     model: str | None = None
 
@@ -72,6 +78,7 @@ async def score(request: HttpRequest) -> ASGIApp:
                 logprobs=0,
                 label_token_ids=body.label_token_ids,
             ),
+            output=OutputOptions(keep_stop=True),
         )
         for item in items
     ]
@@ -81,18 +88,18 @@ async def score(request: HttpRequest) -> ASGIApp:
         return [math.exp(logprob - total) for logprob in logprobs]
 
     async def result() -> dict[str, Any]:
-        scores = list(map(probabilities, await model.score(requests)))
+        logprobs, usage = await model.score(requests)
         return {
             "object": "scoring",
             "model": model.name,
-            "scores": scores,
-            "usage": usage_of(requests),
+            "scores": list(map(probabilities, logprobs)),
+            "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens),
         }
 
     return respond_when_done(result)
 
 
-@post("/v1/rerank", status_code=200, opt={"body": RerankBody})
+@post(["/v1/rerank", "/rerank", "/v2/rerank"], status_code=200, opt={"body": RerankBody})
 async def rerank(request: HttpRequest) -> ASGIApp:
     body = convert(await read_fields(request), RerankBody)
     model = context_of(request).model(body.model, "rerank")
@@ -126,5 +133,28 @@ async def rerank(request: HttpRequest) -> ASGIApp:
             "results": results,
             "usage": usage_of(requests),
         }
+
+    return respond_when_done(result)
+
+
+@post(["/v1/classify", "/classify"], status_code=200, opt={"body": ClassifyBody})
+async def classify(request: HttpRequest) -> ASGIApp:
+    body = convert(await read_fields(request, conversation=False), ClassifyBody)
+    model = context_of(request).model(body.model, "classify")
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    context_of(request).limits.check("batch_inputs", len(texts), "input")
+    truncate, labels = body.truncate_prompt_tokens, model.info.labels
+    requests = [
+        InputRequest(payload=Embedding(prompt=text, truncate=truncate, param=f"input[{i}]"))
+        for i, text in enumerate(texts)
+    ]
+
+    async def result() -> dict[str, Any]:
+        rows = [np.frombuffer(vector, np.float32) for vector in await model.encode(requests)]
+        data = [
+            {"index": i, "label": labels[x.argmax()], "probs": x.tolist(), "num_classes": len(x)}
+            for i, x in enumerate(rows)
+        ]
+        return {"object": "list", "model": model.name, "data": data, "usage": usage_of(requests)}
 
     return respond_when_done(result)

@@ -19,11 +19,13 @@ from tokenlane.apis.observability import logs
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.reporter import RequestReporter
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.served_model import ServedModel
 
 ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
 
 _CLIENTS_ID = re.compile(rb"[\w.:/=+-]{1,128}")
+_API = re.compile(r"/*(?:v\d+/+)?([^/]*)")  # The first word of a path names it.
 _STARTS = ("http.response.start", "websocket.http.response.start")
 _SOCKET_STATUS = {"websocket.accept": 101, "websocket.close": 403}
 
@@ -42,13 +44,23 @@ class AdmissionMiddleware:
         background: Sized,
     ) -> None:
         """`dialect_for` takes a path. `background` is work that holds places in the queue."""
-        self.app, self.dialect_for, self.settings = app, dialect_for, settings
-        self._models, self._metrics, self._background = models, metrics, background
-        self._keys = ApiKeys(settings.api_keys, secret)
+        self.app, self.dialect_for = app, dialect_for
+        self._metrics, self._secret, self._background = metrics, secret, background
         self._reporter = RequestReporter(settings, metrics)
+        self.configure(models, settings)
+        self.on_close: Callable[[RequestContext, str], None] = lambda context, route: None
         self._open: set[RequestContext] = set()
         self._queued: set[RequestContext] = set()
         self._deadline = 0.0
+
+    def configure(self, models: Sequence[ServedModel], settings: HttpSettings) -> None:
+        """For the requests from now on."""
+        self._models, self.settings = models, settings
+        self._keys = ApiKeys(settings.api_keys, self._secret)
+        self._reporter.logs = settings.log_requests
+
+    def is_using(self, models: Sequence[ServedModel]) -> bool:
+        return any(context.models is models for context in self._open)
 
     def drain(self, seconds: float) -> None:
         """What is still open after that time ends in an error."""
@@ -98,6 +110,7 @@ class AdmissionMiddleware:
             # The template, since a path may hold anything that a client likes.
             route = scope.get("path_template", "other")
             self._reporter.report(context, method or "GET", route, headers)
+            self.on_close(context, route)
 
     def _open_context(self, scope: Any, headers: Headers, send: Any) -> RequestContext:
         given = _CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
@@ -122,7 +135,8 @@ class AdmissionMiddleware:
             message = f"A valid API key is needed, as {dialect.key_hint}."
             refusal = RequestError(message, code="invalid_api_key", status=401)
             return refusal, [(b"www-authenticate", dialect.challenge)]
-        context.owner = owner
+        api = _API.findall(path)[0]
+        context.owner, context.caller = owner, Caller(self._keys.names.get(owner), context.id, api)
         if dialect.counts_against_queue(method, path):
             if len(self._queued) + len(self._background) >= (most := context.limits.queue):
                 message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."

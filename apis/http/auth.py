@@ -6,14 +6,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from tokenlane.apis.http.dialect import Headers
+from tokenlane.apis.http.settings import NamedKey
 
 
 class ApiKeys:
     """Knows each key by its owner: a keyed hash, which can be stored without giving it away."""
 
-    def __init__(self, keys: Sequence[str], secret: bytes) -> None:
+    def __init__(self, keys: Sequence[str | NamedKey], secret: bytes) -> None:
         self._secret = secret
-        self._owners = [self._hash(key.encode()) for key in keys]
+        self._owners = [self._hash((x if isinstance(x, str) else x.key).encode()) for x in keys]
+        pairs = zip(self._owners, keys, strict=True)
+        self.names = {owner: key.name for owner, key in pairs if isinstance(key, NamedKey)}
 
     def owner(self, offered: Iterable[bytes]) -> str | None:
         """Empty if no keys are set. None if the request offers none of them."""

@@ -33,7 +33,7 @@ async def read_json(request: HttpRequest) -> dict[str, Any]:
         limits.check_json(body)
         return parse_fields(body)
 
-    context.body_bytes = len(body)
+    context.body_bytes, context.body = len(body), body if context.detailed else b""
     fields = await context.read(parse, body)
     limits.check("fields", len(fields), None)
     return fields

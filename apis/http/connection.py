@@ -28,7 +28,7 @@ class LimitedConnection(asyncio.Protocol):
 
     def __init__(self, config: uvicorn.Config, app_state: dict[str, Any], **options: Any) -> None:
         assert isinstance(config.app, AdmissionMiddleware)
-        self._admission, self._limits = config.app, config.app.settings.limits
+        self._admission = config.app
         options |= {"config": config, "app_state": app_state | {ON_OPEN: self._opened}}
         self._inner = HttpToolsProtocol(**options)
         self._parser = httptools.HttpRequestParser(self)
@@ -89,7 +89,7 @@ class LimitedConnection(asyncio.Protocol):
         self._context = context
 
     def _await_request(self) -> None:
-        seconds = self._limits.send_seconds
+        seconds = self._admission.settings.limits.send_seconds
         message = f"The request took over {seconds:g} seconds to send (`limits.send_seconds`)."
         self._sending = self._sending or self._loop.call_later(seconds, self._refuse, 408, message)
 
@@ -98,7 +98,7 @@ class LimitedConnection(asyncio.Protocol):
         if before is not None and unsent >= before:
             self._transport.abort()
         else:
-            seconds = self._limits.read_seconds
+            seconds = self._admission.settings.limits.read_seconds
             self._reading = self._loop.call_later(seconds, self._watch_reader, unsent)
 
     def _refuse(self, status: int, message: str) -> None:

@@ -12,10 +12,12 @@ from litestar.types import Send
 from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.observability.metrics import Metrics
-from tokenlane.apis.observability.record import RequestRecord
+from tokenlane.apis.observability.record import ModelObserver, RequestRecord
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.model import Task
-from tokenlane.pipeline.served_model import ServedModel, select_adapter, select_model
+from tokenlane.pipeline.request import Caller
+from tokenlane.pipeline.selection import select_adapter, select_model
+from tokenlane.pipeline.served_model import ServedModel
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,7 +26,10 @@ _INLINE_BYTES = 64 << 10  # A body this small is read sooner than a thread wakes
 
 
 class RequestContext(RequestRecord):
-    """Gives a route its limits and its model. It lives from the headers to the reply's end."""
+    """Gives a route its limits and its model. It lives from the headers to the reply's end.
+
+    It keeps the models and the settings that it began with.
+    """
 
     def __init__(
         self,
@@ -38,10 +43,11 @@ class RequestContext(RequestRecord):
         super().__init__(request_id, metrics, log_prompts=settings.log_prompts)
         self.send = send  # straight to the connection, for the chunks of a stream
         self.dialect, self.settings, self.limits = dialect, settings, settings.limits
-        self.token_limit = settings.limits.counted_tokens
+        self.caller, self.cache_salt = Caller(), ""
+        self.detailed = settings.inspect_requests > 0
         self.body_bytes = 0
         self.work: asyncio.Task[None] | None = None
-        self._models = models
+        self.models = models
 
     def add_salt(self, given: str) -> None:
         # A lone key has nobody to hide from, and for some engines a salt means no cache at all.
@@ -55,11 +61,14 @@ class RequestContext(RequestRecord):
         self, name: str | None, task: Task | None = None, adapter: str | None = None
     ) -> ServedModel:
         """Working for this request."""
-        model = select_model(self._models, name, task)
+        model = select_model(self.models, name, task)
         if adapter:
-            model = select_adapter(self._models, model, adapter)
-        self.name_model(model.name)
-        return replace(model, observer=self)
+            model = select_adapter(self.models, model, adapter)
+        self.model_name, observer = model.name, ModelObserver(self, model.name)
+        observer.caller, observer.cache_salt = self.caller, self.cache_salt
+        observer.token_limit = self.limits.counted_tokens
+        observer.most_generations = self.limits.generations
+        return replace(model, observer=observer)
 
     async def read(self, reader: Callable[[T], R], value: T) -> R:
         """Off the event loop, if the body is large."""

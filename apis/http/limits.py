@@ -35,6 +35,7 @@ class Limits(Options, frozen=True, kw_only=True):
     listed_tokens: Positive = 300_000
     schema_size: Positive = 1 << 20
     counted_tokens: Positive = 1 << 20
+    generations: Positive = 64
     queue: Positive = 1000
     send_seconds: Seconds = 60
     read_seconds: Seconds = 15

@@ -27,14 +27,15 @@ class HttpServer(uvicorn.Server):
                 access_log=False,
             )
         )
-        self._admission, self._drain_seconds = admission, admission.settings.drain_seconds
+        self._admission, self._interrupted = admission, False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGINT:
-            self._drain_seconds = min(self._drain_seconds, _INTERRUPTED_SECONDS)
+        self._interrupted |= sig == signal.SIGINT
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._admission.drain(self._drain_seconds)
-        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _GRACE_SECONDS
+        seconds = self._admission.settings.drain_seconds
+        seconds = min(seconds, _INTERRUPTED_SECONDS) if self._interrupted else seconds
+        self._admission.drain(seconds)
+        self.config.timeout_graceful_shutdown = int(seconds) + _GRACE_SECONDS
         await super().shutdown(sockets)

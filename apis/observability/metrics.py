@@ -92,7 +92,14 @@ class Metrics:
             registry=registry,
             multiprocess_mode="max",
         )
-        self._models = {model.name: ModelMetrics(self, model.name) for model in models}
+        self._models: dict[str, ModelMetrics] = {}
+        self.watch(models)
+
+    def watch(self, models: Sequence[ServedModel]) -> None:
+        """Those that are served from now on. Earlier ones keep their series."""
+        for model in models:
+            if model.name not in self._models:
+                self._models[model.name] = ModelMetrics(self, model.name)
         for model in reversed(models):  # An engine that several names share reports as the first.
             model.executor.report = self._models[model.name].take
 

@@ -2,23 +2,28 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 
 from tokenlane.apis.observability.logs import log_fields
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.events import Usage
-from tokenlane.pipeline.observer import RequestObserver
-from tokenlane.pipeline.request import Timing
+from tokenlane.pipeline.events import Event, Finished, Usage
+from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.observer import GenerationLog, RequestObserver
+from tokenlane.pipeline.request import InputRequest, Timing
 
 logger = logging.getLogger("tokenlane.requests")
 
+_MOST_LOGS = 32
 
-class RequestRecord(RequestObserver):
-    """Feeds its model's metrics as it goes, and keeps the rest for the log line and the trace."""
+
+class RequestRecord:
+    """What is kept for the log line, the trace and the inspector."""
 
     def __init__(self, request_id: str, metrics: Metrics, *, log_prompts: bool) -> None:
         self.id, self.started = request_id, time.time()
+        self.metrics, self.log_prompts = metrics, log_prompts
         self.owner = ""  # stands for its API key
         self.model_name = ""
         self.status = 0  # once the headers are sent
@@ -26,7 +31,11 @@ class RequestRecord(RequestObserver):
         self.hung_up = False
         self.timings: list[Timing] = []
         self.prompt_tokens = self.completion_tokens = 0
-        self._metrics, self._log_prompts = metrics, log_prompts
+        self.detailed = False  # whether the next three are filled in
+        self.body = b""
+        self.generations: list[GenerationLog] = []
+        self.reply: list[Event] = []  # from middleware
+        self.on_progress: Callable[[], None] = lambda: None  # A generation or the reply has ended.
 
     @property
     def outcome(self) -> str:
@@ -34,28 +43,50 @@ class RequestRecord(RequestObserver):
             return "error" if self.failure.status >= 500 else "refused"
         return "aborted" if self.hung_up or not self.status else "success"
 
-    def name_model(self, name: str) -> None:
-        """Before that model reports anything."""
-        self.model_name, self._measured = name, self._metrics.of(name)
+
+class ModelObserver(RequestObserver):
+    """Feeds one model's metrics, and the request's record."""
+
+    def __init__(self, record: RequestRecord, name: str) -> None:
+        self._record, self._measured = record, record.metrics.of(name)
+
+    def for_model(self, name: str) -> "ModelObserver":
+        other = copy(self)
+        other._measured = self._record.metrics.of(name)
+        return other
+
+    def log(self, model: str, info: ModelInfo, request: InputRequest) -> GenerationLog | None:
+        if not self._record.detailed or len(self._record.generations) >= _MOST_LOGS:
+            return None
+        self._record.generations.append(log := GenerationLog(model, info, request))
+        return log
 
     def prepared(self, timings: Sequence[Timing], prompt: object) -> None:
         self._add_timings(timings)
-        if prompt and self._log_prompts:
+        if prompt and self._record.log_prompts:
             logger.info("prompt", extra=log_fields(prompt=str(prompt)))
 
     def stepped(self, gap: float | None) -> None:
         if gap is None:
-            self._measured.time_to_first_token.observe(time.time() - self.started)
+            self._measured.time_to_first_token.observe(time.time() - self._record.started)
         else:
             self._measured.inter_token_latency.observe(gap)
 
     def ended(self, reason: str, usage: Usage, timings: Sequence[Timing], unparsed: int) -> None:
+        record = self._record
         self._add_timings(timings)
-        self.prompt_tokens += usage.prompt_tokens
-        self.completion_tokens += usage.completion_tokens
-        self._measured.count_choice(reason, usage, unparsed, time.time() - self.started)
+        record.prompt_tokens += usage.prompt_tokens
+        record.completion_tokens += usage.completion_tokens
+        self._measured.count_choice(reason, usage, unparsed, time.time() - record.started)
+        record.on_progress()
+
+    def replied(self, events: Sequence[Event]) -> None:
+        if self._record.detailed:
+            self._record.reply += events
+            if isinstance(events[-1], Finished):
+                self._record.on_progress()
 
     def _add_timings(self, timings: Sequence[Timing]) -> None:
-        self.timings += timings
+        self._record.timings += timings
         for timing in timings:
             self._measured.processor(timing.processor).observe(timing.seconds)

@@ -12,14 +12,14 @@ from tokenlane.apis.observability.tracing import Tracing
 
 logger = logging.getLogger("tokenlane.requests")
 
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/inspect/requests")
 
 
 class RequestReporter:
     """Leaves out the routes that monitors poll."""
 
     def __init__(self, settings: ObservabilitySettings, metrics: Metrics) -> None:
-        self._metrics, self._logs = metrics, settings.log_requests
+        self._metrics, self.logs = metrics, settings.log_requests
         self._tracing = Tracing() if settings.tracing else None
 
     def report(
@@ -30,7 +30,7 @@ class RequestReporter:
         self._metrics.requests.labels(record.model_name, route, record.outcome, record.status).inc()
         if self._tracing:
             self._tracing.export(record, method, route, headers)
-        if self._logs:
+        if self.logs:
             fields = log_fields(
                 method=method,
                 route=route,

@@ -1,6 +1,8 @@
 """The operator's choices about logs and traces."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from tokenlane.pipeline.processor import Options
 
@@ -10,3 +12,4 @@ class ObservabilitySettings(Options, frozen=True, kw_only=True):
     log_requests: bool = True
     log_prompts: bool = False
     tracing: bool = False
+    inspect_requests: Annotated[int, Meta(ge=0, le=10_000)] = 0  # recent ones, for the inspector

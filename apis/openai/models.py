@@ -6,19 +6,24 @@ from litestar import get
 from litestar.datastructures import State
 from litestar.params import FromPath
 
-from tokenlane.pipeline.served_model import ServedModel, select_model
+from tokenlane.apis.http.body import HttpRequest
+from tokenlane.apis.http.context import context_of
+from tokenlane.pipeline.selection import select_model
+from tokenlane.pipeline.served_model import ServedModel
 
 
 @get("/v1/models")
-async def list_models(state: State) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(model, state.started) for model in state.models]}
+async def list_models(request: HttpRequest, state: State) -> dict[str, Any]:
+    models = context_of(request).models
+    return {"object": "list", "data": [_card(model, state.started) for model in models]}
 
 
 @get("/v1/models/{name:path}")
-async def retrieve_model(name: FromPath[str], state: State) -> dict[str, Any]:
+async def retrieve_model(name: FromPath[str], request: HttpRequest, state: State) -> dict[str, Any]:
+    models = context_of(request).models
     # Routing tidies slashes, and the name of a model served from a folder may have any.
-    by_path = {_segments(model.name): model.name for model in state.models}
-    model = select_model(state.models, by_path.get(_segments(name), name.lstrip("/")))
+    by_path = {_segments(model.name): model.name for model in models}
+    model = select_model(models, by_path.get(_segments(name), name.lstrip("/")))
     return _card(model, state.started)
 
 

@@ -1,6 +1,6 @@
 """Loads a model into the fastest runner that is exact for it."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -99,14 +99,16 @@ def _on_transformers(
     if model.dtype == torch.float16 and model._supports_sdpa and overflows(model):
         # Eager attention keeps its scores in 16 bits, where some models' do not fit.
         model.set_attn_implementation({"text_config": "sdpa"} if eager != "eager" else "sdpa")
-    if isinstance(backend, NativeBackend):
-        use_native_linears(model, backend)
-    try:
-        if load.images and hasattr(model.model, "get_rope_index"):
-            raise UnsupportedModel("its positions in images need the fast path")
-        return PagedRunner(model, backend), VisionEncoder(model) if load.images else None
-    except UnsupportedModel as reason:
-        if load.images:
-            raise ConfigError(f"images cannot be run exactly: {reason}") from None
-        notes.fall_back("paged_attention", f"no paged attention or prefix cache: {reason}")
-    return OwnCacheRunner(model, notes), None
+    with ExitStack() as trials:
+        if isinstance(backend, NativeBackend):
+            use_native_linears(model, backend)
+            trials.enter_context(backend.unrounded())  # Rounding would read as a disagreement.
+        try:
+            if load.images and hasattr(model.model, "get_rope_index"):
+                raise UnsupportedModel("its positions in images need the fast path")
+            return PagedRunner(model, backend), VisionEncoder(model) if load.images else None
+        except UnsupportedModel as reason:
+            if load.images:
+                raise ConfigError(f"images cannot be run exactly: {reason}") from None
+            notes.fall_back("paged_attention", f"no paged attention or prefix cache: {reason}")
+        return OwnCacheRunner(model, notes), None

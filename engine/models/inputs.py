@@ -52,7 +52,9 @@ class LoadedLayerEmbeddings:
         self.result = space.layer_inputs().flatten(1)
 
     def look_up(self, ids: Tensor) -> None:
-        self.result[: len(ids)] = self._space.backend.lookup(self._table, ids) * self._scale
+        self.result[: len(ids)].copy_(self._space.backend.lookup(self._table, ids)).mul_(
+            self._scale
+        )
 
     def add_projection(self, ops: Operations) -> None:
         space, decoder = self._space, self._space.decoder

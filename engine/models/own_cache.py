@@ -70,12 +70,16 @@ class OwnCacheRunner(Runner):
 
     def _estimate_keys_and_values(self) -> list[KeysAndValues]:
         """As if every layer had full attention. The blocks only account for this memory."""
-        config = self._config
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        size = 2 * kv_heads * head_size * self._model.dtype.itemsize
-        return [KeysAndValues(size)] * int(config.num_hidden_layers)
+        config, sizes = self._config, []
+        for index in range(int(config.num_hidden_layers)):
+            own = (
+                config.per_layer_config[index] if getattr(config, "is_heterogeneous", 0) else config
+            )
+            heads = getattr(own, "num_attention_heads", None) or 1
+            kv_heads = getattr(own, "num_key_value_heads", None) or heads
+            head_size = getattr(own, "head_dim", None) or own.hidden_size // heads
+            sizes.append(2 * kv_heads * head_size * self._model.dtype.itemsize)
+        return list(map(KeysAndValues, sizes))
 
     def _run(self, chunk: Chunk) -> Tensor:
         cache = self._caches.pop(chunk.sequence_id, {})

@@ -10,7 +10,13 @@ from transformers import AutoConfig
 
 from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
-from tokenlane.engine.pooling.heads import CrossEncoderHead, Head, SentenceHead, TextAndImageHead
+from tokenlane.engine.pooling.heads import (
+    ClassifierHead,
+    CrossEncoderHead,
+    Head,
+    SentenceHead,
+    TextAndImageHead,
+)
 from tokenlane.engine.weights.checkpoint import fetch_weights, weight_files
 from tokenlane.engine.weights.memory import check_memory_in_fp32
 from tokenlane.engine.worker.loader import choose_device, choose_dtype
@@ -99,6 +105,8 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     kind: Callable[..., Head] = SentenceHead
     if load.task == "rerank":
         kind = CrossEncoderHead
+    elif load.task == "classify":
+        kind = ClassifierHead
     elif config.model_type in ("clip", "siglip"):
         kind = TextAndImageHead
     on_gpu = device.type == "cuda"

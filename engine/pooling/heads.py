@@ -163,6 +163,22 @@ class CrossEncoderHead(Head):
         return self._activation(self.model(**self._padded(items)).logits.float())
 
 
+class ClassifierHead(Head):
+    """Each label's probability, as transformers' pipeline gives it."""
+
+    def __init__(
+        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+    ) -> None:
+        self.model = _load(
+            transformers.AutoModelForSequenceClassification, folder, dtype, **loading
+        ).to(device)
+        self._apart = config.problem_type == "multi_label_classification" or config.num_labels == 1
+
+    def __call__(self, items: Sequence[Encode]) -> Tensor:
+        logits: Tensor = self.model(**self._padded(items)).logits.float()
+        return logits.sigmoid() if self._apart else logits.softmax(1)
+
+
 class TextAndImageHead(Head):
     """CLIP and SigLIP. An item with both gets the direction halfway between the two."""
 

@@ -16,6 +16,8 @@ from tokenlane.processors.constraints.calls import (
     enforced_layouts,
     read_tool,
 )
+from tokenlane.processors.constraints.content import json_fault
+from tokenlane.processors.constraints.validation import Validator
 from tokenlane.processors.formats.grammar import one_of
 from tokenlane.processors.formats.tool_format import ToolFormat, Tools
 
@@ -86,6 +88,11 @@ class ToolSet:
 
     def whole(self, chosen: Mapping[str, int]) -> bytes:
         return self._whole(frozenset(chosen.items()))
+
+    def fault_in(self, name: str, arguments: str) -> str | None:
+        """For a tool that is not strict: against as much of its schema as is sound."""
+        parameters = self._functions.get(name, {}).get("parameters") or {}
+        return json_fault(arguments, Validator(parameters, repair=True))
 
     def _read(self, name: str) -> CallableTool:
         return self._reader.read(self._functions[name], self._texts.get(name), self._salt)

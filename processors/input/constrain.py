@@ -31,6 +31,7 @@ class _Check:
     content: Content | None
     tools: dict[str, CallableTool]
     must_call: bool
+    loose: ToolSet | None  # if calls to the tools that are not strict are checked too
 
     def __call__(self, outcome: Outcome) -> None:
         if fault := self._fault_in(outcome):
@@ -46,6 +47,10 @@ class _Check:
             validator = self.tools[name].validator if name in self.tools else None
             if validator and (fault := json_fault(arguments, validator)):
                 return f"the arguments for `{name}`: {fault}"
+            if self.loose and not validator and (fault := self.loose.fault_in(name, arguments)):
+                return f"the arguments for `{name}`: {fault}"
+        if self.loose and outcome.unparsed:
+            return "a call could not be read"
         if outcome.calls:
             return None
         if self.must_call:
@@ -84,6 +89,7 @@ class Constrain(InputProcessor):
             msgspec.Raw(tools_json),
             output.text_grammars,
             output.must_call,
+            output.check_calls,
             output.parallel_tool_calls,
         )
         asked = (output.format, calls, state, budget, request.cache_salt)
@@ -151,4 +157,7 @@ class Constrain(InputProcessor):
             cache_salt=salt,
             tools=tools,
         )
-        return constraint, _Check(param, content, strict, must_call) if promises else None
+        loose = tools if output.check_calls else None
+        return constraint, _Check(
+            param, content, strict, must_call, loose
+        ) if promises or loose else None

@@ -4,19 +4,24 @@ These names and `tokenlane.testing` are the API for plugins; docs/plugins.md des
 other module is internal.
 """
 
+from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.events import (
+    Annotation,
+    Citation,
     Event,
     Finished,
     FinishReason,
     Logprobs,
     PromptLogprobs,
     Reasoning,
+    Refusal,
     Text,
     Token,
     ToolCallArguments,
     ToolCallEnd,
     ToolCallStart,
+    Usage,
 )
 from tokenlane.pipeline.executor import (
     Capabilities,
@@ -27,8 +32,10 @@ from tokenlane.pipeline.executor import (
     StepStream,
 )
 from tokenlane.pipeline.image import Image
+from tokenlane.pipeline.middleware import Generate, Middleware
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import (
+    Ending,
     InputProcessor,
     InputStage,
     Options,
@@ -43,6 +50,7 @@ from tokenlane.pipeline.request import (
     Embedding,
     InputRequest,
     Message,
+    OutputFormat,
     TextPart,
     ToolCall,
 )
@@ -54,16 +62,20 @@ from tokenlane.processors.formats.tool_format import Layout, ToolFormat
 from tokenlane.processors.text.replacing import Replacing
 
 __all__ = [
+    "Annotation",
     "Capabilities",
     "Chat",
+    "Citation",
     "Completion",
     "ConfigError",
     "Embedding",
     "EncodingRequest",
+    "Ending",
     "Event",
     "Executor",
     "FinishReason",
     "Finished",
+    "Generate",
     "GenerationRequest",
     "Image",
     "InputProcessor",
@@ -76,15 +88,18 @@ __all__ = [
     "Logprobs",
     "MarkedText",
     "Message",
+    "Middleware",
     "ModelInfo",
     "NamedBody",
     "Options",
+    "OutputFormat",
     "OutputProcessor",
     "OutputStage",
     "OutputStream",
     "PromptLogprobs",
     "Reasoning",
     "ReasoningFormat",
+    "Refusal",
     "Replacing",
     "RequestError",
     "ServerError",
@@ -100,4 +115,6 @@ __all__ = [
     "ToolCallEnd",
     "ToolCallStart",
     "ToolFormat",
+    "Usage",
+    "collect",
 ]

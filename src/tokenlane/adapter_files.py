@@ -12,7 +12,8 @@ _VARIANTS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "layer_replication",
     "target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config",
 )  # fmt: skip
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other initializations, such as PiSSA, change the base.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def locate_adapter(name: str, source: str | None) -> Path:
@@ -29,9 +30,7 @@ def locate_adapter(name: str, source: str | None) -> Path:
         raise ConfigError(f"`{name}` is of the kind {kind}, and only LoRA is served")
     refused = [key for key in _VARIANTS if config.get(key)]
     refused += ["bias"] * (config.get("bias", "none") != "none")
-    refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(
-        _CHANGING_THE_BASE
-    )
+    refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
     if refused:
         raise ConfigError(
             f"`{name}` sets `{refused[0]}`, which is not served. Merge it into its base with "

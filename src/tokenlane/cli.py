@@ -15,6 +15,7 @@ from tokenlane.pipeline.errors import ConfigError
 
 _MODEL_FLAGS = (
     ("--served-model-name", "NAME", str, "what clients call the model; default: MODEL"),
+    ("--revision", "NAME", str, "on the hub: a branch, a tag or a commit"),
     ("--max-model-len", "TOKENS", int, "the context length; default: the model's own"),
     ("--device", "DEVICE", str, "auto, cpu, cuda or cuda:N"),
     ("--chat-template", "FILE", str, "replaces the model's own template"),
@@ -84,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
         "render", "Read a Chat Completions body a line, and write its prompt and token ids."
     )
     render.add_argument("--explain", action="store_true", help="also what each processor changed")
-    commands.add_parser("processors", help="List the installed processors and their options.")
+    commands.add_parser(
+        "processors", help="List the installed processors and middleware, with their options."
+    )
     summary = "Read raw model output a line, and write its reasoning, content and tool calls."
     parse = commands.add_parser("parse", help=summary, description=summary, allow_abbrev=False)
     for each in (render, parse):

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, field
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from tokenlane.pipeline.sizes import parse_size
 from tokenlane.yaml_file import read_yaml
 
 KEYS_VARIABLE = "TOKENLANE_API_KEY"
+_FIXED_IN_SERVER = ("host", "port", "workers", "tracing")
 
 Name = Annotated[str, Meta(min_length=1)]
 # A step is a name, or a mapping from one name to its options.
@@ -43,12 +45,13 @@ class StoreConfig(Options, frozen=True):
 
 class InputChains(Options, frozen=True):
     chat: Chain | None = None
-    completion: Chain | None = None
+    completion: Chain | Literal[False] | None = None  # False: no raw prompts
     embedding: Chain | None = None
 
 
 class ModelConfig(Options, frozen=True):
     source: Name
+    revision: Name | None = None  # on the hub: a branch, a tag or a commit
     name: Name | None = None
     chat_template: Name | None = None  # a file
     context_length: Annotated[int, Meta(ge=2)] | None = None
@@ -57,6 +60,7 @@ class ModelConfig(Options, frozen=True):
     trust_remote_code: bool = False
     adapters: dict[Name, Name | None] = {}  # sources by served name; a remote engine has its own
     executor: dict[str, Any] = {}
+    middleware: Chain = []  # The first is outermost.
     input: InputChains = field(default_factory=InputChains)
     output: Chain | None = None
 
@@ -111,6 +115,15 @@ def load_deployment(
     return deployment
 
 
+def as_successor(new: Deployment, running: Deployment) -> tuple[Deployment, list[str]]:
+    """With the running one's values wherever only a restart can change them, and those keys."""
+    fixed = {key: getattr(running.server, key) for key in _FIXED_IN_SERVER}
+    kept = [f"server.{key}" for key, value in fixed.items() if getattr(new.server, key) != value]
+    kept += ["store"] if new.store != running.store else []
+    _validate(new := replace(new, server=replace(new.server, **fixed), store=running.store))
+    return new, kept
+
+
 def _places(override: Override, deployment: Deployment, left_out: set[int]) -> list[list[str]]:
     """A model's key, named alone, is set in every model that is served."""
     if override.path[0] not in ModelConfig.__struct_fields__:
@@ -123,7 +136,7 @@ def _places(override: Override, deployment: Deployment, left_out: set[int]) -> l
 
 def _with_keys(deployment: Deployment, given: Sequence[str]) -> Deployment:
     """Keys from all three places are valid together."""
-    listed = deployment.server.api_keys
+    listed = msgspec.to_builtins(deployment.server.api_keys)
     keys = [*listed, *given, *os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()]
     if KEYS_VARIABLE in os.environ and not keys:
         raise ConfigError(f"{KEYS_VARIABLE} is set but empty; unset it to serve without a key")
@@ -142,6 +155,10 @@ def _validate(deployment: Deployment) -> None:
                 "`server.workers` needs remote executors: each worker would load its own "
                 f"copy of `{entry.name}`. For heavy input chains, set `preprocess.workers`"
             )
+    named = [key for key in deployment.server.api_keys if not isinstance(key, str)]
+    names_by_key = {key.key: key.name for key in named}
+    if other := next((key for key in named if names_by_key[key.key] != key.name), None):
+        raise ConfigError(f"`{other.name}` and `{names_by_key[other.key]}` have the same API key")
     deployment.store.max_bytes()
     deployment.server.limits.body_bytes()
     _anchor_store(deployment.store, Path())

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from huggingface_hub.errors import (
     HfHubHTTPError,
     HFValidationError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
@@ -61,9 +63,10 @@ def load_model_info(
     task: Task | None = None,
     images: bool = True,
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> ModelInfo:
     template = None if chat_template is None else _read_template(Path(chat_template))
-    folder = _locate(source, _SMALL_FILES + ["*.py"] * trust_remote_code)
+    folder = _locate(source, _SMALL_FILES + ["*.py"] * trust_remote_code, revision)
     # transformers amends some tokenizer.json files as it loads them, so only it gives its ids.
     from transformers import AutoConfig
 
@@ -109,6 +112,7 @@ def load_model_info(
         end_token_ids=frozenset(i for i in ends if i is not None and 0 <= i < config.vocab_size),
         sampling_defaults=defaults,
         task=task,
+        labels=tuple(x for _, x in sorted(whole.id2label.items())) if task == "classify" else (),
         takes_images=takes_images,
         trust_remote_code=trust_remote_code,
         image_token_id=placeholder if takes_images else None,
@@ -132,7 +136,7 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 def _task(config: Any, folder: Path) -> Task:
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
-        return "rerank"
+        return "rerank" if config.num_labels == 1 else "classify"
     has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and "LMHead" not in architecture
     embeds = (
         has_no_head or config.model_type in _TEXT_AND_IMAGE or (folder / "modules.json").is_file()
@@ -150,33 +154,36 @@ def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
     return {"limit": limit, "prefix": prefix, "lowercase": bool(own.get("do_lower_case"))}
 
 
-def _locate(source: str, patterns: list[str]) -> Path:
-    folder = Path(source)
-    if not folder.is_dir() and (file := _gguf_file(source)):
+def _locate(source: str, patterns: list[str], revision: str | None) -> Path:
+    if (folder := Path(source)).exists() and revision:
+        raise ConfigError(f"`revision` is for models on the hub, but `{source}` is on this machine")
+    if not folder.is_dir() and (file := _gguf_file(source, revision)):
         from tokenlane.engine.weights.gguf.folder import described_folder
 
         return described_folder(file)
     if not folder.is_dir():
         if folder.exists():
             refuse_foreign_files(source)
-        folder = from_hub(source, patterns)
+        folder = from_hub(source, patterns, revision)
     if not (folder / "config.json").is_file():
         refuse_foreign_files(source)
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
 
 
-def from_hub(source: str, patterns: list[str]) -> Path:
+def from_hub(source: str, patterns: list[str], revision: str | None = None) -> Path:
     """For a source that is no folder."""
     try:
-        return Path(_download(source, patterns))
+        return Path(_download(source, patterns, revision))
     except HFValidationError:
         raise ConfigError(f"`{source}` is neither a folder nor a hub id") from None
+    except RevisionNotFoundError:
+        raise ConfigError(f"on the hub, `{source}` has no revision `{revision}`") from None
     except Exception as error:
         raise ConfigError(f"`{source}` is not a folder, and {_hub_fault(error)}") from error
 
 
-def _gguf_file(source: str) -> Path | None:
+def _gguf_file(source: str, revision: str | None) -> Path | None:
     """A path, or `owner/repo:QUANT`, as llama.cpp names a file on the hub."""
     if source.lower().endswith(".gguf"):
         return Path(source)
@@ -185,7 +192,7 @@ def _gguf_file(source: str) -> Path | None:
     repository, kind = named.groups()
     spellings = {kind, kind.upper(), kind.lower()}
     patterns = [f"*[-.]{each}{part}.gguf" for each in spellings for part in ("", "-0*-of-*")]
-    folder = from_hub(repository, patterns)
+    folder = from_hub(repository, patterns, revision)
     files = sorted({file for pattern in patterns for file in folder.rglob(pattern)})
     # Not a vision tower, nor a later part of a split model.
     files = [x for x in files if not re.search(r"mmproj|-(?!00001)\d{5}-of-", x.name)]
@@ -195,15 +202,16 @@ def _gguf_file(source: str) -> Path | None:
     return files[0]
 
 
-def _download(source: str, patterns: list[str]) -> str:
+def _download(source: str, patterns: list[str], revision: str | None) -> str:
     """A cached model starts even where the network swallows packets."""
+    download = partial(snapshot_download, source, revision=revision, allow_patterns=patterns)
     try:
-        cached = snapshot_download(source, allow_patterns=patterns, local_files_only=True)
+        cached = download(local_files_only=True)
     except OSError:
         cached = None
     try:
-        model_info(source, timeout=_HUB_SECONDS if cached else 6 * _HUB_SECONDS)
-        return snapshot_download(source, allow_patterns=patterns)
+        model_info(source, revision=revision, timeout=_HUB_SECONDS if cached else 6 * _HUB_SECONDS)
+        return download()
     except Exception:  # Which kinds mean a network fault depends on the hub library's version.
         if cached is None:
             raise

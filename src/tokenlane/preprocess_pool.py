@@ -5,37 +5,54 @@ import os
 import pickle
 import signal
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from queue import SimpleQueue
 
 from tokenlane.apis.observability.logs import configure_logging, request_id
 from tokenlane.deployment import Deployment
-from tokenlane.pipeline.errors import RequestError, ServerError
+from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
+from tokenlane.pipeline.hooks import started
+from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
 from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_models
 
-_models: dict[str, ServedModel] = {}  # in one of the pool's processes
+# In one of the pool's processes:
+_models: dict[str, ServedModel] = {}
+_plugins = ExitStack()
 
 
 class PreprocessPool:
     """Each process is a pool of one, so that a death fails only the request that it had."""
 
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+    def __init__(self, deployment: Deployment, infos: Sequence[ModelInfo]) -> None:
+        self._deployment, self._infos = deployment, infos
         self._idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
-        for _ in range(deployment.preprocess.workers):
-            self._idle.put(self._spawn())
 
-    def prepare(self, name: str, request: InputRequest) -> None:
+    def start(self) -> None:
+        """Blocks until all are ready, or raises `ConfigError`."""
+        spawned = [self._spawn() for _ in range(self._deployment.preprocess.workers)]
+        for process in spawned:
+            self._idle.put(process)
+        try:
+            for process in spawned:
+                process.submit(_load).result()
+        except BrokenProcessPool:
+            raise ConfigError("a preprocessing worker ended while it was starting") from None
+
+    def prepare(self, name: str, request: InputRequest, explain: bool = False) -> None:
         """Blocks."""
+        work = partial(_prepare, name, request, request_id.get(), explain)
         process = self._idle.get()
         try:
             try:
-                job = process.submit(_prepare, name, request, request_id.get())
+                job = process.submit(work)
             except BrokenProcessPool:  # It died while idle.
-                job = (process := self._spawn()).submit(_prepare, name, request, request_id.get())
+                job = (process := self._spawn()).submit(work)
             prepared = job.result()
         except BrokenProcessPool:
             process = self._spawn()
@@ -47,17 +64,18 @@ class PreprocessPool:
 
     def close(self) -> None:
         while not self._idle.empty():
-            self._idle.get().shutdown(cancel_futures=True)
+            with (process := self._idle.get()), suppress(BrokenProcessPool):
+                process.submit(_stop)
 
     def _spawn(self) -> ProcessPoolExecutor:
         process = ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _start, (self._deployment,)
+            1, multiprocessing.get_context("spawn"), _start, (self._deployment, self._infos)
         )
-        process.submit(int)  # It would otherwise start only with the first request.
+        process.submit(_load)  # It would otherwise start only with the first request.
         return process
 
 
-def _start(deployment: Deployment) -> None:
+def _start(deployment: Deployment, infos: Sequence[ModelInfo]) -> None:
     def end_with_the_server() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
@@ -65,15 +83,28 @@ def _start(deployment: Deployment) -> None:
         os._exit(0)
 
     configure_logging(deployment.server)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=end_with_the_server, daemon=True).start()
-    _models.update((model.name, model) for model in build_models(deployment))
+    _models.update((model.name, model) for model in build_models(deployment, None, infos))
 
 
-def _prepare(name: str, request: InputRequest, its_id: str | None) -> InputRequest:
+@cache
+def _load() -> None:
+    """Apart from `_start`, whose errors the pool would not pass on."""
+    own = [model for model in _models.values() if not model.base]
+    _plugins.enter_context(started(step for model in own for step in model.input_steps()))
+
+
+def _stop() -> None:
+    _plugins.close()
+
+
+def _prepare(name: str, request: InputRequest, its_id: str | None, explain: bool) -> InputRequest:
     request_id.set(its_id)
+    _load()
     try:
-        _models[name].chain_for(request).run(request)
+        _models[name].chain_for(request).run(request, explain=explain)
     except RequestError as error:  # A plugin's own subclass may not unpickle.
         if isinstance(error, ServerError):
             raise ServerError(str(error), code=error.code, status=error.status) from None

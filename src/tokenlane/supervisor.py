@@ -11,13 +11,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
+from tokenlane.deployment import Deployment
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.reloading import Control, Reread, Supervised, log_outcome
+from tokenlane.running import Say
 
 logger = logging.getLogger(__name__)
 
-Say = Callable[[str], None]
-# Serves until SIGTERM. It is given where to tell of its progress, and where to say it is ready.
-Serve = Callable[[Say, Say], None]
+Serve = Callable[[Deployment, Control], None]  # until SIGTERM
 
 _PAUSE_SECONDS = 1
 _STOP_SECONDS = 10  # beyond the time to drain
@@ -26,22 +27,27 @@ _STOP_SECONDS = 10  # beyond the time to drain
 class Supervisor:
     """Starts the server processes and passes signals on. It answers no request itself."""
 
-    def __init__(self, serve: Serve, say: Say, drain_seconds: float) -> None:
+    def __init__(self, serve: Serve, deployment: Deployment, reread: Reread, say: Say) -> None:
         """`serve` must pickle. Workers are spawned, since plugins may not survive a fork."""
         self._serve, self._say = serve, say
-        self._drain_seconds = drain_seconds
+        self._deployment, self._reread = deployment, reread
+        self._hang_ups, self._hang_up = multiprocessing.Pipe(duplex=False)
         self._stop_signal = signal.SIGINT
         self._workers: dict[Connection, BaseProcess] = {}
 
     def run(self, count: int) -> None:
         """Until SIGINT or SIGTERM. A fault before all are ready is raised as `ConfigError`."""
         signal.signal(signal.SIGTERM, self._terminated)
+        signal.signal(signal.SIGHUP, lambda *_: self._hang_up.send(None))
         try:
             for _ in range(count):
                 self._spawn()
             self._await_all()
             while True:
-                self._replace_the_dead()
+                if self._hang_ups in wait([*self._workers, self._hang_ups]):
+                    self._reload()
+                else:
+                    self._replace_the_dead()
         except KeyboardInterrupt:
             pass
         finally:
@@ -53,9 +59,9 @@ class Supervisor:
 
     def _spawn(self) -> None:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe(duplex=False)
+        ours, theirs = context.Pipe()
         with theirs:
-            process = context.Process(target=_work, args=(self._serve, theirs))
+            process = context.Process(target=_work, args=(self._serve, self._deployment, theirs))
             process.start()
         self._workers[ours] = process
 
@@ -71,6 +77,35 @@ class Supervisor:
                 elif pipe is speaker:  # They all say the same.
                     self._say(text)
         self._say(text)
+
+    def _reload(self) -> None:
+        while self._hang_ups.poll():
+            self._hang_ups.recv()
+        try:
+            deployment = self._reread(self._deployment)
+        except ConfigError as fault:
+            return log_outcome(fault)
+        answers = self._ask(deployment, "prepared", "unprepared")
+        faults = [text for kind, text in answers if kind == "unprepared"]
+        if faults or not any(kind == "prepared" for kind, _ in answers):
+            self._ask("discard")
+            return log_outcome(faults[0] if faults else "the workers have ended")
+        self._deployment = deployment
+        self._ask("commit", "committed")
+        return log_outcome()
+
+    def _ask(self, order: object, *answers: str) -> list[tuple[str, str]]:
+        """Waits for one of these from each worker, or for its end."""
+        for pipe in self._workers:
+            with suppress(OSError):
+                pipe.send(order)
+        waiting, given = list(self._workers) if answers else [], []
+        while waiting:
+            for pipe in _readable(waiting):
+                if (message := _receive(pipe))[0] in (*answers, "ended"):
+                    waiting.remove(pipe)
+                    given.append(message)
+        return given
 
     def _replace_the_dead(self) -> None:
         for pipe in _readable(list(self._workers)):
@@ -90,7 +125,7 @@ class Supervisor:
         for process in self._workers.values():
             if process.pid and process.is_alive():
                 os.kill(process.pid, self._stop_signal)
-        deadline = time.monotonic() + self._drain_seconds + _STOP_SECONDS
+        deadline = time.monotonic() + self._deployment.server.drain_seconds + _STOP_SECONDS
         for process in self._workers.values():
             _join(process, deadline)
 
@@ -103,7 +138,7 @@ def _readable(pipes: list[Connection]) -> list[Connection]:
 def _receive(pipe: Connection) -> tuple[str, str]:
     try:
         kind, text = pipe.recv()
-    except EOFError:
+    except (EOFError, ConnectionError):
         return "ended", ""
     return kind, text
 
@@ -114,27 +149,21 @@ def _join(process: BaseProcess, deadline: float) -> None:
     process.join()
 
 
-def _work(serve: Serve, pipe: Connection) -> None:
+def _work(serve: Serve, deployment: Deployment, pipe: Connection) -> None:
     def end_with_the_supervisor() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
         os.kill(os.getpid(), signal.SIGINT)
 
-    def teller(kind: str) -> Say:
-        def tell(text: str) -> None:
-            with suppress(BrokenPipeError):
-                pipe.send((kind, text))
-
-        return tell
-
     os.setpgid(0, 0)  # Ctrl-C then reaches the supervisor alone, which stops each worker once.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It still writes its log to the terminal.
     os.set_inheritable(pipe.fileno(), False)  # Its closing is the sign of this process's end.
     threading.Thread(target=end_with_the_supervisor, daemon=True).start()
     try:
-        serve(teller("progress"), teller("ready"))
+        serve(deployment, Supervised(pipe))
     except KeyboardInterrupt:
         pass
     except ConfigError as error:
-        teller("fault")(str(error))
+        Supervised(pipe).tell("fault", str(error))

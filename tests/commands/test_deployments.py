@@ -25,7 +25,7 @@ from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.preprocess_pool import PreprocessPool
-from tokenlane.wiring import build_models
+from tokenlane.wiring import build_models, read_models
 
 
 @pytest.fixture
@@ -143,12 +143,13 @@ def test_processes_and_threads_give_the_same_generation_requests(read, smol, tmp
 
     def outcome(model, request):
         try:
-            return model._resolve(request := deepcopy(request)), request.reasoning
+            return model._resolve(request := deepcopy(request), None), request.reasoning
         except RequestError as error:
             return str(error), error.param
 
     compared = 0
-    with closing(PreprocessPool(deployment)) as pool:
+    with closing(PreprocessPool(deployment, read_models(deployment))) as pool:
+        pool.start()
         for file in (ROOT / "tests/data/client_requests").glob("*.json"):
             recorded = json.loads(file.read_text())
             fields = parse_fields(json.dumps(recorded["body"]).encode())

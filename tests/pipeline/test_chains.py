@@ -12,7 +12,9 @@ from tokenlane import (
     ServerError,
     Text,
 )
-from tokenlane.pipeline.chain import InputChain, OpenChain, OutputChain, StepSpec
+from tokenlane.pipeline.chain import InputChain, StepSpec
+from tokenlane.pipeline.output_chain import OpenChain, OutputChain
+from tokenlane.pipeline.plugin_stream import PluginStream
 from tokenlane.pipeline.request import Completion, InputRequest, OutputOptions
 
 
@@ -90,5 +92,5 @@ def test_a_stream_may_end_the_reply_and_nothing_follows():
 
 
 def test_what_is_no_event_is_blamed_on_its_step():
-    with pytest.raises(ServerError, match="`odd` failed: TypeError"):
-        OpenChain([("odd", Answering("text"))]).feed(Text("a"))
+    with pytest.raises(ServerError, match="`odd` failed: it gave a `str`, which is no event"):
+        OpenChain([("odd", PluginStream(Answering("text")))]).feed(Text("a"))

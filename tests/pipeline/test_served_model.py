@@ -11,7 +11,7 @@ from tokenlane import Completion, Finished, InputRequest, RequestError, ServerEr
 from tokenlane.pipeline.explain import explain
 from tokenlane.pipeline.observer import RequestObserver
 from tokenlane.pipeline.request import Sampling
-from tokenlane.pipeline.served_model import select_model
+from tokenlane.pipeline.selection import select_model
 
 
 class Endings(RequestObserver):
@@ -81,7 +81,7 @@ def test_preparing_and_explaining_ask_nothing_of_the_executor(model):
 def test_scores_pass_by_the_output_chain(model):
     without = replace(model, output=None)
     request = prompt(5, max_tokens=1, ignore_eos=True, logprobs=0, label_token_ids=[9])
-    assert asyncio.run(without.score([request])) == [[-1.0]]
+    assert asyncio.run(without.score([request]))[0] == [[-1.0]]
 
 
 def test_a_model_is_chosen_by_name_or_as_the_only_one_for_its_task(model):

@@ -26,6 +26,12 @@ GRANITE_4 = MULTIPLIERS | {
     "mamba_d_state": 12,
     "mamba_chunk_size": 16,
 }
+PLAIN_GRANITE_4 = {
+    "layer_types": ["attention"] * 4,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "position_embedding_type": "rope",
+}
 NEMOTRON = {
     "head_dim": 16,
     "mamba_num_heads": 4,
@@ -90,11 +96,18 @@ FAMILIES = {
         "gemma3_text",
         GEMMA | {"rope_parameters": GEMMA_3_ROPES, "query_pre_attn_scalar": 16},
     ),
+    "granite4-plain": ("granitemoehybrid", GRANITE_4 | PLAIN_GRANITE_4),
     "gemma4-small": ("gemma4_text", GEMMA_4_SMALL),
     "gemma4-moe": ("gemma4_text", GEMMA_4_EXPERTS),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True},
+    ),
     "phi3": ("phi3", {"sliding_window": 21}),
     "phi4-mini": ("phi3", {"partial_rotary_factor": 0.5, "tie_word_embeddings": True}),
 }
 HYBRIDS = [
-    name for name in FAMILIES if name.startswith(("qwen3.5", "qwen3-n", "lfm", "granite4", "nemo"))
+    name
+    for name in FAMILIES
+    if name.startswith(("qwen3.5", "qwen3-n", "lfm", "granite4", "nemo")) and "plain" not in name
 ]

@@ -37,7 +37,7 @@ def check_stream(events):
                 deltas[stem] = deltas.get(stem, "") + event["delta"]
             elif stage == "done" and "part" not in event:
                 assert deltas.pop(stem, "") == event.get(
-                    "text", event.get("arguments", event.get("input"))
+                    "text", event.get("arguments", event.get("input", event.get("refusal")))
                 )
     final = events[-1]["response"]
     assert (events[-1]["type"], final["output"]) == (f"response.{final['status']}", done)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from tokenlane.apis.app import create_app
 from tokenlane.apis.http.server import HttpServer
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.deployment import StoreConfig
-from tokenlane.wiring import open_store
+from tokenlane.wiring import introduce, open_store
 
 COMMAND = [sys.executable, "-m", "tokenlane"]
 
@@ -110,12 +110,15 @@ def in_thread(*models, store=None, start=False, port=0, **settings):
             if start:
                 await executor.stop()
 
+    models = introduce(models)
     folder = tempfile.TemporaryDirectory()
     opened = open_store(StoreConfig(**{"url": f"sqlite:///{folder.name}/store.db"} | (store or {})))
     running = HttpServer(
         create_app(models, opened, msgspec.convert({"drain_seconds": 0.5} | settings, ApiSettings))
     )
-    with socket.create_server(("127.0.0.1", port)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener, ExitStack() as plugins:
+        for model in models:
+            plugins.enter_context(model.plugins_started())
         thread = threading.Thread(target=lambda: uvloop.run(serve()))
         server = Server(
             f"http://127.0.0.1:{listener.getsockname()[1]}", executor=models[0].executor

@@ -77,10 +77,12 @@ def keys(path, schema, whole):
 
 
 def deployment_keys():
-    in_a_chain = re.compile(r"models\.(input\.\w+|output)[.:]")  # Each step is listed once, below.
+    in_a_chain = re.compile(
+        r"models\.(input\.\w+|output|middleware)[.:]"
+    )  # Each step is listed once, below.
     own = keys("deployment", schema := deployment_schema(), schema)
     yield from (line for line in own if not in_a_chain.search(line))
-    for group in ("processors", "executors", "formats"):
+    for group in ("processors", "middleware", "executors", "formats"):
         for point in entry_points(group=f"tokenlane.{group}"):
             yield f"built-in {group} {point.name}"
             if options := getattr(point.load(), "options_type", None):

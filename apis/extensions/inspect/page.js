@@ -1,20 +1,11 @@
-// Everything from a request or a model goes in as text, never as markup.
-const $ = (id) => document.getElementById(id);
-const OUTPUT_PANES = ["raw", "reasoning", "content", "calls"];
-const RESULTS = ["notes", "steps", "count", "prompt", "constrained", "constraint", ...OUTPUT_PANES];
-let running = null;
-let following = false; // until the user scrolls
+// Running a request, and opening one that has run.
+import { $, clear, note, showError, showEvent, showGenerations, showPreparation, write } from "./page.panes.js";
+import { fetched, keepFresh, markOpen, refresh } from "./page.recent.js";
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
+const STEPWISE_ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses"];
+let running = null;
 
 const show = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-
-const note = (text) => $("notes").append(element("li", "", text));
 
 function readRequest() {
   const text = $("request").value.trim();
@@ -41,52 +32,7 @@ function readRequest() {
   return `${text.slice(0, -1)}${comma}"model":${JSON.stringify($("model").value)}}`;
 }
 
-async function post(path, body, signal) {
-  const response = await fetch(path, { method: "POST", body, signal });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-function showStep({ name, milliseconds, changes }) {
-  const summary = `${milliseconds.toFixed(2)} ms, ${changes.length ? `changed ${changes.length}` : "no change"}`;
-  const step = element("details", "", element("summary", "", `${name} `, element("small", "", summary)));
-  for (const { path, before, after } of changes) {
-    step.append(element("h3", "", path));
-    if (before !== null) step.append(element("pre", "before", show(before)));
-    if (after !== null) step.append(element("pre", "after", show(after)));
-  }
-  step.open = changes.some(({ path }) => path.startsWith("messages"));
-  $("steps").append(step);
-}
-
-function showExplanation({ steps, tokens, constraint }) {
-  steps.forEach(showStep);
-  $("count").textContent = `${tokens.length} tokens`;
-  for (const { id, text, control } of tokens) {
-    const token = element("span", control ? "token control" : "token", text);
-    token.title = id;
-    $("prompt").append(token);
-  }
-  $("constrained").textContent = constraint ? "a grammar" : "none";
-  $("constraint").textContent = constraint ? JSON.stringify(constraint, null, 1) : "";
-}
-
-function write(pane, text) {
-  if (!text) return;
-  $(pane).append(text);
-  if (!following) return;
-  $(pane).scrollTop = $(pane).scrollHeight;
-  if (pane !== "raw") $(pane).scrollIntoView({ block: "nearest" });
-}
-
-function showEvent({ type, text, name, reason, usage }) {
-  if (type === "Text") write("content", text);
-  if (type === "Reasoning") write("reasoning", text);
-  if (type === "ToolCallStart") write("calls", `${name} `);
-  if (type === "ToolCallArguments") write("calls", text);
-  if (type === "ToolCallEnd") write("calls", "\n");
-  if (type === "Finished") $("status").textContent = `Finished: ${reason}, ${usage.completion_tokens} tokens`;
-}
+const post = (path, body, headers) => fetched(path, { method: "POST", body, headers, signal: running.signal });
 
 async function showOutput(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -95,30 +41,68 @@ async function showOutput(response) {
     const blocks = (pending + read.value).split("\n\n");
     pending = blocks.pop();
     for (const block of blocks.filter((block) => block.startsWith("data: {"))) {
-      const { raw, events, error } = JSON.parse(block.slice("data: ".length));
+      const { raw, events, error, generations, reply } = JSON.parse(block.slice("data: ".length));
       if (error) throw new Error(error.message);
       write("raw", raw);
       events.forEach(showEvent);
+      if (!generations) continue;
+      showGenerations(generations, reply, { shownAlready: true });
+      const { reason, usage } = events.at(-1);
+      $("status").textContent = `Finished: ${reason}, ${usage.completion_tokens} tokens`;
     }
   }
+}
+
+async function runStepwise(body) {
+  // Middleware may answer a request that the input chain alone refuses.
+  await post("/explain", body).then(async (response) => showPreparation(await response.json()), () => {});
+  await showOutput(await post("/inspect/generate", body));
+}
+
+async function runOnItsRoute(body) {
+  const id = `replay_${Math.random().toString(36).slice(2)}`;
+  const answer = await (await post($("route").value, body, { "x-request-id": id })).text();
+  const found = (await refresh(open)).find(({ request_id }) => request_id === id);
+  if (found) showGenerations((await details(found.key)).generations, []);
+  write("content", answer);
+  $("status").textContent = "Finished";
 }
 
 async function run() {
   if (running) return;
   running = new AbortController();
-  following = true;
-  RESULTS.forEach((id) => $(id).replaceChildren());
-  [$("error").hidden, $("run").disabled, $("stop").disabled] = [true, true, false];
+  clear({ follow: true });
+  markOpen(null);
+  [$("run").disabled, $("stop").disabled] = [true, false];
   $("status").textContent = "Running…";
   try {
-    const body = readRequest();
-    showExplanation(await (await post("/explain", body, running.signal)).json());
-    await showOutput(await post("/inspect/generate", body, running.signal));
+    await ($("route").value ? runOnItsRoute : runStepwise)(readRequest());
   } catch (error) {
     $("status").textContent = running.signal.aborted ? "Stopped" : "Failed";
-    [$("error").hidden, $("error").textContent] = [running.signal.aborted, error.message];
+    if (!running.signal.aborted) showError(error.message);
   }
   [running, $("run").disabled, $("stop").disabled] = [null, false, true];
+}
+
+const details = async (key) => (await fetched(`/inspect/requests/${key}`)).json();
+
+async function open(key) {
+  if (running) return;
+  try {
+    const { body, route, model, generations, reply, error, request_id, outcome } = await details(key);
+    clear({ follow: false });
+    markOpen(key);
+    $("request").value = body;
+    if (model) $("model").value = model;
+    $("route").length = 1;
+    $("routing").hidden = STEPWISE_ROUTES.includes(route);
+    if (!$("routing").hidden) $("route").append(new Option(route, route, true, true));
+    showGenerations(generations, reply);
+    $("status").textContent = `${request_id}: ${outcome}`;
+    if (error) showError(error);
+  } catch (error) {
+    showError(error.message);
+  }
 }
 
 $("run").onclick = run;
@@ -128,8 +112,5 @@ $("request").addEventListener("keydown", (event) => {
   event.preventDefault();
   run();
 });
-// In the capturing phase, so that the key or click that starts a run comes first.
-for (const input of ["wheel", "touchmove", "pointerdown", "keydown"]) {
-  addEventListener(input, () => (following = false), { capture: true, passive: true });
-}
 for (const { id } of (await (await fetch("/v1/models")).json()).data) $("model").append(new Option(id, id));
+keepFresh(open);

@@ -4,15 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from tokenlane.apis.openai.chat.request import ChatBody
+from tokenlane.apis.openai.common.annotations import annotations
 from tokenlane.apis.openai.common.choices import ChoicesEncoder
 from tokenlane.apis.openai.common.logprobs import token_entries
 from tokenlane.apis.openai.settings import ReasoningField
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.events import (
+    Annotation,
+    Citation,
     Event,
     Finished,
     PromptLogprobs,
     Reasoning,
+    Refusal,
     Text,
     Token,
     ToolCallArguments,
@@ -39,6 +43,9 @@ class ChatEncoder(ChoicesEncoder):
         self._reasoning_keys = ("reasoning_content", "reasoning") if both else (reasoning_field,)
         self._unsent_reasoning: defaultdict[int, list[str]] = defaultdict(list)
         self._prompt_logprobs: Json = {}
+        # Sent in one chunk at the end: the SDK cannot join two such lists.
+        self._annotations: defaultdict[int, list[Event]] = defaultdict(list)
+        self._written = [0] * len(reply.choices)  # characters of content
 
     async def whole(self) -> Json:
         return await super().whole() | self._prompt_logprobs
@@ -48,10 +55,12 @@ class ChatEncoder(ChoicesEncoder):
         reasoning, content, calls = collect(shown)
         if isinstance(events[0], PromptLogprobs):
             self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(events[0])}
+        refusal = "".join(event.text for event in events if isinstance(event, Refusal))
         message: Json = {
             "role": "assistant",
-            "content": content or (None if calls or reasoning else ""),
-            "refusal": None,
+            "content": content or (None if calls or reasoning or refusal else ""),
+            "refusal": refusal or None,
+            **annotations(events, len(content)),
         }
         if reasoning:
             message |= dict.fromkeys(self._reasoning_keys, reasoning)
@@ -83,6 +92,7 @@ class ChatEncoder(ChoicesEncoder):
             if thoughts := self._unsent_reasoning.pop(index, None):
                 yield _chunk(index, dict.fromkeys(self._reasoning_keys, "".join(thoughts)))
             if isinstance(event, Text):
+                self._written[index] += len(event.text)
                 if event.text or body.logprobs:
                     yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
             elif isinstance(event, ToolCallArguments):
@@ -90,7 +100,13 @@ class ChatEncoder(ChoicesEncoder):
                 yield _chunk(index, {"tool_calls": [fragment]})
             elif isinstance(event, ToolCallStart):
                 yield _chunk(index, {"tool_calls": [{"index": event.index, **_call(event, "")}]})
+            elif isinstance(event, Refusal):
+                yield _chunk(index, {"refusal": event.text})
+            elif isinstance(event, Citation | Annotation):
+                self._annotations[index].append(event)
             elif isinstance(event, Finished):
+                if held := self._annotations.pop(index, None):
+                    yield _chunk(index, annotations(held, self._written[index]))
                 yield _chunk(index, {}, finish_reason=event.reason)
 
     def _shown(self, events: Iterable[Event]) -> Iterator[Event]:

@@ -41,7 +41,7 @@ class WireMessage(Struct):
             raise unsupported(f"{at}.audio", "this server takes no audio")
         if self.tool_calls and self.role != "assistant":
             raise invalid(f"{at}.tool_calls", "only an assistant message can have them")
-        content = self.refusal if self.content is None else self.content
+        content = self.refusal if self.refusal and not self.content else self.content
         if isinstance(content, list):
             content = [read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
         return Message(

@@ -54,6 +54,7 @@ def apply_tool_choice(
         raise invalid("tool_choice", f"`tools` has no function `{unknown[0]}`")
     if output.must_call and not names:
         raise invalid("tool_choice", "it requires a call, but there are no `tools`")
+    output.only_these_tools = choice == "none" or not isinstance(choice, str)
     output.tools = [by_name[name] for name in dict.fromkeys(names)]
 
 

@@ -1,14 +1,27 @@
 """Events as a text completion, or as its chunks."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from tokenlane.apis.openai.common.annotations import annotations
 from tokenlane.apis.openai.common.choices import ChoicesEncoder
 from tokenlane.apis.openai.common.logprobs import finite
 from tokenlane.apis.openai.completions.request import CompletionBody
-from tokenlane.pipeline.events import Event, Finished, PromptLogprobs, Text, Token
+from tokenlane.pipeline.events import (
+    Annotation,
+    Citation,
+    Event,
+    Finished,
+    PromptLogprobs,
+    Refusal,
+    Text,
+    Token,
+)
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply
+from tokenlane.pipeline.request import Completion
+from tokenlane.pipeline.resolve import check_token_ids
 from tokenlane.pipeline.served_model import ServedModel
 
 
@@ -20,13 +33,15 @@ class CompletionEncoder(ChoicesEncoder):
 
     def __init__(self, model: ServedModel, body: CompletionBody, reply: Reply) -> None:
         super().__init__(model, body, reply)
-        self._body = body
+        self._body, self._info = body, model.info
         self._written: dict[int, int] = {}  # characters so far, by choice
+        self._echoed: dict[int, int] = {}
+        self._annotations: defaultdict[int, list[Event]] = defaultdict(list)  # until the end
 
     def chunk_choices(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
         choice = self.whole_choice(index, events)
-        logprobs = choice["logprobs"]
-        if choice["text"] or choice["finish_reason"] or (logprobs and logprobs["tokens"]):
+        logprobs, said = choice["logprobs"], choice["text"] or "refusal" in choice
+        if said or choice["finish_reason"] or (logprobs and logprobs["tokens"]):
             yield choice
 
     def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
@@ -39,6 +54,7 @@ class CompletionEncoder(ChoicesEncoder):
         if self._body.echo and index not in self._written:
             prompt, offsets = self._echo(index)
             texts.append(prompt)
+            self._echoed[index] = len(prompt)
             placed += zip(scored.tokens if scored else (), offsets, strict=False)
         written = self._written.get(index, 0) + sum(map(len, texts))
         for event in events:
@@ -46,8 +62,13 @@ class CompletionEncoder(ChoicesEncoder):
                 texts.append(event.text)
                 placed += ((token, written) for token in event.tokens)
                 written += len(event.text)
+            elif isinstance(event, Refusal):
+                choice["refusal"] = choice.get("refusal", "") + event.text
+            elif isinstance(event, Citation | Annotation):
+                self._annotations[index].append(event)
             elif isinstance(event, Finished):
-                choice["finish_reason"] = event.reason
+                held, echoed = self._annotations.pop(index, []), self._echoed.get(index, 0)
+                choice |= {"finish_reason": event.reason} | annotations(held, written, -echoed)
         self._written[index] = written
         if (alternatives := self._body.alternatives) is not None:
             choice["logprobs"] = self._logprobs(placed, alternatives)
@@ -56,7 +77,13 @@ class CompletionEncoder(ChoicesEncoder):
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """The prompt, and where each of its tokens starts in it."""
         request = self.reply.choices[index].request
-        pieces = self.vocabulary.pieces(request.token_ids or ())
+        ids, payload = request.token_ids, request.payload
+        if ids is None and isinstance(payload, Completion):  # Middleware answered by itself.
+            if isinstance(payload.prompt, str):
+                return payload.prompt, []
+            ids = payload.prompt
+            check_token_ids(ids, self._info, "prompt")
+        pieces = self.vocabulary.pieces(ids or ())
         decoded = "".join(pieces)
         text = decoded if request.prompt is None else str(request.prompt)
         # The tokenizer may have put a BOS or a space before the text.

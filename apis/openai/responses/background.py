@@ -44,6 +44,11 @@ class BackgroundResponses:
     def __len__(self) -> int:
         return len(self._tasks)
 
+    async def finished(self) -> None:
+        """Those that run now."""
+        if self._tasks:
+            await asyncio.wait(set(self._tasks))
+
     async def stop(self, seconds: float) -> None:
         """What is unfinished after that time reads as failed once its lease runs out."""
         if self._tasks:

@@ -15,7 +15,8 @@ from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.store.chains import Item
 from tokenlane.apis.openai.responses.writer import usage_object
 from tokenlane.pipeline.collected import collect
-from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.errors import RequestError, ServerError
+from tokenlane.pipeline.events import Refusal
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message, OutputOptions
 from tokenlane.pipeline.truncation import fits
@@ -33,7 +34,8 @@ async def start_compaction(job: ResponseJob) -> Reply:
     """A conversation that leaves no room for its summary is summed up in pieces, oldest first."""
     request, context = job.request, job.model.executor.capabilities.context_length
     request.chat.tools, request.chat.reasoning_effort = None, "none"
-    request.output = OutputOptions(thinking_budget=0)  # for models whose thinking has no switch
+    # The budget is for models whose thinking has no switch.
+    request.output = OutputOptions(thinking_budget=0, only_these_tools=True)
     budget = min(_SUMMARY_TOKENS, context // 4)
     request.sampling.max_tokens, request.sampling.min_tokens = budget, 1
     messages = request.chat.messages
@@ -73,6 +75,8 @@ def _first_piece(job: ResponseJob, messages: list[Message], room: int) -> int | 
 
 async def _summary(reply: Reply) -> str:
     events = [event async for _, events in reply.events() for event in events]
+    if refusal := "".join(event.text for event in events if isinstance(event, Refusal)):
+        raise RequestError(refusal, param="input", code="content_filter")
     if not (summary := collect(events).text.strip()):
         raise ServerError("The model wrote no summary, so nothing was compacted.")
     return summary

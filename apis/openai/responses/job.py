@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import time
-from copy import deepcopy
 
 from tokenlane.apis.http.body import extra_fields, invalid
 from tokenlane.apis.openai.responses import items
@@ -18,7 +17,6 @@ from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Chat, InputRequest, Message
 from tokenlane.pipeline.served_model import ServedModel
-from tokenlane.pipeline.truncation import drop_oldest_turns
 
 
 async def load_inputs(body: ResponseBody, store: Store, owner: str) -> list[ChainNode]:
@@ -75,6 +73,7 @@ class ResponseJob:
             tools=functions or None,
             template_arguments=body.chat_template_kwargs,
             reasoning_effort=body.reasoning.effort,
+            truncate=body.truncation == "auto",
         )
         sampling = body.sampling(logprobs=body.top_logprobs if body.wants_logprobs else None)
         sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
@@ -87,8 +86,6 @@ class ResponseJob:
 
     async def start(self) -> Reply:
         try:
-            if self.body.truncation == "auto":
-                await asyncio.to_thread(self.truncate)
             return await self.model.generate([self.request], confirm=not self.body.background)
         except RequestError as error:
             if error.param and error.param.startswith("messages"):
@@ -96,12 +93,7 @@ class ResponseJob:
             raise
 
     def count_tokens(self, request: InputRequest | None = None) -> int:
-        return self.model.count_tokens(deepcopy(request or self.request))
-
-    def truncate(self) -> None:
-        drop_oldest_turns(
-            self.request, self.model.executor.capabilities.context_length, self.count_tokens
-        )
+        return self.model.count_tokens((request or self.request).copy())
 
     def blank_response(self) -> Json:
         """With every field that the OpenAI SDK or the Open Responses specification requires."""

@@ -43,7 +43,7 @@ class _PageQuery(Struct):
     before: str | None = None
 
 
-async def _read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
+async def read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
     body = await context.read(read_body, fields)
     model = context.model(body.model, "generate", body.lora_path)
     inputs = await load_inputs(body, state.store, context.owner)
@@ -67,7 +67,7 @@ def _not_found(response_id: str) -> RequestError:
 
 @post("/", status_code=200, opt=_TAKES_A_BODY)
 async def create(request: HttpRequest, state: State) -> ASGIApp:
-    job = await _read_job(await read_fields(request), context_of(request), state)
+    job = await read_job(await read_fields(request), context_of(request), state)
     writer = ResponseWriter(job, state.sealer, state.settings.reasoning_events)
     if not job.body.background:
         return respond(
@@ -137,9 +137,8 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
 
 @post("/input_tokens", status_code=200, opt=_TAKES_A_BODY)
 async def count_input_tokens(request: HttpRequest, state: State) -> Json:
-    job = await _read_job(await read_fields(request), context_of(request), state)
-    if job.body.truncation == "auto":
-        await asyncio.to_thread(job.truncate)
+    job = await read_job(await read_fields(request), context_of(request), state)
+    await asyncio.to_thread(job.model.truncate, job.request)
     return {
         "object": "response.input_tokens",
         "input_tokens": await asyncio.to_thread(job.count_tokens),
@@ -151,7 +150,7 @@ async def compact(request: HttpRequest, state: State) -> ASGIApp:
     fields = await read_fields(request)
     if "model" not in fields:  # The specification requires it on this route.
         raise RequestError("`model` is required.", param="model")
-    job = await _read_job(fields, context_of(request), state)
+    job = await read_job(fields, context_of(request), state)
     return respond_with_result(
         lambda: start_compaction(job), lambda reply: finish_compaction(job, reply, state.sealer)
     )

@@ -4,21 +4,28 @@ import secrets
 import time
 from typing import Any
 
+from tokenlane.apis.openai.common.annotations import plugin_data, url_citation
 from tokenlane.apis.openai.common.logprobs import token_entries
 from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.responses.tools import Origin
 from tokenlane.apis.openai.settings import ReasoningEvents
 from tokenlane.pipeline.events import (
+    Annotation,
+    Citation,
     Event,
     Finished,
     Reasoning,
+    Refusal,
     Text,
     ToolCallArguments,
     ToolCallStart,
     Usage,
 )
 from tokenlane.pipeline.json_object import Json
+
+_CUT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 def usage_object(usage: Usage) -> Json:
@@ -54,6 +61,10 @@ class ResponseWriter:
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
         self._custom = CustomInput()
+        self._part = ""  # the type of the open message's one part
+        self._written = 0  # characters in the messages before it
+        self._citations: list[Citation] = []  # that wait for a message's end
+        self._annotations: list[Annotation] = []
 
     def take(self) -> list[Json]:
         """The stream events since the last call."""
@@ -70,8 +81,8 @@ class ResponseWriter:
     def feed(self, event: Event) -> None:
         match event:
             case Text() if event.text:
-                if self._item.get("type") != "message":
-                    self._open_message()
+                if self._part != "output_text":
+                    self._open_message(_text_part("", [], []))
                 logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
                 self._logprobs += logprobs
                 self._pieces.append(event.text)
@@ -87,6 +98,15 @@ class ResponseWriter:
                     self._emit_item(
                         "reasoning_summary_text.delta", summary_index=0, delta=event.text
                     )
+            case Refusal() if event.text:
+                if self._part != "refusal":
+                    self._open_message({"type": "refusal", "refusal": ""})
+                self._pieces.append(event.text)
+                self._emit_item("refusal.delta", content_index=0, delta=event.text)
+            case Citation():
+                self._citations.append(event)
+            case Annotation():
+                self._annotations.append(event)
             case ToolCallStart():
                 self._open_call(event)
             case ToolCallArguments():
@@ -114,16 +134,17 @@ class ResponseWriter:
         self._events += failure_events(self.response, error, self._number)
 
     def _finish(self, finished: Finished) -> None:
-        if not (self._item or self._output):
-            self._open_message()
-        cut = finished.reason == "length"
+        if not (self._item or self._output) or (self._citations and self._part != "output_text"):
+            self._open_message(_text_part("", [], []))
+        cut = _CUT.get(finished.reason)
         self._close(status := "incomplete" if cut else "completed")
         self.response = self.response | {
             "status": status,
             "output": self._output,
             "usage": usage_object(finished.usage),
             "completed_at": None if cut else int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": cut} if cut else None,
+            **plugin_data(self._annotations),
         }
 
     def _emit(self, name: str, /, **fields: Any) -> None:
@@ -143,9 +164,10 @@ class ResponseWriter:
         }
         self._emit("output_item.added", output_index=len(self._output), item=self._item)
 
-    def _open_message(self) -> None:
+    def _open_message(self, part: Json) -> None:
         self._open("msg", "message", role="assistant", content=[])
-        self._emit_item("content_part.added", content_index=0, part=_text_part("", []))
+        self._part = part["type"]
+        self._emit_item("content_part.added", content_index=0, part=part)
 
     def _open_reasoning(self) -> None:
         self._open("rs", "reasoning", summary=[], content=[])
@@ -157,7 +179,7 @@ class ResponseWriter:
             self._emit_item("reasoning_summary_part.added", summary_index=0, part=part)
 
     def _open_call(self, start: ToolCallStart) -> None:
-        origin = self._job.tools.origins[start.name]
+        origin = self._job.tools.origins.get(start.name, Origin(start.name, None, False))
         named = {"call_id": start.id, "name": origin.name}
         named |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.custom:
@@ -182,8 +204,7 @@ class ResponseWriter:
         text = "".join(self._pieces)
         done: Json
         if kind == "message":
-            part = _text_part(text, self._logprobs)
-            self._emit_item("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
+            part = self._close_refusal(text) if self._part == "refusal" else self._close_text(text)
             self._emit_item("content_part.done", content_index=0, part=part)
             done = {"content": [part]}
         elif kind == "reasoning":
@@ -197,7 +218,27 @@ class ResponseWriter:
         item = self._item | done | {"status": status}
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
-        self._item, self._pieces, self._logprobs = {}, [], []
+        self._item, self._pieces, self._logprobs, self._part = {}, [], [], ""
+
+    def _close_text(self, text: str) -> Json:
+        cited = [
+            {"type": "url_citation", **url_citation(citation, len(text), self._written)}
+            for citation in self._citations
+        ]
+        self._written, self._citations = self._written + len(text), []
+        for index, each in enumerate(cited):
+            self._emit_item(
+                "output_text.annotation.added",
+                content_index=0,
+                annotation_index=index,
+                annotation=each,
+            )
+        self._emit_item("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
+        return _text_part(text, cited, self._logprobs)
+
+    def _close_refusal(self, text: str) -> Json:
+        self._emit_item("refusal.done", content_index=0, refusal=text)
+        return {"type": "refusal", "refusal": text}
 
     def _close_reasoning(self, text: str) -> Json:
         body, part = self._job.body, {"type": "reasoning_text", "text": text}
@@ -213,5 +254,5 @@ class ResponseWriter:
         return done
 
 
-def _text_part(text: str, logprobs: list[Json]) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+def _text_part(text: str, citations: list[Json], logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": citations, "logprobs": logprobs}

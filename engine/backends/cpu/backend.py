@@ -1,7 +1,8 @@
 """The backend on our C kernels. A program is recorded once and then runs in a single call."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -131,6 +132,15 @@ class NativeBackend:
 
     def stage(self, chunks: Sequence[Chunk]) -> Batch:
         return PackedBatch.pack(chunks, self.device)
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """What is recorded meanwhile keeps its inputs in fp32."""
+        narrow, self._narrow = self._narrow, False
+        try:
+            yield
+        finally:
+            self._narrow = narrow
 
     def record(self, describe: Callable[[Operations], None]) -> Program:
         recorder = Recorder(narrow=self._narrow)

@@ -20,6 +20,7 @@ from tokenlane.engine.models.families import (
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "gemma3_text": gemma.gemma3,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,

@@ -58,10 +58,10 @@ def gemma4(config: Any) -> Decoder:
             )
             width *= 1 + config.use_double_wide_mlp
         dense = _feed_forward(config, width)
-        second = _experts(config, dense) if config.enable_moe_block else dense
+        second = _experts(config, dense) if getattr(config, "enable_moe_block", False) else dense
         layers.append((mixer, second, *_layer_input(config), Rescale("layer_scalar")))
     embeddings = LayerEmbeddings(
-        width=config.hidden_size_per_layer_input,
+        width=_layer_input_width(config),
         table="embed_tokens_per_layer",
         projection="per_layer_model_projection",
         norm="per_layer_projection_norm",
@@ -70,7 +70,7 @@ def gemma4(config: Any) -> Decoder:
         _decoder(config, tuple(layers)),
         layer_embeddings=embeddings if embeddings.width else None,
         image_stand_in=config.pad_token_id or 0,
-        stored_as=fused_experts(config.moe_intermediate_size or 1, "experts"),
+        stored_as=fused_experts(getattr(config, "moe_intermediate_size", 0) or 1, "experts"),
         ignored=tuple(
             f"layers.{i}.self_attn.{x}_" for i in range(first_sharing, len(kinds)) for x in "kv"
         ),
@@ -139,4 +139,9 @@ def _layer_input(config: Any) -> list[LayerInput]:
         norm_after="post_per_layer_input_norm",
         activation=activation_of(config.hidden_activation),
     )
-    return [sublayer] if config.hidden_size_per_layer_input else []
+    return [sublayer] if _layer_input_width(config) else []
+
+
+def _layer_input_width(config: Any) -> int:
+    """The unified models' config has no such key."""
+    return getattr(config, "hidden_size_per_layer_input", 0)

@@ -181,6 +181,12 @@ def _delta_net(model_type: str) -> Callable[[_File, Json], Json]:
     return describe
 
 
+def _granite(file: _File, config: Json) -> Json:
+    """A Granite 4 with neither experts nor Mamba layers calls its one feed-forward shared."""
+    shared = file.get("expert_shared_feed_forward_length")
+    return {"intermediate_size": shared} if shared else {}
+
+
 def _granite_moe(file: _File, config: Json) -> Json:
     shared = file.get("expert_shared_feed_forward_length", 0)
     return {
@@ -325,12 +331,13 @@ def _phi3(file: _File, config: Json) -> Json:
 
 # For each, what differs from Llama's config. It is given that.
 ARCHITECTURES: dict[str, Callable[[_File, Json], Json]] = {
-    **dict.fromkeys(("granite", "olmo2", "qwen2", "qwen3", "smollm3"), lambda file, config: {}),
+    **dict.fromkeys(("olmo2", "qwen2", "qwen3", "smollm3"), lambda file, config: {}),
     "llama": _llama,
     "qwen3moe": _qwen3_moe,
     "qwen3next": _delta_net("qwen3_next"),
     "qwen35": _delta_net("qwen3_5_text"),
     "qwen35moe": _delta_net("qwen3_5_moe_text"),
+    "granite": _granite,
     "granitemoe": _granite_moe,
     "granitehybrid": _granite_hybrid,
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _nemotron),

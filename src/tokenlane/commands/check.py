@@ -7,7 +7,9 @@ from typing import Any
 from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.schema import deployment_schema
 from tokenlane.commands.start_up import gc_paused
+from tokenlane.pipeline.mistakes import is_built_in
 from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.processors.input.system_prompt import SystemPrompt
 from tokenlane.wiring import build_models
 
 
@@ -33,6 +35,7 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "adapters": list(model.info.adapters),
         "task": model.info.task,
         "context_length": model.info.context_length,
+        "middleware": [name for name, _ in model.middleware.steps],
         "input": {kind: [name for name, _ in chain.steps] for kind, chain in model.input.items()},
         # Apart from the chains, which can be pasted into a deployment file as they are.
         "after_input": ["constrain"] if generates else [],
@@ -40,7 +43,26 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "tool_format": model.info.tool_format,
         "reasoning_format": model.info.reasoning_format,
         "notes": model.notes() if generates else [],
+        "warnings": _warnings(model),
     }
+
+
+def _warnings(model: ServedModel) -> list[str]:
+    """Of the built-in steps, only a system prompt is something that a client might evade."""
+    if "completion" not in model.input:
+        return []
+    raw = {type(step) for _, step in model.input["completion"].steps}
+    evaded = [name for name, step in model.middleware.steps if "completion" not in step.chains]
+    evaded += [
+        name
+        for name, step in model.input["chat"].steps
+        if type(step) not in raw and (isinstance(step, SystemPrompt) or not is_built_in(step))
+    ]
+    return [
+        f"`{name}` applies to chats alone, so /v1/completions and /v1/score get around it. "
+        "Give the completion chain its like, or set `input.completion: false`."
+        for name in evaded
+    ]
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -49,11 +71,13 @@ def _as_text(report: dict[str, Any]) -> str:
         *(("adapter", name) for name in report["adapters"]),
         ("task", report["task"]),
         ("context", f"{report['context_length']} tokens"),
+        *[("middleware", " → ".join(report["middleware"]))] * bool(report["middleware"]),
         *(
             (kind, " → ".join(steps + report["after_input"]))
             for kind, steps in report["input"].items()
         ),
         ("output", " → ".join(report["output"])),
         *(("note", note) for note in report["notes"]),
+        *(("warning", warning) for warning in report["warnings"]),
     ]
     return "\n".join([report["name"], *(f"  {label:<12}{value}" for label, value in rows)])

@@ -9,6 +9,7 @@ _KEYS = {
     "host": "server.host",
     "port": "server.port",
     "served_model_name": "name",
+    "revision": "revision",
     "chat_template": "chat_template",
     "max_model_len": "context_length",
     "trust_remote_code": "trust_remote_code",

@@ -8,14 +8,13 @@ from msgspec import Struct
 from tokenlane.apis.http.body import convert
 from tokenlane.apis.openai.chat.tools import read_tools
 from tokenlane.commands.lines import answer_lines
-from tokenlane.pipeline.chain import OpenChain
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.pipeline.events import (
     Finished,
     Text,
 )
-from tokenlane.pipeline.processor import OutputStream
+from tokenlane.pipeline.output_chain import OpenChain, Stream
 from tokenlane.processors.formats.detection import find_format
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 from tokenlane.processors.formats.tool_format import ToolFormat
@@ -51,8 +50,8 @@ def replay(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _streams(case: _Case) -> list[tuple[str, OutputStream]]:
-    streams: list[tuple[str, OutputStream]] = []
+def _streams(case: _Case) -> list[tuple[str, Stream]]:
+    streams: list[tuple[str, Stream]] = []
     # Harmony's calls are messages, which its reasoning format takes apart.
     reasoning = "harmony" if case.tool_format == "harmony" else case.reasoning_format
     try:

@@ -7,23 +7,28 @@ import msgspec
 
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.middleware import Middleware
 from tokenlane.pipeline.processor import Component, InputProcessor, OutputProcessor
 
 
 def run(options: Namespace) -> int:
-    for name in registry.installed(registry.PROCESSORS):
-        try:
-            print(_describe(name, registry.find(registry.PROCESSORS, name, Component)))
-        except ConfigError as error:  # One broken plugin must not hide the others.
-            print(f"{name}\n    {error}")
+    for group in (registry.PROCESSORS, registry.MIDDLEWARE):
+        for name in registry.installed(group):
+            try:
+                print(_describe(name, registry.find(group, name, Component)))
+            except ConfigError as error:  # One broken plugin must not hide the others.
+                print(f"{name}\n    {error}")
     return 0
 
 
 def _describe(name: str, processor: type[Component]) -> str:
-    if not issubclass(processor, InputProcessor | OutputProcessor):
+    if issubclass(processor, InputProcessor | OutputProcessor):
+        side = "input" if issubclass(processor, InputProcessor) else "output"
+        lines = [f"{name}  ({side}, stage {processor.stage.name.lower()})"]
+    elif issubclass(processor, Middleware):
+        lines = [f"{name}  (middleware)"]
+    else:
         raise ConfigError("it is not a processor")
-    side = "input" if issubclass(processor, InputProcessor) else "output"
-    lines = [f"{name}  ({side}, stage {processor.stage.name.lower()})"]
     lines.append(inspect.cleandoc(processor.__doc__ or "").partition("\n")[0])
     for field in msgspec.structs.fields(processor.options_type):
         default = (

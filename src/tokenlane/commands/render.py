@@ -10,14 +10,17 @@ from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.lines import answer_lines
 from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.explain import explain
-from tokenlane.pipeline.served_model import ServedModel, select_adapter, select_model
+from tokenlane.pipeline.hooks import started
+from tokenlane.pipeline.selection import select_adapter, select_model
+from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_models
 
 
 def run(options: Namespace) -> int:
     with gc_paused():
         models = build_models(deployment_of(options), options.config)
-    return answer_lines(partial(_render, models, options.explain), strict=options.strict)
+    with started(step for model in models if not model.base for step in model.input_steps()):
+        return answer_lines(partial(_render, models, options.explain), strict=options.strict)
 
 
 def _render(
@@ -31,5 +34,6 @@ def _render(
         model = select_adapter(models, model, body.lora_path)
     if explaining:
         return explain(model, request)
+    request.trial = True
     model.prepare(request)
     return {"prompt": str(request.prompt), "token_ids": request.token_ids}

@@ -1,10 +1,11 @@
-"""The JSON Schema of a deployment file, with the installed processors and their options."""
+"""The JSON Schema of a deployment file, with the installed plugins and their options."""
 
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from tokenlane.chains import DEFAULT
 from tokenlane.deployment import Deployment
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError
@@ -12,16 +13,41 @@ from tokenlane.pipeline.processor import Component
 
 
 def deployment_schema() -> dict[str, Any]:
+    processors, middleware = map(_options_in, (registry.PROCESSORS, registry.MIDDLEWARE))
+    kinds = [Deployment, *processors.values(), *middleware.values()]
+    references, definitions = msgspec.json.schema_components(kinds)
+    schemas = dict(zip(kinds, references, strict=True))
+    variable = {"type": "string", "pattern": r"\$\{"}
+    for definition in definitions.values():
+        properties = definition.get("properties", {})
+        properties |= {key: {"anyOf": [schema, variable]} for key, schema in properties.items()}
+    chain = {"type": ["array", "null"], "items": _step(processors, schemas, DEFAULT)}
+    definitions["ModelConfig"]["properties"] |= {
+        "output": chain,
+        "middleware": {"type": "array", "items": _step(middleware, schemas)},
+    }
+    inputs = definitions["InputChains"]["properties"]
+    inputs |= dict.fromkeys(inputs, chain) | {"completion": {"anyOf": [chain, {"const": False}]}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **references[0],
+        "$defs": definitions,
+    }
+
+
+def _options_in(group: str) -> dict[str, Any]:
     options = {}
-    for name in registry.installed(registry.PROCESSORS):
+    for name in registry.installed(group):
         with suppress(ConfigError):
-            options[name] = registry.find(registry.PROCESSORS, name, Component).options_type
-    (root, *each), definitions = msgspec.json.schema_components([Deployment, *options.values()])
+            options[name] = registry.find(group, name, Component).options_type
+    return options
+
+
+def _step(options: dict[str, Any], schemas: dict[Any, Any], *words: str) -> dict[str, Any]:
     with_options = {
         "type": "object",
         "properties": {
-            name: {"anyOf": [schema, {"type": "null"}]}
-            for name, schema in zip(options, each, strict=True)
+            name: {"anyOf": [schemas[kind], {"type": "null"}]} for name, kind in options.items()
         },
         "patternProperties": {":": {}},
         "additionalProperties": False,
@@ -33,14 +59,4 @@ def deployment_schema() -> dict[str, Any]:
         for name, kind in options.items()
         if not any(field.required for field in msgspec.structs.fields(kind))
     ]
-    step = {"anyOf": [{"enum": bare}, {"type": "string", "pattern": ":"}, with_options]}
-    chain = {"type": ["array", "null"], "items": step}
-    variable = {"type": "string", "pattern": r"\$\{"}
-    for definition in definitions.values():
-        properties = definition.get("properties", {})
-        properties |= {key: {"anyOf": [schema, variable]} for key, schema in properties.items()}
-    definitions["ModelConfig"]["properties"]["output"] = chain
-    definitions["InputChains"]["properties"] = dict.fromkeys(
-        definitions["InputChains"]["properties"], chain
-    )
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
+    return {"anyOf": [{"enum": [*bare, *words]}, {"type": "string", "pattern": ":"}, with_options]}

@@ -2,21 +2,19 @@
 
 import asyncio
 import gc
+import logging
 import os
 import resource
 import signal
 import socket
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import indent
 
-import msgspec
 import uvloop
 
 from tokenlane.apis.app import create_app
@@ -28,14 +26,17 @@ from tokenlane.apis.observability.logs import configure_logging, stderr_has_room
 from tokenlane.apis.observability.metrics import SHARED_FOLDER_VARIABLE
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.commands.flags import deployment_of
-from tokenlane.deployment import KEYS_VARIABLE, Deployment
+from tokenlane.deployment import KEYS_VARIABLE, Deployment, as_successor
 from tokenlane.engine.local.executor import LocalExecutor
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.served_model import ServedModel
-from tokenlane.preprocess_pool import PreprocessPool
-from tokenlane.supervisor import Say, Supervisor
-from tokenlane.wiring import build_models, open_store
+from tokenlane.reloading import Alone, Control
+from tokenlane.running import RunningDeployment, Succession
+from tokenlane.supervisor import Supervisor
+from tokenlane.wiring import open_store
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many streams would collect.
@@ -46,48 +47,63 @@ def run(options: Namespace) -> int:
     host, port = deployment.server.host, deployment.server.port
     # Bound first, so that a taken port shows before minutes of loading.
     with _bind(host, port) as listener:
-        if not (deployment.server.api_keys or is_loopback(listener.getsockname()[0])):
-            _say(
-                f"Warning: listening on {host} with no API key, so anyone who reaches it can use "
-                f"it. Set --api-key, {KEYS_VARIABLE} or `server.api_keys`."
-            )
+
+        def reread(running: Deployment) -> Deployment:
+            new, kept = as_successor(deployment_of(options), running)
+            if kept:
+                logger.warning("Only a restart can change %s", ", ".join(f"`{x}`" for x in kept))
+            if warning := _unguarded(new, listener):
+                logger.warning("The server is %s", warning)
+            return new
+
+        if warning := _unguarded(deployment, listener):
+            _say(f"Warning: {warning}")
         _allow_many_connections()
-        serve = partial(_run_server, deployment, options.config, listener)
+        serve = partial(_run_server, options.config, listener)
         if deployment.server.workers == 1:
-            serve(_say, _say)
+            serve(deployment, Alone(reread, _say))
         else:
             open_store(deployment.store).close()  # The servers then find it made and migrated.
+            configure_logging(deployment.server)
             _say(f"Starting {deployment.server.workers} workers")
-            with TemporaryDirectory(prefix="tokenlane-metrics-") as folder:
+            with TemporaryDirectory(prefix="tokenlane-workers-") as folder:
                 os.environ[SHARED_FOLDER_VARIABLE] = folder
-                Supervisor(serve, _say, deployment.server.drain_seconds).run(
-                    deployment.server.workers
-                )
+                Supervisor(serve, deployment, reread, _say).run(deployment.server.workers)
             _say("Stopped.")
     return 0
 
 
+def _unguarded(deployment: Deployment, listener: socket.socket) -> str | None:
+    if deployment.server.api_keys or is_loopback(listener.getsockname()[0]):
+        return None
+    return (
+        f"listening on {deployment.server.host} with no API key, so anyone who reaches it can use "
+        f"it. Set --api-key, {KEYS_VARIABLE} or `server.api_keys`."
+    )
+
+
 def _run_server(
-    deployment: Deployment, file: Path | None, listener: socket.socket, say: Say, greet: Say
+    file: Path | None, listener: socket.socket, deployment: Deployment, control: Control
 ) -> None:
     configure_logging(deployment.server)
     gc.disable()  # until all is imported and loaded: collecting takes a fifth of that time
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Started plugins are stopped.
     with ExitStack() as resources:
         store = resources.enter_context(closing(open_store(deployment.store)))
         # The first engine does its imports while this process does its own.
         local = any(entry.is_local for entry in deployment.models)
         spare = resources.enter_context(closing(WorkerProcess())) if local else None
-        say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
-        models, settings = build_models(deployment, file), deployment.server
+        control.say(f"Reading {', '.join(entry.source for entry in deployment.models)}")
+        on_loopback = is_loopback(listener.getsockname()[0])
+        succession = Succession(RunningDeployment(deployment, file, on_loopback=on_loopback))
+        resources.callback(succession.close)
+        models, settings = succession.current.models, succession.current.settings
         for executor in [x.executor for x in models if isinstance(x.executor, LocalExecutor)][:1]:
             executor.spare_process = spare
-        if settings.inspect == "auto" and not is_loopback(listener.getsockname()[0]):
-            settings = msgspec.structs.replace(settings, inspect=False)
-        pool = resources.enter_context(closing(PreprocessPool(deployment)))
-        if deployment.preprocess.workers:
-            models = [replace(model, preprocess=pool.prepare) for model in models]
         app = create_app(models, store, settings, deployment.store.encryption_key)
-        uvloop.run(_serve(models, app, settings, listener, say, greet))
+        greeting = _greeting(models[0], listener, settings)
+        del models  # After a reload, nothing may keep them.
+        uvloop.run(_serve(succession, app, listener, control, greeting))
 
 
 def _allow_many_connections() -> None:
@@ -110,12 +126,11 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _serve(
-    models: Sequence[ServedModel],
+    succession: Succession,
     app: AdmissionMiddleware,
-    settings: ApiSettings,
     listener: socket.socket,
-    say: Say,
-    greet: Say,
+    control: Control,
+    greeting: str,
 ) -> None:
     # uvicorn takes these signals while it runs, and raises them again once it has drained.
     task = asyncio.current_task()
@@ -129,22 +144,22 @@ async def _serve(
         signal.signal(number, stop)
     try:
         async with AsyncExitStack() as running:
-            for model in {id(each.executor): each for each in models if not each.base}.values():
-                tools, reasoning = model.info.tool_format, model.info.reasoning_format
-                formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"
-                say(f"Loading {model.name} ({formats})")
-                running.push_async_callback(model.executor.stop)
-                await model.executor.start()
-                for note in model.executor.notes():
-                    say(f"  {note}")
+            running.push_async_callback(succession.stop_executors)
+            await succession.start(app, control.say)
             listener.listen(_BACKLOG)
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
             gc.set_threshold(_COLLECT_AFTER_OBJECTS)
             gc.enable()
-            greet(_greeting(models[0], listener, settings))
+            running.push_async_callback(_cancel, asyncio.create_task(control.follow(succession)))
+            control.ready(greeting)
             await HttpServer(app).serve([listener])
     except asyncio.CancelledError:
-        say("Stopped.")
+        control.say("Stopped.")
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
 
 
 def _greeting(model: ServedModel, listener: socket.socket, settings: ApiSettings) -> str:

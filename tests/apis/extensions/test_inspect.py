@@ -18,9 +18,9 @@ def test_explain(scripted):
     report = scripted.http.post("/explain", json=BODY).json()
     changes = {step["name"]: step["changes"] for step in report["steps"]}
     assert changes["normalize_text"] == []
-    assert changes["adapt_history"] == [
-        {"path": "messages[0].role", "before": "developer", "after": "system"}
-    ]
+    change = {"path": "messages[0].role", "before": "developer", "after": "system"}
+    marked = [["removed", "developer"], ["added", "system"]]
+    assert changes["adapt_history"] == [change | {"diff": marked}]
     assert changes["tokenize"][0]["after"] == report["token_ids"]
     assert all(step["milliseconds"] >= 0 for step in report["steps"])
     assert "".join(token["text"] for token in report["tokens"]) == report["prompt"]

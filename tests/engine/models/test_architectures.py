@@ -151,6 +151,12 @@ def test_longrope_switches_frequencies_for_the_whole_sequence(tmp_path, model_ty
             history.append(token.id)
 
 
+@pytest.mark.parametrize("model_type", ["gpt_neox", "gemma2"])
+def test_rounded_weights_keep_paged_attention_outside_the_fast_path(tmp_path, model_type):
+    save_tiny(tmp_path, model_type)
+    assert load(tmp_path, weights="int8")[1].fallbacks == ("fast_path",)
+
+
 def test_without_the_native_library_torch_runs_and_says_so(tmp_path, monkeypatch):
     reference = save_tiny(tmp_path, "llama")
     monkeypatch.setattr(

@@ -94,6 +94,14 @@ def test_what_would_differ_from_peft_is_refused_by_name(tmp_path, settings, said
         load(tmp_path, adapters={"a": locate_adapter("a", str(tmp_path / "a"))})
 
 
+def test_an_initialization_that_is_not_known_to_leave_the_base_alone_is_refused(tmp_path):
+    save_adapter(tmp_path / "a", save_tiny(tmp_path, "llama"))
+    file = tmp_path / "a/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "astra"}))
+    with pytest.raises(ConfigError, match="`init_lora_weights`"):
+        locate_adapter("a", str(file.parent))
+
+
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     save_adapter(adapter := tmp_path / "a", save_tiny(tmp_path / "other", "llama", hidden_size=64))
     save_tiny(tmp_path, "llama")

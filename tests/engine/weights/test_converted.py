@@ -43,6 +43,8 @@ def converted(llama_source, vocabulary, tmp_path_factory):
         written = json.loads((file := root / name / "config.json").read_text())
         if model_type == "granitemoehybrid":
             written["layer_types"] = [PUBLISHED.get(x, x) for x in config.layer_types]
+        if model_type == "gemma4_unified_text":
+            written["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
         file.write_text(json.dumps(written))
     pack_in_mxfp4(root / "gpt-oss", root / "mxfp4")
     command = [sys.executable, ROOT / "tests/support/convert.py", llama_source, vocabulary]

@@ -1,0 +1,1 @@
+"""The built-in middleware. It is written on the public API alone."""
