@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -98,8 +98,15 @@ def _check_result(
         raise PluginMistake("a step that tokenizes must set `request.token_ids`")
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise PluginMistake("its `process` must not `yield`, or it never runs")
-    if isinstance(result, InputRequest) and result is not request:
-        logger.warning("`%s` returned a request, which is ignored: change it in place", name)
+    if result is not None and result is not request:
+        _warn_once(name, type(result).__name__)
+
+
+@cache
+def _warn_once(name: str, kind: str) -> None:
+    logger.warning(
+        "`%s` returned a `%s`, which is ignored: change the request in place", name, kind
+    )
 
 
 def check_stages(steps: Sequence[tuple[str, IntEnum]], required: Mapping[IntEnum, str]) -> None:

@@ -14,7 +14,7 @@ import pytest
 
 import tokenlane
 from support.conversations import TIDE, tool, user
-from support.models import served
+from support.models import SMOL, served
 from support.paths import ROOT
 from support.plugins import Gate, Trouble
 from support.servers import in_thread, launched, wait_for
@@ -38,7 +38,7 @@ EXAMPLE = ROOT / "examples/mask_emails"
 MANUAL = (ROOT / "docs/plugins.md").read_text()
 
 
-def test_the_manual_builds_the_example_and_it_works_in_a_real_server(tmp_path):
+def test_the_manual_builds_the_example_and_it_works_in_a_real_server(smol, tmp_path):
     files = re.findall(r"In `([\w.]+)`:\n\n```\w+\n(.*?)```", MANUAL, re.DOTALL)
     assert dict(files) == {
         file.name: file.read_text() for file in EXAMPLE.glob("*.*") if file.is_file()
@@ -57,8 +57,7 @@ def test_the_manual_builds_the_example_and_it_works_in_a_real_server(tmp_path):
         create = server.client.chat.completions.create
         # The constraint allows either spelling, and the bias makes the model write the mask.
         either = [mask, "ann@example.com"]
-        (person,) = server.http.post("/tokenize", json={"prompt": "person"}).json()["tokens"]
-        body["logit_bias"] = {person: 100}
+        body["logit_bias"] = {smol.tokenizer.token_to_id("person"): 100}
         chunks = create(**body, stream=True, extra_body={"guided_choice": either})
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == either[1]
         with pytest.raises(openai.UnprocessableEntityError):  # The check sees what the client does.
@@ -66,6 +65,23 @@ def test_the_manual_builds_the_example_and_it_works_in_a_real_server(tmp_path):
         forced = {"tools": [tool("send", to={"enum": either})], "tool_choice": "required"}
         (call,) = create(**body, **forced, parallel_tool_calls=False).choices[0].message.tool_calls
         assert json.loads(call.function.arguments) == {"to": "ann@example.com"}
+
+
+def test_the_cache_example():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    subprocess.run(command, cwd=ROOT / "examples/response_cache", check=True)
+
+
+def test_the_retrieval_example(tmp_path):
+    folder, answer = ROOT / "examples/retrieval", "At nine [1], not [7]."
+    scripted = {"kind": "tokenlane.testing:ScriptedExecutor", "reply": answer}
+    flags = ("-c", folder / "deployment.yaml", "--set", f"models.0.executor={json.dumps(scripted)}")
+    with launched(tmp_path, *flags, "--set", f"models.0.source={SMOL}", path=folder) as server:
+        for question, page in (("When does the boat go?", "ferry"), ("Any pastries?", "bakery")):
+            response = server.client.responses.create(model="librarian", input=question)
+            (cited,) = response.output[0].content[0].annotations
+            assert cited.url == f"https://example.com/{page}"
+            assert response.output_text[cited.start_index : cited.end_index] == "[1]"
 
 
 @pytest.fixture

@@ -57,6 +57,14 @@ def test_a_refusal_of_the_hub_is_one_line(source, cause):
         hub.shutdown()
 
 
+def test_a_revision(smol):
+    assert load_model_info(SMOL, revision=smol.folder.name).folder == smol.folder
+    with pytest.raises(ConfigError, match="no-such-branch"):
+        load_model_info(SMOL, revision="no-such-branch")
+    with pytest.raises(ConfigError, match="`revision` is for models on the hub"):
+        load_model_info(str(smol.folder), revision="main")
+
+
 def test_without_a_network_only_a_cached_model_starts(smol):
     with hub_at(free_port()), pytest.raises(ConfigError, match="cannot be reached"):
         load_model_info("a/b")

@@ -1,8 +1,9 @@
-"""Plugins that misbehave, written against the public API."""
+"""Processors that misbehave or keep count, written against the public API."""
 
 import os
 import sys
 import time
+from typing import ClassVar
 
 from tokenlane import Finished, InputProcessor, OutputProcessor, OutputStream, RequestError, Text
 
@@ -44,3 +45,25 @@ class _Gated(OutputStream):
         while self.waits and Gate.closed:
             time.sleep(0.01)
         return [Finished("stop")] if isinstance(event, Text) and "," in event.text else [event]
+
+
+class Meter(OutputProcessor):
+    endings: ClassVar = []
+
+    def open(self, request):
+        return Metered()
+
+
+class Metered(OutputStream):
+    def feed(self, event):
+        return [event]
+
+    async def ended(self, reason, usage):
+        Meter.endings.append((reason, usage.completion_tokens))
+
+
+class Audit(InputProcessor):
+    runs: ClassVar = []
+
+    def process(self, request):
+        Audit.runs.append(request.trial)

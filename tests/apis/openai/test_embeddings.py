@@ -201,6 +201,9 @@ def test_rerank(server, limit):
     )
     fields = {"query": query, "documents": documents, "top_n": 2, "truncate_prompt_tokens": limit}
     results = server.http.post("/v1/rerank", json=fields).json()["results"]
+    for route in ("/rerank", "/v2/rerank"):
+        same = server.http.post(route, json=fields).json()["results"]
+        assert [x["document"] for x in same] == [x["document"] for x in results]
     assert [result["index"] for result in results] == expected.indices.tolist()
     assert [result["relevance_score"] for result in results] == pytest.approx(
         expected.values.tolist(), abs=1e-3
