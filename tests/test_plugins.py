@@ -104,6 +104,27 @@ def test_an_async_processor_with_options_and_a_refusal(reference):
         assert (refusal.value.status, refusal.value.param) == expected
 
 
+def test_the_manuals_middleware(reference):
+    harness = Harness(middleware=[reference.AskAnother], models={"large": "Nine."})
+    assert harness.chat("When?", "At ten.").text == "At ten."
+    result = harness.chat("When?", "I don't know.")
+    assert (result.text, len(result.prompts)) == ("Nine.", 2)
+
+
+def test_the_manuals_meter(reference):
+    meters = []
+
+    class Found(reference.Meter):
+        def start(self):
+            super().start()
+            meters.append(self)
+
+    with Harness(output=[Found]) as harness:
+        for team in ("ana", "bo", "ana"):
+            harness.chat("Hi", "abc", caller=team)
+    wait_for(lambda: meters[0].tokens == {"ana": 8, "bo": 4})
+
+
 def test_formats_of_a_plugin(reference, smol):
     chain = [
         {"split_reasoning": {"format": "manual:THOUGHTS"}},
