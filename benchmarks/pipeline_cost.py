@@ -144,7 +144,7 @@ async def against_bare() -> None:
 
 
 async def with_middleware() -> None:
-    for executor, loads in (("Talker", LOADS), ("PacedTalker", PACED_LOADS)):
+    for executor, loads in (("Talker", LOADS[:1]), ("PacedTalker", PACED_LOADS)):
         model = MODEL | {"executor": {"kind": f"pipeline_cost:{executor}"}}
         print(f"\n{executor}")
         for middleware in ("PassOn", "InlinePassOn"):

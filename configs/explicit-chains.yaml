@@ -1,4 +1,4 @@
-# Every default written out, as a starting point for your own chains.
+# This model's usual steps, written out. To add a step, `[my_step, default]` is enough.
 server: {host: 127.0.0.1, port: 8000}
 models:
   - source: HuggingFaceTB/SmolLM3-3B

@@ -5,9 +5,4 @@ models:
     input:
       chat:
         - decode_images: {allowed_media_domains: [upload.wikimedia.org], max_images: 8}
-        - normalize_text
-        - describe_schema
-        - adapt_history
-        - describe_tools
-        - chat_template
-        - tokenize
+        - default
