@@ -37,7 +37,7 @@ TOOL = {"type": "function", "function": {"name": "tool_0", "parameters": {"type"
 STEP_SECONDS = 0.005
 # Streams, tokens each, and rounds.
 LOADS = ((10, 1000, 15), (10, 10_000, 3), (1000, 1000, 1))
-PACED_LOADS = ((1, 500, 6), (16, 300, 6), (128, 200, 4))
+PACED_LOADS = ((1, 500, 12), (16, 300, 12), (128, 200, 8))
 CHUNK = b"data: " + b"x" * 200 + b"\n\n"
 
 
@@ -144,7 +144,7 @@ async def against_bare() -> None:
 
 
 async def with_middleware() -> None:
-    for executor, loads in (("Talker", LOADS[:1]), ("PacedTalker", PACED_LOADS)):
+    for executor, loads in (("Talker", ((10, 1000, 40),)), ("PacedTalker", PACED_LOADS)):
         model = MODEL | {"executor": {"kind": f"pipeline_cost:{executor}"}}
         print(f"\n{executor}")
         for middleware in ("PassOn", "InlinePassOn"):

@@ -2,28 +2,29 @@
 
 import asyncio
 from collections.abc import Iterable
-from threading import Lock
+from threading import Lock, get_ident
 
 from tokenlane.pipeline.events import Event
 
 
 class Channel:
-    """Has one reader, which takes all that has gathered. Writing never waits."""
+    """Its maker is its one reader, and takes all that has gathered. Writing never waits."""
 
     def __init__(self) -> None:
         self.unread: list[Event] = []
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._lock = Lock()
+        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
 
     def put(self, events: Iterable[Event]) -> None:
         with self._lock:
             self.unread += events
             waiter, self._waiter = self._waiter, None
-        if waiter and waiter.get_loop() is asyncio.get_running_loop():
+        if waiter and get_ident() == self._thread:
             _wake(waiter)
         elif waiter:
-            waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+            self._loop.call_soon_threadsafe(_wake, waiter)
 
     def fail(self, error: Exception) -> None:
         """The reader gets it after the events before it. Only the first counts."""
@@ -38,7 +39,7 @@ class Channel:
                     return events
                 if self._error:
                     raise self._error
-                waiter = self._waiter = asyncio.get_running_loop().create_future()
+                waiter = self._waiter = self._loop.create_future()
             try:
                 await waiter
             finally:
