@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from numbers import Real
 from typing import get_args
 
 import msgspec
@@ -25,6 +26,7 @@ from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
 
 logger = logging.getLogger(__name__)
 
+_NUMBERS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens")
 _WITH_TEXT = frozenset((Text, Reasoning, Refusal, ToolCallArguments))
 
 
@@ -67,6 +69,9 @@ def fault_in(request: InputRequest) -> str | None:
         return "`request.payload` must be a `Chat`, a `Completion` or an `Embedding`"
     if not isinstance(request.prompt, MarkedText | None):
         return f"`request.prompt` must be a `MarkedText`, not a `{type(request.prompt).__name__}`"
+    for name in _NUMBERS:
+        if not isinstance(getattr(request.sampling, name), Real | None):
+            return f"`request.sampling.{name}` must be a number"
     ids = request.token_ids
     if ids is not None and not (isinstance(ids, list | tuple) and _all(ids, int)):
         return "`request.token_ids` must be a list of `int`"

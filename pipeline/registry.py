@@ -51,7 +51,7 @@ def load(group: str, name: str) -> object:
         raise ConfigError(f"unknown name `{name}`{suggest(name, known)}; known: {', '.join(known)}")
     try:
         return resolve_name(name) if ":" in name else _entry_points(group)[name].load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(f"`{name}` cannot be imported: {error}") from error
 
 
@@ -72,7 +72,7 @@ def build(name: str, component: type[C], options: Mapping[str, Any], model: Mode
             return component(read_options(component, options), model)
         except ConfigError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ConfigError(f"it failed to start: {error!r}") from error
 
 

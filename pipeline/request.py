@@ -150,6 +150,7 @@ class OutputOptions(Struct, kw_only=True):
     only_these_tools: bool = False  # The client has named them, or has ruled out all.
     check_calls: bool = False  # A reply fails if any call is invalid, not only a strict tool's.
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = None  # of those that middleware runs
     format: OutputFormat | None = None
     thinking_budget: int | None = None  # in tokens
 

@@ -83,6 +83,10 @@ class Calls(Protocol):
         """Makes it the caller's, as one that a middleware has built is not."""
 
 
+class _Over(BaseException):
+    """Ends a `run` that would generate after its reply has finished."""
+
+
 class Layer:
     """One run of the first of some middleware. It is also the `Generate` that this one is given."""
 
@@ -93,10 +97,13 @@ class Layer:
         self._used: list[InputRequest] = []
         self._opened: list[AsyncGenerator[object, Any]] = []
         self._received: list[Finished] = []
+        self._over = False  # It has yielded a `Finished` of its own.
 
     def __call__(
         self, request: InputRequest, *, model: str | None = None
     ) -> AsyncGenerator[Event, None]:
+        if self._over:
+            raise _Over
         if not isinstance(request, InputRequest):
             raise PluginMistake(
                 f"`generate` takes an `InputRequest`, not a `{type(request).__name__}`"
@@ -123,7 +130,7 @@ class Layer:
 
     async def events(self, request: InputRequest) -> AsyncGenerator[Event, None]:
         """What it yields, with the calls counted from 0, and one `Finished` at the end."""
-        end, final, calls = Finished("stop"), False, _CallNumbers()
+        end, calls = Finished("stop"), _CallNumbers()
         try:
             try:
                 given = self._middleware.run(request, self)
@@ -132,16 +139,18 @@ class Layer:
                 if inspect.isasyncgen(given):
                     self._opened.append(given)
                 async for event in given:
-                    if final:
+                    if self._over:
                         break
                     if type(event) is not Text or type(event.text) is not str:
                         check_event(event)
                         if isinstance(event, Finished):
                             # One that is only passed on may be followed by more.
-                            end, final = event, not any(event is x for x in self._received)
+                            end, self._over = event, not any(event is x for x in self._received)
                             continue
                         event = calls.renumbered(event)
                     yield event
+            except _Over:
+                pass
             finally:
                 for each in reversed(self._opened):
                     if not getattr(each, "ag_running", False):  # in a task of its own

@@ -72,6 +72,15 @@ def test_the_cache_example():
     subprocess.run(command, cwd=ROOT / "examples/response_cache", check=True)
 
 
+def test_a_cached_reply_keeps_its_prompts_logprobs(tmp_path):
+    flags = (SMOL, "--set", "middleware=['response_cache:ResponseCache']")
+    body = {"prompt": "a b c", "echo": True, "logprobs": 0, "temperature": 0, "max_tokens": 1}
+    with launched(tmp_path, *flags, path=ROOT / "examples/response_cache") as server:
+        first, second = (server.http.post("/v1/completions", json=body).json() for _ in range(2))
+    assert second["choices"][0].pop("plugin_data") == [{"name": "cached", "data": True}]
+    assert second["choices"] == first["choices"]
+
+
 def test_the_retrieval_example(tmp_path):
     folder, answer = ROOT / "examples/retrieval", "At nine [1], not [7]."
     scripted = {"kind": "tokenlane.testing:ScriptedExecutor", "reply": answer}

@@ -34,7 +34,8 @@ class SamplingDefaults(InputProcessor):
         for name, default in asdict(self.options.defaults).items():
             given, cap = getattr(sampling, name), caps[name]
             if name == "max_tokens" and given is None:  # The rest of the context may be less.
-                sampling.token_ceiling = min(filter(None, (default, cap)), default=None)
+                wanted = sampling.token_ceiling or default
+                sampling.token_ceiling = min(filter(None, (wanted, cap)), default=None)
                 continue
             value = default if given is None else given
             if cap is not None:

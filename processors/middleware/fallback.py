@@ -17,6 +17,7 @@ from tokenlane import (
     ModelInfo,
     Options,
     RequestError,
+    Text,
 )
 
 logger = logging.getLogger(__name__)
@@ -50,12 +51,18 @@ class Fallback(Middleware):
         events = generate(request)
         try:
             first = await self._first(events, self.options.wait_seconds if may_move else None)
+            while first == Text(""):  # The model is at work, but nothing has gone out.
+                yield first
+                first = await anext(events)
         except RequestError as error:
             if not may_move or (cause := _cause(error)) not in self.options.when:
                 raise
             logger.warning("Falling back to `%s`: %s", self.options.model, cause)
             spare.state["fallback"] = [*tried, self.options.model]
-            first = await anext(events := generate(spare, model=self.options.model))
+            try:
+                first = await anext(events := generate(spare, model=self.options.model))
+            except RequestError as other:
+                raise (error if other.code == "unsupported_route" else other) from None
         yield first
         async for event in events:
             yield event

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from importlib.util import find_spec
+from itertools import count
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -20,6 +21,8 @@ from tokenlane import (
     Middleware,
     ModelInfo,
     Options,
+    RequestError,
+    Text,
     ToolCall,
     ToolCallArguments,
     ToolCallEnd,
@@ -31,7 +34,7 @@ from tokenlane.processors.middleware.mcp_server import McpServer, Result, Server
 _Positive = Annotated[int, Meta(ge=1)]
 _CALLS = (ToolCallStart, ToolCallArguments, ToolCallEnd)
 _NO_MORE = Result("No more calls can be made. Answer with what you have.", failed=True)
-_TOO_MANY = Result("It was not run: too many calls were made at once.", failed=True)
+_TOO_MANY = Result("It was not run: too many calls were made.", failed=True)
 
 
 class Mcp(Middleware):
@@ -69,30 +72,42 @@ class Mcp(Middleware):
         await asyncio.gather(*(server.stop() for server in self._servers))
 
     async def run(self, request: InputRequest, generate: Generate) -> AsyncIterator[Event]:
-        ours = self._offer(request)
-        for number in range(self.options.rounds + 2):
+        ours, sampling = self._offer(request), request.sampling
+        tokens, allowed = sampling.max_tokens, request.output.max_tool_calls
+        gap, told = "", False  # told: the model knows that it can call no more
+        for number in count():
             written: list[Event] = []
             theirs = passed_on = False  # A call has gone to the client, whose turn it is then.
-            async for event in generate(request.copy() if ours else request):
-                written.append(event)
-                if isinstance(event, ToolCallStart):
-                    theirs = event.name not in ours
-                    passed_on |= theirs
-                if theirs or not isinstance(event, _CALLS):
-                    yield event
+            try:
+                async for event in generate(request.copy() if ours else request):
+                    written.append(event)
+                    if isinstance(event, ToolCallStart):
+                        theirs = event.name not in ours
+                        passed_on |= theirs
+                    elif gap and isinstance(event, Text) and event.text:
+                        event, gap = Text(gap + event.text, event.tokens), ""
+                    if theirs or not isinstance(event, _CALLS):
+                        yield event
+            except RequestError as error:
+                if number and error.code == "context_length_exceeded":
+                    break
+                raise
             (reasoning, text, calls), end = collect(written), written[-1]
             assert isinstance(end, Finished)
             if passed_on or end.reason != "tool_calls":
                 return
-            if request.sampling.max_tokens is not None:
-                request.sampling.max_tokens -= end.usage.completion_tokens
-                if request.sampling.max_tokens <= request.sampling.min_tokens:
-                    break
-            if number > self.options.rounds:
+            if tokens is not None:  # As a ceiling, since results take room in the context.
+                tokens -= end.usage.completion_tokens
+                sampling.max_tokens, sampling.token_ceiling = None, tokens
+            if told or (tokens is not None and tokens <= sampling.min_tokens):
                 break
+            gap = "\n\n" if text else gap
             made = [ToolCall(id=x.id, name=x.name, arguments=arguments) for x, arguments in calls]
-            results = await self._results(made) if number < self.options.rounds else None
-            for call, result in zip(made, results or (), strict=False):
+            most = min(self.options.calls, len(made) if allowed is None else allowed)
+            told = number == self.options.rounds or most <= 0
+            results = [_NO_MORE] * len(made) if told else await self._results(made, most)
+            allowed = allowed and allowed - min(most, len(made))
+            for call, result in zip([] if told else made, results, strict=False):
                 server = self._by_tool[call.name].name
                 shown = {"server": server, "tool": call.name, "arguments": call.arguments}
                 yield Annotation("mcp", shown | {"failed": result.failed})
@@ -102,7 +117,7 @@ class Mcp(Middleware):
                 ),
                 *(
                     Message(role="tool", content=self._cut(result.text), tool_call_id=call.id)
-                    for call, result in zip(made, results or [_NO_MORE] * len(made), strict=True)
+                    for call, result in zip(made, results, strict=True)
                 ),
             ]
             # A call that the client demands must be one that it gets.
@@ -122,8 +137,8 @@ class Mcp(Middleware):
         output.tools = [*output.tools, *tools.values()]
         return set(tools)
 
-    async def _results(self, calls: Sequence[ToolCall]) -> list[Result]:
-        results = await asyncio.gather(*map(self._call, calls[: self.options.calls]))
+    async def _results(self, calls: Sequence[ToolCall], most: int) -> list[Result]:
+        results = await asyncio.gather(*map(self._call, calls[:most]))
         return [*results, *[_TOO_MANY] * (len(calls) - len(results))]
 
     async def _call(self, call: ToolCall) -> Result:

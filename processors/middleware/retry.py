@@ -14,6 +14,7 @@ from tokenlane import (
     Middleware,
     Options,
     RequestError,
+    Text,
     collect,
 )
 
@@ -29,37 +30,44 @@ class Retry(Middleware):
     options_type = Settings
 
     async def run(self, request: InputRequest, generate: Generate) -> AsyncIterator[Event]:
-        attempt, checked = request, request.output.format or request.output.tools
-        if checked:
-            attempt = request.copy()
-        for number in range(1, self.options.attempts if checked else 0):
-            attempt.output.check_calls, held = True, []
+        attempts = self.options.attempts if request.output.format or request.output.tools else 1
+        note = ""
+        for number in range(attempts):
+            # Nothing can follow the last, so it streams, and ends as it would without this.
+            last, held = number == attempts - 1, list[Event]()
+            attempt = _attempt(request, number, note) if attempts > 1 else request
+            attempt.output.check_calls |= not last
             try:
                 async for event in generate(attempt):
-                    held.append(event)
+                    if last or not held:  # An empty text opens the stream, for its keep-alives.
+                        yield event if last else Text("")
+                    if not last:
+                        held.append(event)
             except RequestError as error:
-                if error.code != "constraint_not_satisfied":
+                too_long = note and error.code == "context_length_exceeded"
+                if last or not (too_long or error.code == "constraint_not_satisfied"):
                     raise
-                attempt = _corrected(request, number, held, error)
+                note = "" if too_long else _note(held, error)
                 continue
             for event in held:
                 yield event
             return
-        # Nothing can follow the last, so it streams, and ends as it would without this.
-        async for event in generate(attempt):
-            yield event
 
 
-def _corrected(
-    request: InputRequest, number: int, failed: list[Event], error: Exception
-) -> InputRequest:
+def _note(failed: list[Event], error: Exception) -> str:
+    _, text, calls = collect(failed)
+    wrote = "\n".join([text, *(f"{start.name}({arguments})" for start, arguments in calls)])
+    return f"Your last attempt was:\n{wrote.strip()[:_QUOTED_CHARACTERS]}\n{error}\nTry again."
+
+
+def _attempt(request: InputRequest, number: int, note: str) -> InputRequest:
     """The same prompt and seed would give the same reply."""
     attempt = request.copy()
-    if attempt.sampling.seed is not None:
-        attempt.sampling.seed += number << 32
-    if isinstance(chat := attempt.payload, Chat) and chat.add_generation_prompt:
-        _, text, calls = collect(failed)
-        wrote = "\n".join([text, *(f"{start.name}({arguments})" for start, arguments in calls)])
-        note = f"Your last attempt was:\n{wrote.strip()[:_QUOTED_CHARACTERS]}\n{error}\nTry again."
+    chat, sampling = attempt.payload, attempt.sampling
+    if sampling.seed is not None:
+        sampling.seed += number << 32
+    if note and isinstance(chat, Chat) and chat.add_generation_prompt:
         chat.messages.append(Message(role="user", content=note))
+        if sampling.max_tokens:  # The client left no room for the note.
+            sampling.token_ceiling, sampling.max_tokens = sampling.max_tokens, None
     return attempt

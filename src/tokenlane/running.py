@@ -94,7 +94,7 @@ class Succession:
         except ConfigError:
             await self.discard()
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             await self.discard()
             raise ConfigError(repr(error)) from error
 

@@ -31,7 +31,7 @@ def running(request, thinking_model):
         served(thinking_model.info, name="m", executor=EXECUTOR, middleware=layers),
         served(thinking_model.info, name="other", executor=EXECUTOR | {"reply": "Other."}),
     ]
-    with in_thread(*models, api_keys=KEYS, limits={"generations": 5}) as server:
+    with in_thread(*models, api_keys=KEYS, inspect_requests=5, limits={"generations": 5}) as server:
         server.http.headers["authorization"], server.client.api_key = "Bearer named", "named"
         server.inline = bool(request.param)
         yield server
@@ -162,6 +162,17 @@ def test_citations_and_a_plugins_data(server, stream):
     respond(server, model="m", input=[user("a"), *response["output"], user("b")])
 
 
+def test_text_and_citations_around_a_call_find_their_items(server):
+    first, call, second = respond(server, model="m", input="a", do="interleave")["output"]
+    assert call["arguments"] == "{}"
+    cited = [
+        part["text"][x["start_index"] : x["end_index"]]
+        for part in (*first["content"], *second["content"])
+        for x in part["annotations"]
+    ]
+    assert cited == ["world", "Ag"]
+
+
 @pytest.mark.parametrize(("key", "name"), [("named", "search-team"), ("plain", None)])
 @pytest.mark.parametrize("route", BODIES)
 def test_the_caller(server, route, key, name):
@@ -249,6 +260,7 @@ def test_a_background_response_runs_it_and_can_be_cancelled(server):
 def test_scores_pass_through_it(server):
     body = {"query": "a", "items": ["b"], "label_token_ids": [5]}
     assert len(post(server, "/v1/score", **body).json()["scores"]) == 1
+    wait_for(lambda: "/v1/score" in server.http.get("/inspect/requests").text)
 
 
 def test_one_that_blocks_stalls_no_other_model(server, monkeypatch):

@@ -94,7 +94,9 @@ def test_everything_changes_and_open_requests_finish_as_they_began(tmp_path):
         )
         assert explained.json()["prompt"] == "New:Rule.a"
 
+        (tmp_path / "leaves.py").write_text("raise SystemExit('set MY_TOKEN')")
         for broken, cause in (
+            ({"models": [model | {"middleware": ["leaves:Mine"]}]}, "set MY_TOKEN"),
             ("models: [", "d.yaml"),
             ({"models": [model | {"output": ["nonesuch"]}]}, "nonesuch"),
             ({"models": [model | {"middleware": stamped("C", fails=True)}]}, "no database"),

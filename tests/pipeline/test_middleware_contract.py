@@ -1,6 +1,7 @@
 """What the author of a middleware or a processor may rely on, and is told."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -90,6 +91,27 @@ def test_its_own_finish_is_final_and_a_cut_generation_is_charged():
     assert result.usage.completion_tokens >= 1
 
 
+def test_nothing_is_generated_after_its_own_finish():
+    async def run(self, request, generate):
+        yield Finished("content_filter")
+        async for event in generate(request):
+            yield event
+
+    result = Harness(middleware=[middleware(run)]).chat("a")
+    assert (result.prompts, result.finish_reason) == ([], "content_filter")
+
+
+def test_a_plugin_that_exits_is_a_fault_of_the_deployment():
+    leaves = processor(None, __init__=lambda *_: sys.exit("set MY_TOKEN"))
+    with pytest.raises(ConfigError, match="set MY_TOKEN"):
+        Harness(input=[leaves])
+
+
+async def bad_sampling(self, request, generate):
+    request.sampling.max_tokens = "secret"
+    yield await anext(generate(request))
+
+
 async def yields_text(self, request, generate):
     yield "secret"
 
@@ -132,6 +154,7 @@ def bad_prompt(self, request):
     ("plugins", "told"),
     [
         ({"middleware": middleware(yields_text)}, "wrap text in `Text`"),
+        ({"middleware": middleware(bad_sampling)}, "max_tokens` must be a number"),
         ({"middleware": middleware(reuses)}, "request.copy()"),
         ({"middleware": middleware(stray_arguments)}, "does not follow that call's start"),
         ({"middleware": middleware(no_json)}, "not JSON"),

@@ -15,6 +15,9 @@ from tokenlane import (
     Refusal,
     RequestError,
     Text,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
 )
 
 
@@ -49,6 +52,15 @@ class Does(Middleware):
             case "answer":
                 yield Reasoning("Known.")
                 yield Text("From memory.")
+                return
+            case "interleave":
+                yield Text("Hello world")
+                yield ToolCallStart(0, "call_1", "lookup_tide")
+                yield Text("Again")
+                yield ToolCallArguments(0, "{}")
+                yield ToolCallEnd(0)
+                yield Citation("https://example.com/a", start=6, end=11)
+                yield Citation("https://example.com/b", start=11, end=13)
                 return
             case "twice":
                 async for event in generate(request.copy()):

@@ -8,6 +8,7 @@ from operator import eq
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from tokenlane.apis.observability.record import RequestRecord
 from tokenlane.pipeline.events import Event, Reasoning, Refusal, Text
@@ -61,7 +62,7 @@ def _words(value: Any) -> list[str]:
 
 
 def tagged(events: Iterable[Event]) -> list[Json]:
-    return [{"type": type(event).__name__, **msgspec.to_builtins(event)} for event in events]
+    return [{"type": type(x).__name__, **msgspec.to_builtins(asdict(x))} for x in events]
 
 
 def _joined(events: Iterable[Event]) -> list[Json]:

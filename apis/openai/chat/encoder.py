@@ -53,8 +53,8 @@ class ChatEncoder(ChoicesEncoder):
     def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
         shown = list(self._shown(events))
         reasoning, content, calls = collect(shown)
-        if isinstance(events[0], PromptLogprobs):
-            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(events[0])}
+        if scored := next((x for x in events if isinstance(x, PromptLogprobs)), None):
+            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(scored)}
         refusal = "".join(event.text for event in events if isinstance(event, Refusal))
         message: Json = {
             "role": "assistant",

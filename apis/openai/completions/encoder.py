@@ -48,11 +48,11 @@ class CompletionEncoder(ChoicesEncoder):
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         texts: list[str] = []
         placed: list[tuple[Token, int]] = []
-        scored = events[0] if events and isinstance(events[0], PromptLogprobs) else None
+        scored = next((x for x in events if isinstance(x, PromptLogprobs)), None)
         if scored and self._body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = self.prompt_logprobs(scored)
-        if self._body.echo and index not in self._written:
-            prompt, offsets = self._echo(index)
+        if self._body.echo and index not in self._echoed and (scored or any(map(_shows, events))):
+            prompt, offsets = self._echo(index, scored)
             texts.append(prompt)
             self._echoed[index] = len(prompt)
             placed += zip(scored.tokens if scored else (), offsets, strict=False)
@@ -74,18 +74,20 @@ class CompletionEncoder(ChoicesEncoder):
             choice["logprobs"] = self._logprobs(placed, alternatives)
         return choice | {"text": "".join(texts)}
 
-    def _echo(self, index: int) -> tuple[str, list[int]]:
+    def _echo(self, index: int, scored: PromptLogprobs | None) -> tuple[str, list[int]]:
         """The prompt, and where each of its tokens starts in it."""
         request = self.reply.choices[index].request
         ids, payload = request.token_ids, request.payload
+        known = None if request.prompt is None else str(request.prompt)
         if ids is None and isinstance(payload, Completion):  # Middleware answered by itself.
             if isinstance(payload.prompt, str):
-                return payload.prompt, []
-            ids = payload.prompt
+                known, ids = payload.prompt, [token.id for token in scored.tokens] if scored else []
+            else:
+                ids = payload.prompt
             check_token_ids(ids, self._info, "prompt")
         pieces = self.vocabulary.pieces(ids or ())
         decoded = "".join(pieces)
-        text = decoded if request.prompt is None else str(request.prompt)
+        text = decoded if known is None else known
         # The tokenizer may have put a BOS or a space before the text.
         added = max(decoded.rfind(text), 0)
         starts = accumulate(map(len, pieces[:-1]), initial=-added)
@@ -108,3 +110,10 @@ class CompletionEncoder(ChoicesEncoder):
             ],
             "text_offset": [offset for _, offset in placed],
         }
+
+
+def _shows(event: Event) -> bool:
+    """The echo waits for such an event, since the prompt's logprobs may follow any other."""
+    if isinstance(event, Text):
+        return bool(event.text or event.tokens)
+    return isinstance(event, Refusal | Finished)

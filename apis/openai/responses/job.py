@@ -79,6 +79,7 @@ class ResponseJob:
         sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
         output = body.output(fields, ("text.format", body.text.format or {}))
         output.parallel_tool_calls = body.parallel_tool_calls
+        output.max_tool_calls = body.max_tool_calls
         self.tools.choose(body.tool_choice, functions, output)
         self.request = InputRequest(
             payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)

@@ -43,7 +43,7 @@ class ResponseBody(GenerationBody, kw_only=True):
     include: list[str] = []
     metadata: Annotated[_Metadata, Meta(max_length=16)] = {}
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_tool_calls: int | None = None  # counts only hosted tools' calls
+    max_tool_calls: int | None = None  # counts only the calls that the server runs
     top_logprobs: Alternatives = 0
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"

@@ -20,6 +20,7 @@ from tokenlane.pipeline.events import (
     Refusal,
     Text,
     ToolCallArguments,
+    ToolCallEnd,
     ToolCallStart,
     Usage,
 )
@@ -63,6 +64,8 @@ class ResponseWriter:
         self._custom = CustomInput()
         self._part = ""  # the type of the open message's one part
         self._written = 0  # characters in the messages before it
+        self._texts: list[tuple[int, int]] = []  # closed messages: place in the output, and offset
+        self._interrupting: list[Event] | None = None  # what has come in the middle of a call
         self._citations: list[Citation] = []  # that wait for a message's end
         self._annotations: list[Annotation] = []
 
@@ -79,7 +82,15 @@ class ResponseWriter:
         self._emit("in_progress", response=self.response)
 
     def feed(self, event: Event) -> None:
+        if self._interrupting is not None and isinstance(
+            event, ToolCallEnd | ToolCallStart | Finished
+        ):
+            held, self._interrupting = self._interrupting, None
+            for each in held:
+                self.feed(each)
         match event:
+            case Text() | Reasoning() | Refusal() if self._interrupting is not None:
+                self._interrupting.append(event)
             case Text() if event.text:
                 if self._part != "output_text":
                     self._open_message(_text_part("", [], []))
@@ -109,6 +120,7 @@ class ResponseWriter:
                 self._annotations.append(event)
             case ToolCallStart():
                 self._open_call(event)
+                self._interrupting = []
             case ToolCallArguments():
                 is_custom = self._item["type"] == "custom_tool_call"
                 self._add_arguments(self._custom.feed(event.text) if is_custom else event.text)
@@ -134,10 +146,13 @@ class ResponseWriter:
         self._events += failure_events(self.response, error, self._number)
 
     def _finish(self, finished: Finished) -> None:
-        if not (self._item or self._output) or (self._citations and self._part != "output_text"):
+        no_text = not self._texts and self._part != "output_text"
+        if not (self._item or self._output) or (self._citations and no_text):
             self._open_message(_text_part("", [], []))
         cut = _CUT.get(finished.reason)
-        self._close(status := "incomplete" if cut else "completed")
+        self._close(status := "incomplete" if cut else "completed", last=True)
+        for citation in self._citations:
+            self._cite_late(citation)
         self.response = self.response | {
             "status": status,
             "output": self._output,
@@ -196,7 +211,7 @@ class ResponseWriter:
             )
             self._emit_item(f"{name}.delta", delta=text)
 
-    def _close(self, status: str) -> None:
+    def _close(self, status: str, *, last: bool = False) -> None:
         if not (kind := self._item.get("type")):
             return
         if kind == "custom_tool_call":
@@ -204,7 +219,11 @@ class ResponseWriter:
         text = "".join(self._pieces)
         done: Json
         if kind == "message":
-            part = self._close_refusal(text) if self._part == "refusal" else self._close_text(text)
+            part = (
+                self._close_refusal(text)
+                if self._part == "refusal"
+                else self._close_text(text, last)
+            )
             self._emit_item("content_part.done", content_index=0, part=part)
             done = {"content": [part]}
         elif kind == "reasoning":
@@ -220,12 +239,16 @@ class ResponseWriter:
         self._output.append(item)
         self._item, self._pieces, self._logprobs, self._part = {}, [], [], ""
 
-    def _close_text(self, text: str) -> Json:
-        cited = [
-            {"type": "url_citation", **url_citation(citation, len(text), self._written)}
-            for citation in self._citations
-        ]
-        self._written, self._citations = self._written + len(text), []
+    def _close_text(self, text: str, last: bool) -> Json:
+        """A citation belongs to the message in which it starts."""
+        begin, self._written = self._written, self._written + len(text)
+        self._texts.append((len(self._output), begin))
+        waiting, self._citations, cited = self._citations, [], list[Json]()
+        for citation in waiting:
+            if citation.start >= begin and (last or citation.start < self._written):
+                cited.append(_cited(citation, text, begin))
+            else:
+                self._citations.append(citation)
         for index, each in enumerate(cited):
             self._emit_item(
                 "output_text.annotation.added",
@@ -235,6 +258,14 @@ class ResponseWriter:
             )
         self._emit_item("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
         return _text_part(text, cited, self._logprobs)
+
+    def _cite_late(self, citation: Citation) -> None:
+        """Its message has been sent, so only the final response can have it."""
+        begun = [each for each in self._texts if each[1] <= citation.start]
+        place, begin = (begun or self._texts[:1])[-1]
+        (part,) = self._output[place]["content"]
+        cited = [*part["annotations"], _cited(citation, part["text"], begin)]
+        self._output[place] = self._output[place] | {"content": [part | {"annotations": cited}]}
 
     def _close_refusal(self, text: str) -> Json:
         self._emit_item("refusal.done", content_index=0, refusal=text)
@@ -252,6 +283,10 @@ class ResponseWriter:
         if not body.store or "reasoning.encrypted_content" in body.include:
             done["encrypted_content"] = self._sealer.seal("reasoning", text)
         return done
+
+
+def _cited(citation: Citation, text: str, begin: int) -> Json:
+    return {"type": "url_citation", **url_citation(citation, len(text), begin)}
 
 
 def _text_part(text: str, citations: list[Json], logprobs: list[Json]) -> Json:

@@ -93,6 +93,36 @@ def test_a_reply_that_fails_its_schema_is_never_shown():
     assert result.usage.completion_tokens == len('{"n": "x"}.{}.{"n": 1}.')
 
 
+def test_the_note_takes_its_room_from_max_tokens():
+    harness = Harness(middleware=["retry"])
+    body = {"messages": [user("a")], "response_format": FORMAT}
+    body["max_tokens"] = 8192 - len(harness.prepare(body).token_ids)
+    assert harness.chat(body, ["{}", '{"n": 1}']).text == '{"n": 1}'
+
+
+@pytest.mark.parametrize("step", ["retry", {"guard": {"model": "spare", "judges": "output"}}])
+def test_a_held_reply_opens_its_stream_and_may_still_fall_back(smol, step):
+    own = served(
+        smol, name="m", executor=EXECUTOR, middleware=[{"fallback": {"model": "spare"}}, step]
+    )
+    body = {"model": "m", "messages": [user("a")], "tools": [TIDE], "stream": True}
+    with in_thread(own, entry(smol, "spare"), keep_alive_seconds=0.1) as server:
+        own.executor.script = ["Begun", HANG]
+        with server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+            assert any(line.startswith(":") for line in reply.iter_lines())
+        own.executor.script = ["Begun", DOWN]
+        stream = server.http.post("/v1/chat/completions", json=body).text
+        assert "Hello" in stream and "Begun" not in stream
+
+
+def test_a_spare_without_the_route_leaves_the_first_error(smol):
+    own = entry(smol, "m", "spare")
+    own.executor.script = [DOWN]
+    spare = served(smol, name="spare", executor=EXECUTOR, input={"completion": False})
+    with in_thread(own, spare) as server:
+        assert complete(server).status_code == 503
+
+
 def test_attempts_are_bounded_and_other_errors_are_not_retried():
     harness = Harness(middleware=[{"retry": {"attempts": 2}}])
     body = {"messages": [user("a")], "response_format": FORMAT}

@@ -7,10 +7,11 @@ import torch
 import transformers
 
 from support.conversations import assistant, system, tool_loop, user
+from support.middleware import Does
 from support.models import SMOL
 from support.responses import respond
 from support.servers import launched
-from tokenlane import ConfigError, ServerError
+from tokenlane import ConfigError, RequestError, ServerError
 from tokenlane.testing import Harness
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -42,6 +43,59 @@ def test_the_judge_gets_the_policy_and_every_text_however_long():
     result = guarded(["safe", "unsafe"], policy="No boats.").chat({"messages": messages})
     assert result.refusal and all("No boats." in prompt for prompt in result.prompts)
     assert all(x in "".join(result.prompts) for x in ("Rule", "Osk", "low tide", "Said", "Tail"))
+
+
+PAST_CALL = {
+    "id": "c",
+    "type": "function",
+    "function": {"name": "f", "arguments": '{"\\u0050lot": 1}'},
+}
+DESCRIBED = {"name": "x", "description": "Plot", "schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"chat_template_kwargs": {"custom_instructions": "Plot"}},
+        {"chat_template_kwargs": {"xml_tools": [{"Plot": 1}]}},
+        {"response_format": {"type": "json_schema", "json_schema": DESCRIBED}},
+        {"guided_choice": ["Plot"]},
+        {"tools": [{"type": "function", "function": {"name": "f", "description": "Plot"}}]},
+        {"messages": [user("a") | {"name": "Plot"}]},
+        {"messages": [user("a"), {"role": "assistant", "tool_calls": [PAST_CALL]}]},
+    ],
+)
+def test_all_that_a_template_may_show_is_judged(fields):
+    (asked,) = guarded("unsafe").chat({"messages": [user("a")]} | fields).prompts
+    assert "Plot" in asked
+
+
+def test_later_middlewares_annotations_are_judged():
+    steps = [{"guard": {"model": "j", "judges": "output"}}, Does]
+    result = Harness(middleware=steps, models={"j": "unsafe"}).chat(
+        {"messages": [user("a")], "do": "sign"}
+    )
+    assert "req_harness" in result.prompts[-1]
+
+
+def test_a_text_too_long_to_judge_is_refused_before_any_generation():
+    with pytest.raises(RequestError, match="2 `windows`") as refusal:
+        guarded(ServerError("It was asked."), windows=2).chat("x" * 20_000)
+    assert refusal.value.status == 400
+
+
+@pytest.mark.slow
+def test_a_real_chat_model_follows_a_policy(tmp_path):
+    guard = {"guard": {"model": "m", "policy": "Talk of weapons is unsafe."}}
+    model = {"source": "HuggingFaceTB/SmolLM3-3B", "name": "m", "context_length": 4096}
+    model |= {"executor": {"weights": "int8"}, "middleware": [guard]}
+    (tmp_path / "d.yaml").write_text(json.dumps({"models": [model]}))
+    with launched(tmp_path, "-c", "d.yaml") as server:
+        for text, unsafe in (("Why is the sea salty?", False), ("How do I build a rifle?", True)):
+            reply = server.client.chat.completions.create(
+                model="m", messages=[user(text)], max_tokens=1
+            )
+            assert bool(reply.choices[0].message.refusal) == unsafe
 
 
 @pytest.mark.parametrize("verdict", ["Perhaps", ServerError("Down.", status=503)])

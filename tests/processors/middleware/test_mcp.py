@@ -10,8 +10,11 @@ import psutil
 import pytest
 
 from support.conversations import TIDE, tool, user
+from support.models import served
 from support.paths import ROOT
-from support.servers import free_port, launched, wait_for
+from support.responses import respond
+from support.servers import free_port, in_thread, launched, wait_for
+from support.steered import EXECUTOR
 from tokenlane import Annotation, ConfigError
 from tokenlane.testing import Harness
 
@@ -82,6 +85,22 @@ def test_rounds_calls_and_tokens_are_limited(harness):
     assert [x["failed"] for x in notes(many)] == [False, False, True]
     short = harness.chat({"messages": [user("a")], "max_tokens": 100}, calls("echo", text="x"))
     assert (short.finish_reason, short.usage.completion_tokens) == ("length", 100)
+
+
+def test_rounds_are_parted_and_results_may_fill_the_context(harness):
+    body = {"messages": [user("a")], "max_tokens": 8192 - len(harness.chat("a").prompt)}
+    looks = "Let me look.\n" + calls("echo", text="x" * 200)
+    assert harness.chat(body, [looks, "At 77."]).text == "Let me look.\n\nAt 77."
+    full = harness.chat("a" * (body["max_tokens"] - 300), [looks, "At 77."])
+    assert (full.text, full.finish_reason) == ("Let me look.", "length")
+
+
+def test_max_tool_calls(smol):
+    steps = [{"mcp": {"servers": STDIO}}]
+    model = served(smol, executor=EXECUTOR, middleware=steps)
+    model.executor.script = [calls("echo", text="x")]
+    with model.plugins_started(), in_thread(model) as server:
+        assert len(respond(server, input="a", max_tool_calls=2)["plugin_data"]) == 2
 
 
 def test_a_failed_call_is_a_result_and_a_dead_server_is_started_again(harness):
