@@ -6,6 +6,12 @@ from contextlib import suppress
 
 from tokenlane import Annotation, Chat, Completion, Event, InputRequest, ModelInfo, collect
 
+# They say nothing, and a judge may take a heap of them for an attack.
+_SCHEMA_WORDS = frozenset(
+    {"name", "description", "parameters", "strict", "type", "properties", "required", "items"}
+    | {"additionalProperties", "object", "array", "string", "integer", "number", "boolean"}
+)
+
 
 def input_texts(request: InputRequest, model: ModelInfo) -> list[str]:
     """All that a template may show the model. The client writes every role's turns."""
@@ -43,7 +49,7 @@ def _call(name: str, arguments: object) -> str:
 
 
 def _prose(value: object) -> str:
-    return " ".join(filter(None, _strings(value)))
+    return " ".join(dict.fromkeys(x for x in _strings(value) if x and x not in _SCHEMA_WORDS))
 
 
 def _strings(value: object) -> Iterator[str]:

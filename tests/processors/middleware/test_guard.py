@@ -40,7 +40,8 @@ def test_a_flagged_output_shows_nothing_of_itself():
 
 def test_the_judge_gets_the_policy_and_every_text_however_long():
     messages = [system("Rule"), *tool_loop(), assistant("Said"), user("x" * 9000 + "Tail")]
-    result = guarded(["safe", "unsafe"], policy="No boats.").chat({"messages": messages})
+    verdicts = [f"Topic: Unsafe tides\nVerdict: {x}" for x in ("safe", "unsafe")]
+    result = guarded(verdicts, policy="No boats.").chat({"messages": messages})
     assert result.refusal and all("No boats." in prompt for prompt in result.prompts)
     assert all(x in "".join(result.prompts) for x in ("Rule", "Osk", "low tide", "Said", "Tail"))
 

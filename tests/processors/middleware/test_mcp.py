@@ -99,7 +99,7 @@ def test_max_tool_calls(smol):
     steps = [{"mcp": {"servers": STDIO}}]
     model = served(smol, executor=EXECUTOR, middleware=steps)
     model.executor.script = [calls("echo", text="x")]
-    with model.plugins_started(), in_thread(model) as server:
+    with in_thread(model) as server:
         assert len(respond(server, input="a", max_tool_calls=2)["plugin_data"]) == 2
 
 
