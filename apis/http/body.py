@@ -10,6 +10,7 @@ from litestar.exceptions import InternalServerException
 
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.limits import Limits
+from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.sizes import format_size
 
@@ -56,7 +57,7 @@ async def _read_body(request: HttpRequest, limits: Limits) -> bytes:
 def parse_fields(body: bytes) -> dict[str, Any]:
     """The top-level fields. As clients mean them: null is absent, and 16.0 is 16."""
     try:
-        fields = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        fields = decode_json(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
     except RecursionError:

@@ -5,7 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenlane.apis.http.body import invalid, unsupported
+from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.common.content import read_part
+from tokenlane.apis.openai.common.thinking import read_answer
 from tokenlane.pipeline.request import Message, Role, ToolCall
 
 
@@ -42,13 +44,16 @@ class WireMessage(Struct):
         if self.tool_calls and self.role != "assistant":
             raise invalid(f"{at}.tool_calls", "only an assistant message can have them")
         content = self.refusal if self.refusal and not self.content else self.content
-        if isinstance(content, list):
+        reasoning = self.reasoning_content or self.reasoning or None
+        if isinstance(content, list) and self.role == "assistant":
+            content, reasoning = read_answer(content, f"{at}.content", reasoning)
+        elif isinstance(content, list):
             content = [read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
         return Message(
             role=self.role,
             content=content,
             name=self.name,
-            reasoning=self.reasoning_content or self.reasoning or None,
+            reasoning=reasoning,
             tool_calls=None if self.tool_calls is None else list(map(_read_call, self.tool_calls)),
             tool_call_id=self.tool_call_id,
         )
@@ -56,6 +61,8 @@ class WireMessage(Struct):
 
 def _read_call(call: _Call) -> ToolCall:
     arguments = call.function.arguments
+    if isinstance(arguments, str):
+        arguments = replace_lone_surrogates(arguments)
     return ToolCall(
         id=call.id or "", name=call.function.name, arguments="" if arguments is None else arguments
     )

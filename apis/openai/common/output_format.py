@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tokenlane.apis.http.body import convert, invalid, refuse_unsupported
+from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.pipeline.request import OutputFormat
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -117,7 +118,7 @@ def _read(at: str, kind: str, value: Any, *, compact_json: bool) -> OutputFormat
 def _decoded(value: Any, at: str) -> Any:
     """Some clients send JSON as a string."""
     try:
-        return msgspec.json.decode(value) if isinstance(value, str) else value
+        return decode_json(value) if isinstance(value, str) else value
     except (msgspec.DecodeError, RecursionError) as error:
         raise invalid(at, f"it is a string that is not JSON ({error})") from None
 

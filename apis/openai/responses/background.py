@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from tokenlane.apis.http.errors import as_request_error
+from tokenlane.apis.http.replies import Start
 from tokenlane.apis.openai.dialect import error_body
 from tokenlane.apis.openai.responses.foreground import named_events
 from tokenlane.apis.openai.responses.job import ResponseJob
@@ -29,9 +30,9 @@ class BackgroundResponses:
         self._store = store
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, job: ResponseJob, writer: ResponseWriter) -> None:
+    async def start(self, job: ResponseJob, start: Start, writer: ResponseWriter) -> None:
         """Refusals are raised here, like those of any other request."""
-        reply = await job.start()
+        reply = await start()
         try:
             await self._store.create(writer.response, job.inputs, job.owner)
         except BaseException:

@@ -13,10 +13,12 @@ from tokenlane.apis.openai.responses.items import read_items
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.store.chains import Item
-from tokenlane.apis.openai.responses.writer import usage_object
+from tokenlane.apis.openai.responses.tools import FOUND_TOOLS
+from tokenlane.apis.openai.responses.writer import ResponseWriter, usage_object
+from tokenlane.apis.openai.settings import ReasoningEvents
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import RequestError, ServerError
-from tokenlane.pipeline.events import Refusal
+from tokenlane.pipeline.events import Event, Finished, Refusal
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import INSTRUCTING_ROLES, InputRequest, Message, OutputOptions
 from tokenlane.pipeline.truncation import fits
@@ -28,6 +30,7 @@ _ASK = (
 )
 _INTRODUCTION = "Here is a summary of our conversation so far:\n\n"
 _SUMMARY_TOKENS = 1024
+_LASTING = ("additional_tools", "configuration_update", FOUND_TOOLS)
 
 
 async def start_compaction(job: ResponseJob) -> Reply:
@@ -36,13 +39,13 @@ async def start_compaction(job: ResponseJob) -> Reply:
     request.chat.tools, request.chat.reasoning_effort = None, "none"
     # The budget is for models whose thinking has no switch.
     request.output = OutputOptions(thinking_budget=0, only_these_tools=True)
-    budget = min(_SUMMARY_TOKENS, context // 4)
+    budget = min(_SUMMARY_TOKENS, context // 4, job.body.max_output_tokens or context)
     request.sampling.max_tokens, request.sampling.min_tokens = budget, 1
     messages = request.chat.messages
     while cut := await asyncio.to_thread(_first_piece, job, messages, context - budget):
         reply = await job.model.generate([_asking(request, messages[:cut])])
         try:
-            summary = Message(role="user", content=_INTRODUCTION + await _summary(reply))
+            summary = Message(role="user", content=_summary(await _events(reply)))
         finally:
             reply.close()
         messages = [
@@ -73,41 +76,59 @@ def _first_piece(job: ResponseJob, messages: list[Message], room: int) -> int | 
     return ends[fitting - 1] if fitting else None
 
 
-async def _summary(reply: Reply) -> str:
-    events = [event async for _, events in reply.events() for event in events]
+async def _events(reply: Reply) -> list[Event]:
+    return [event async for _, events in reply.events() for event in events]
+
+
+def _summary(events: list[Event]) -> str:
     if refusal := "".join(event.text for event in events if isinstance(event, Refusal)):
         raise RequestError(refusal, param="input", code="content_filter")
     if not (summary := collect(events).text.strip()):
         raise ServerError("The model wrote no summary, so nothing was compacted.")
-    return summary
+    return _INTRODUCTION + summary
 
 
 async def finish_compaction(job: ResponseJob, reply: Reply, sealer: Sealer) -> dict[str, Any]:
-    summary = await _summary(reply)
-    held = [*_kept(job), *read_items(_INTRODUCTION + summary)]
-    sealed = sealer.seal("compaction", held)
+    item = _compaction(job, await _events(reply), sealer)
     return {
         "id": f"resp_{secrets.token_hex(20)}",
         "object": "response.compaction",
         "created_at": int(time.time()),
-        "output": [
-            {
-                "id": f"cmp_{secrets.token_hex(20)}",
-                "type": "compaction",
-                "encrypted_content": sealed,
-            }
-        ],
+        "output": [item],
         "usage": usage_object(reply.usage),
     }
 
 
+class CompactionWriter(ResponseWriter):
+    """Answers a `compaction_trigger`. Codex fails unless that gives exactly one compaction."""
+
+    def __init__(self, job: ResponseJob, sealer: Sealer, reasoning_events: ReasoningEvents) -> None:
+        super().__init__(job, sealer, reasoning_events)
+        self._summary_events: list[Event] = []
+
+    def feed(self, event: Event) -> None:
+        self._summary_events.append(event)
+        if isinstance(event, Finished):
+            item = _compaction(self._job, self._summary_events, self._sealer)
+            self._emit("output_item.added", output_index=0, item=item)
+            self._add_output(item)
+            super().feed(Finished("stop", event.usage))  # A summary that was cut is still one.
+
+
+def _compaction(job: ResponseJob, events: list[Event], sealer: Sealer) -> Item:
+    sealed = sealer.seal("compaction", [*_kept(job), *read_items(_summary(events))])
+    return {"id": f"cmp_{secrets.token_hex(20)}", "type": "compaction", "encrypted_content": sealed}
+
+
 def _kept(job: ResponseJob) -> list[Item]:
-    """Instructions and tools, and the latest user messages word for word."""
+    """Instructions, tools and settings, and the latest user messages word for word."""
     characters, kept = job.model.executor.capabilities.context_length // 2, []
     for item in reversed(job.items):
         if item.get("role") == "user" and item["type"] == "message":
             characters -= sum(len(part.get("text", "")) for part in item["content"])
             kept += [item] if characters >= 0 else []
-        elif item["type"] == "additional_tools" or item.get("role") in INSTRUCTING_ROLES:
+        elif item["type"] in _LASTING or item.get("role") in INSTRUCTING_ROLES:
             kept.append(item)
+        elif item["type"] == "tool_search_output":  # Its call is gone, but its tools stay.
+            kept.append({"type": FOUND_TOOLS, "tools": item["tools"]})
     return kept[::-1]

@@ -1,22 +1,22 @@
-"""Input items: checked and put in their stored form, then read as a conversation."""
+"""Input items, checked and put in their stored form."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.apis.http.body import convert, invalid, unsupported
+from tokenlane.apis.http.body import convert, invalid
 from tokenlane.apis.openai.common.content import read_part
-from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.common.generation import Effort
+from tokenlane.apis.openai.common.thinking import read_answer
 from tokenlane.apis.openai.responses.store.chains import Item
-from tokenlane.apis.openai.responses.tools import flat_name
+from tokenlane.apis.openai.responses.tools import ToolUpdate
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.prompt import join_texts
-from tokenlane.pipeline.request import Message, TextPart, ToolCall
+from tokenlane.pipeline.image import ImagePart
+from tokenlane.pipeline.request import TextPart
 
-logger = logging.getLogger(__name__)
+TRIGGER = "compaction_trigger"
 
 _Id = Annotated[str, Meta(max_length=256)]
 
@@ -56,8 +56,32 @@ class _CustomCall(_Call, kw_only=True):
 
 
 class _Output(_Item, kw_only=True):
-    call_id: str
+    call_id: str | None = None
     output: str | list[Any]
+
+
+class _SearchCall(_Item, kw_only=True):
+    arguments: Any
+    call_id: str | None = None
+
+
+class _SearchOutput(_Item, kw_only=True):
+    tools: list[dict[str, Any]]
+    call_id: str | None = None
+
+
+class _Effort(Struct):
+    effort: Effort | None = None
+
+
+class _Format(Struct):
+    format: dict[str, Any]
+
+
+class _Update(_Item, kw_only=True):
+    reasoning: _Effort | None = None
+    text: _Format | None = None
+    tools: ToolUpdate | None = None
 
 
 class _Tools(_Item, kw_only=True):
@@ -80,10 +104,21 @@ _TYPES: dict[str, type[Struct]] = {
     "custom_tool_call": _CustomCall,
     "function_call_output": _Output,
     "custom_tool_call_output": _Output,
+    "tool_search_call": _SearchCall,
+    "tool_search_output": _SearchOutput,
     "additional_tools": _Tools,
+    "configuration_update": _Update,
     "compaction": _Compaction,
+    TRIGGER: _Item,
     "item_reference": _Reference,
 }
+_COMPACTIONS = ("compaction_summary", "context_compaction")  # Codex's other names for one
+_WITH_STATUS = (_Message, _Call, _Output, _SearchCall, _SearchOutput)
+
+
+def is_foreign(item: Item) -> bool:
+    """Such an item is stored as it came."""
+    return item["type"] not in _TYPES
 
 
 def read_items(given: str | list[dict[str, Any]]) -> list[Item]:
@@ -93,27 +128,54 @@ def read_items(given: str | list[dict[str, Any]]) -> list[Item]:
 
 def _read_item(given: dict[str, Any], at: str) -> Item:
     kind = given.get("type") or ("item_reference" if given.keys() <= {"id", "type"} else "message")
-    if not isinstance(kind, str) or kind not in _TYPES:
-        raise unsupported(f"{at}.type", f"this server has no use for `{kind!s:.60}` items")
-    item: Item = {"type": kind, **msgspec.to_builtins(convert(given, _TYPES[kind], at))}
+    if not isinstance(kind, str):
+        raise invalid(f"{at}.type", "it must be a string")
+    if kind in _COMPACTIONS and given.get("encrypted_content"):
+        kind = "compaction"
+    read = convert(given, _TYPES.get(kind, _Item), at)
+    if kind not in _TYPES:
+        return given
+    item: Item = {"type": kind, **msgspec.to_builtins(read)}
     if kind == "message":
-        content = item["content"]
-        is_answer = item["role"] == "assistant"
-        item["content"] = _parts(
-            [content] if isinstance(content, str) else content, f"{at}.content", is_answer
-        )
+        item |= _message_content(item, given.get("reasoning_content"), f"{at}.content")
     elif kind == "reasoning":
         item["summary"] = [{"type": "summary_text", **part} for part in item.get("summary", ())]
         item["content"] = [{"type": "reasoning_text", **part} for part in item.get("content", ())]
     elif kind == "additional_tools":
         item.setdefault("role", "developer")
+    elif isinstance(read, _SearchCall | _SearchOutput):
+        item["execution"] = "server" if given.get("execution") == "server" else "client"
     elif isinstance(item.get("output"), list):
-        item["output"] = _parts(item["output"], f"{at}.output", False)
+        item["output"] = _stored_parts(_read_parts(item["output"], f"{at}.output"), False)
+    if isinstance(read, _Tools | _SearchOutput):
+        item["tools"] = list(map(_stored_tool, read.tools))
     status = "incomplete" if given.get("status") == "incomplete" else "completed"
-    return item | ({"status": status} if kind == "message" or "call_id" in item else {})
+    return item | ({"status": status} if isinstance(read, _WITH_STATUS) else {})
 
 
-def _parts(given: list[Any], at: str, is_answer: bool) -> list[Item]:
+def _message_content(message: Item, reasoning: Any, at: str) -> Item:
+    content = message["content"]
+    given = [content] if isinstance(content, str) else content
+    if message["role"] != "assistant":
+        return {"content": _stored_parts(_read_parts(given, at), False)}
+    parts, thought = read_answer(given, at, reasoning if isinstance(reasoning, str) else None)
+    return {"content": _stored_parts(parts, True)} | (
+        {"reasoning_content": thought} if thought else {}
+    )
+
+
+def _stored_tool(tool: Item) -> Item:
+    """With what the SDK requires."""
+    if tool.get("type") == "namespace":
+        return tool | {"description": tool.get("description") or ""}
+    return {"type": "function"} | tool
+
+
+def _read_parts(given: list[Any], at: str) -> Iterable[TextPart | ImagePart]:
+    return (read_part(part, f"{at}[{index}]") for index, part in enumerate(given))
+
+
+def _stored_parts(parts: Iterable[TextPart | ImagePart], is_answer: bool) -> list[Item]:
     shape = {"type": "output_text", "annotations": []} if is_answer else {"type": "input_text"}
     return [
         shape | {"text": part.text}
@@ -123,7 +185,7 @@ def _parts(given: list[Any], at: str, is_answer: bool) -> list[Item]:
             "image_url": part.url,
             "detail": "low" if part.low_detail else "auto",
         }
-        for part in _content(given, at)
+        for part in parts
     ]
 
 
@@ -156,85 +218,3 @@ def resolve_references(items: Sequence[Item], found: dict[str, Item]) -> list[It
             stored if stored and item["type"] in ("item_reference", stored["type"]) else item
         )
     return resolved
-
-
-def unpack(items: Sequence[Item], sealer: Sealer) -> Iterator[Item]:
-    """With each compaction replaced by the items that it holds."""
-    for item in items:
-        if item["type"] != "compaction":
-            yield item
-        elif (held := sealer.open("compaction", item["encrypted_content"])) is None:
-            raise invalid("input", "a compaction item was not made by this server")
-        else:
-            yield from held
-
-
-def as_messages(items: Sequence[Item], sealer: Sealer, given: int) -> list[Message]:
-    """The reasoning, text and calls of one model turn are separate items, and one message.
-
-    The last `given` items are the request's own `input`.
-    """
-    messages: list[Message] = []
-    reasoning = ""
-    for index, item in enumerate(items, given - len(items)):
-        at = f"input[{index}]" if index >= 0 else "previous_response_id"
-        kind, last = item["type"], messages[-1] if messages else None
-        turn = last if last and last.role == "assistant" else None
-        if kind == "reasoning":
-            reasoning = str(join_texts("\n", reasoning, _reasoning_text(item, sealer)))
-            continue
-        if kind == "message" and item["role"] == "assistant" and turn and turn.tool_calls:
-            turn.content = join_texts(
-                "\n",
-                turn.text,
-                Message(role="assistant", content=_content(item["content"], at)).text,
-            )
-        elif kind == "message":
-            messages.append(
-                Message(role=item["role"], content=_content(item["content"], f"{at}.content"))
-            )
-        elif "output" in item:
-            messages.append(
-                Message(
-                    role="tool",
-                    content=_content(item["output"], f"{at}.output"),
-                    tool_call_id=item["call_id"],
-                )
-            )
-        elif "call_id" in item:
-            if turn is None:
-                messages.append(turn := Message(role="assistant"))
-            name = flat_name(item["name"], item.get("namespace"))
-            turn.tool_calls = [
-                *(turn.tool_calls or ()),
-                ToolCall(id=item["call_id"], name=name, arguments=_arguments(item)),
-            ]
-        if reasoning and messages and messages[-1].role == "assistant":
-            messages[-1].reasoning = str(join_texts("\n", messages[-1].reasoning, reasoning))
-        reasoning = ""
-    return messages
-
-
-def _arguments(call: Item) -> str | dict[str, Any]:
-    if call["type"] == "custom_tool_call":
-        return {"input": call["input"]}
-    arguments: str = call["arguments"]
-    # A call that the token limit cut is no JSON, and the client cannot mend stored history.
-    return {"incomplete_arguments": arguments} if call["status"] == "incomplete" else arguments
-
-
-def _content(value: str | list[Item], at: str) -> Any:
-    return (
-        value
-        if isinstance(value, str)
-        else [read_part(x, f"{at}[{i}]") for i, x in enumerate(value)]
-    )
-
-
-def _reasoning_text(item: Item, sealer: Sealer) -> str:
-    if item.get("content") or not item.get("encrypted_content"):
-        return "\n".join(part["text"] for part in item.get("content") or item["summary"])
-    text: str | None = sealer.open("reasoning", item["encrypted_content"])
-    if text is None:
-        logger.warning("Skipped reasoning that was encrypted by another server")
-    return text or ""

@@ -5,7 +5,7 @@ import secrets
 import time
 
 from tokenlane.apis.http.body import extra_fields, invalid
-from tokenlane.apis.openai.responses import items
+from tokenlane.apis.openai.responses import conversation, items
 from tokenlane.apis.openai.responses.request import ResponseBody
 from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.store import chains
@@ -52,17 +52,14 @@ class ResponseJob:
         owner: str = "",
     ) -> None:
         self.model, self.body, self.inputs, self.owner = model, body, inputs, owner
-        self.items: list[Item] = list(items.unpack([node.item for node in inputs], sealer))
-        added = [
-            tool
-            for item in self.items
-            if item["type"] == "additional_tools"
-            for tool in item["tools"]
-        ]
-        self.tools = Tools(body.tools, added)
-        messages = items.as_messages(
-            self.items, sealer, 1 if isinstance(body.input, str) else len(body.input)
-        )
+        given = 1 if isinstance(body.input, str) else len(body.input)
+        self.compacts = bool(given) and inputs[-1].item["type"] == items.TRIGGER
+        placed = conversation.unpack([node.item for node in inputs], sealer, given)
+        self.items: list[Item] = [item for _, item in placed]
+        self.tools = Tools(body.tools, self.items)
+        messages = conversation.as_messages(placed, sealer)
+        effort = conversation.updated(self.items, "reasoning", "effort")
+        text_format = conversation.updated(self.items, "text", "format")
         if body.instructions:
             messages.insert(0, Message(role="system", content=body.instructions))
         if not messages:
@@ -72,12 +69,12 @@ class ResponseJob:
             messages=messages,
             tools=functions or None,
             template_arguments=body.chat_template_kwargs,
-            reasoning_effort=body.reasoning.effort,
+            reasoning_effort=effort or body.reasoning.effort,
             truncate=body.truncation == "auto",
         )
         sampling = body.sampling(logprobs=body.top_logprobs if body.wants_logprobs else None)
         sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
-        output = body.output(fields, ("text.format", body.text.format or {}))
+        output = body.output(fields, ("text.format", text_format or body.text.format or {}))
         output.parallel_tool_calls = body.parallel_tool_calls
         output.max_tool_calls = body.max_tool_calls
         self.tools.choose(body.tool_choice, functions, output)

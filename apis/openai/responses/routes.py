@@ -1,6 +1,7 @@
 """The routes under /v1/responses."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Literal
 
 from litestar import Router, delete, get, post
@@ -19,7 +20,12 @@ from tokenlane.apis.http.replies import (
 )
 from tokenlane.apis.openai.common.fields import read_fields
 from tokenlane.apis.openai.responses.background import StoredEventStream
-from tokenlane.apis.openai.responses.compaction import finish_compaction, start_compaction
+from tokenlane.apis.openai.responses.compaction import (
+    CompactionWriter,
+    finish_compaction,
+    start_compaction,
+)
+from tokenlane.apis.openai.responses.conversation import listed
 from tokenlane.apis.openai.responses.foreground import ForegroundEncoder
 from tokenlane.apis.openai.responses.job import ResponseJob, load_inputs
 from tokenlane.apis.openai.responses.request import ResponseBody, read_body
@@ -68,15 +74,17 @@ def _not_found(response_id: str) -> RequestError:
 @post("/", status_code=200, opt=_TAKES_A_BODY)
 async def create(request: HttpRequest, state: State) -> ASGIApp:
     job = await read_job(await read_fields(request), context_of(request), state)
-    writer = ResponseWriter(job, state.sealer, state.settings.reasoning_events)
+    start = partial(start_compaction if job.compacts else ResponseJob.start, job)
+    writer_type = CompactionWriter if job.compacts else ResponseWriter
+    writer = writer_type(job, state.sealer, state.settings.reasoning_events)
     if not job.body.background:
         return respond(
-            job.start,
+            start,
             lambda reply: ForegroundEncoder(job, reply, writer, state.store),
             stream=job.body.stream,
         )
     queued = writer.response
-    await state.background.start(job, writer)
+    await state.background.start(job, start, writer)
     if job.body.stream:
         return respond_with_stream(StoredEventStream(state.store, queued, -1, job.owner))
     return respond_with_json(queued)
@@ -117,7 +125,8 @@ async def cancel(response_id: FromPath[str], request: HttpRequest, state: State)
 @get("/{response_id:str}/input_items", opt={"query": _PageQuery})
 async def list_input_items(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
     query = convert(dict(request.query_params), _PageQuery, strict=False)
-    items = [node.item for node in (await _find(state.store, response_id, request)).inputs]
+    stored = await _find(state.store, response_id, request)
+    items = await asyncio.to_thread(listed, [node.item for node in stored.inputs])
     items = items if query.order == "asc" else items[::-1]
     places = {item["id"]: index for index, item in enumerate(items)}
     for name, cursor in (("after", query.after), ("before", query.before)):

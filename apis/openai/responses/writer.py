@@ -4,12 +4,13 @@ import secrets
 import time
 from typing import Any
 
+from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.apis.openai.common.annotations import plugin_data, url_citation
 from tokenlane.apis.openai.common.logprobs import token_entries
 from tokenlane.apis.openai.responses.custom_input import CustomInput
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.sealing import Sealer
-from tokenlane.apis.openai.responses.tools import Origin
+from tokenlane.apis.openai.responses.tools import SEARCH, Origin
 from tokenlane.apis.openai.settings import ReasoningEvents
 from tokenlane.pipeline.events import (
     Annotation,
@@ -121,6 +122,8 @@ class ResponseWriter:
             case ToolCallStart():
                 self._open_call(event)
                 self._interrupting = []
+            case ToolCallArguments() if self._item["type"] == "tool_search_call":
+                self._pieces.append(event.text)  # It has no event for a fragment.
             case ToolCallArguments():
                 is_custom = self._item["type"] == "custom_tool_call"
                 self._add_arguments(self._custom.feed(event.text) if is_custom else event.text)
@@ -194,10 +197,14 @@ class ResponseWriter:
             self._emit_item("reasoning_summary_part.added", summary_index=0, part=part)
 
     def _open_call(self, start: ToolCallStart) -> None:
-        origin = self._job.tools.origins.get(start.name, Origin(start.name, None, False))
+        origin = self._job.tools.origins.get(start.name, Origin(start.name, None, "function"))
         named = {"call_id": start.id, "name": origin.name}
         named |= {"namespace": origin.namespace} if origin.namespace else {}
-        if origin.custom:
+        if origin.type == SEARCH:
+            self._open(
+                "tsc", "tool_search_call", call_id=start.id, execution="client", arguments={}
+            )
+        elif origin.type == "custom":
             self._open("ctc", "custom_tool_call", **named, input="")
             self._custom = CustomInput()
         else:
@@ -231,13 +238,17 @@ class ResponseWriter:
         elif kind == "function_call":
             done = {"arguments": text}
             self._emit_item("function_call_arguments.done", name=self._item["name"], **done)
+        elif kind == "tool_search_call":
+            done = {"arguments": _decoded(text)}
         else:
             done = {"input": text}
             self._emit_item("custom_tool_call_input.done", **done)
-        item = self._item | done | {"status": status}
+        self._add_output(self._item | done | {"status": status})
+        self._item, self._pieces, self._logprobs, self._part = {}, [], [], ""
+
+    def _add_output(self, item: Json) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
-        self._item, self._pieces, self._logprobs, self._part = {}, [], [], ""
 
     def _close_text(self, text: str, last: bool) -> Json:
         """A citation belongs to the message in which it starts."""
@@ -283,6 +294,13 @@ class ResponseWriter:
         if not body.store or "reasoning.encrypted_content" in body.include:
             done["encrypted_content"] = self._sealer.seal("reasoning", text)
         return done
+
+
+def _decoded(arguments: str) -> Any:
+    try:
+        return decode_json(arguments)
+    except (ValueError, RecursionError):  # The token limit has cut them.
+        return arguments
 
 
 def _cited(citation: Citation, text: str, begin: int) -> Json:

@@ -92,7 +92,7 @@ def test_fields_of_one_route(scripted, route, fields, param):
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b'{"a":' + b"[" * 100_000]
+    "body", [b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud80"}', b'{"a":' + b"[" * 100_000]
 )
 def test_broken_bodies(scripted, body):
     assert "body" in refusal(scripted, CHAT, content=body)["message"]

@@ -232,7 +232,7 @@ def test_background_outlives_its_stream_until_it_is_cancelled(scripted):
         ({"input": []}, 400, "input"),
         ({"input": [{"role": "bot", "content": "a"}]}, 400, "input[0].role"),
         ({"input": [{"type": "function_call", "name": "f"}]}, 400, "input[0].call_id"),
-        ({"input": [{"type": "web_search_call"}]}, 400, "input[0].type"),
+        ({"input": [{"type": 1}]}, 400, "input[0].type"),
         ({"input": [{"type": "item_reference", "id": "msg_\0"}]}, 404, "input[0].id"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, 400, "input"),
         ({"previous_response_id": "resp_\0"}, 400, "previous_response_id"),
