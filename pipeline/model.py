@@ -37,6 +37,7 @@ class ModelInfo:
     chat_templates: Mapping[str, str]  # by name; a lone template is called `default`
     end_token_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
+    end_strings: tuple[str, ...] = ()  # end a chat's reply, where the vocabulary has no such token
     task: Task = "generate"
     labels: tuple[str, ...] = ()  # of a classifier's scores
     takes_images: bool = False

@@ -43,7 +43,8 @@ def install_and_chat(requirement, folder, **environment):
         "tokenlane",
         "borrowed.pth",
     }
-    with launched(folder, SMOL, command=[folder / "env/bin/tokenlane"]) as server:
+    named = ("--chat-template", "chatml")  # Those templates are package data.
+    with launched(folder, SMOL, *named, command=[folder / "env/bin/tokenlane"]) as server:
         messages = [user("What is the capital of France?")]
         reply = server.client.chat.completions.create(model=SMOL, messages=messages, temperature=0)
     assert "Paris" in reply.choices[0].message.content

@@ -7,12 +7,13 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
+from tokenlane.processors.tokenization.fill_in_the_middle import fim_end_ids, fim_template
 
 _SLOT = re.compile(r"\{(prefix|suffix)\}")
 
 
 class RawPromptOptions(Options, frozen=True):
-    fim_template: str | None = None  # holds `{prefix}` and `{suffix}`
+    fim_template: str | None = None  # holds `{prefix}` and `{suffix}`; default: by the vocabulary
 
 
 class RawPrompt(InputProcessor):
@@ -25,8 +26,16 @@ class RawPrompt(InputProcessor):
     def __init__(self, options: RawPromptOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
         self._template = options.fim_template
-        if self._template is not None and len(set(_SLOT.findall(self._template))) != 2:
+        if self._template is None:
+            self._template = fim_template(model)
+        elif len(set(_SLOT.findall(self._template))) != 2:
             raise ConfigError("`fim_template` must hold both {prefix} and {suffix}")
+        self._ends = sorted(fim_end_ids(model, self._template or ""))
+
+    def notes(self) -> list[str]:
+        if self._template is None or self.options.fim_template:
+            return []
+        return [f"`suffix` is filled in with the vocabulary's tokens: {self._template}"]
 
     def process(self, request: InputRequest) -> None:
         completion = request.payload
@@ -40,13 +49,17 @@ class RawPrompt(InputProcessor):
                 raise RequestError("`suffix` needs a prompt in text, not in ids.", param="suffix")
             request.token_ids = prompt
             return
-        if suffix is not None and self._template is not None:
-            values = {"prefix": prompt, "suffix": suffix}
+        # Some clients send an empty suffix with every prompt, so only the operator makes it count.
+        fills = suffix is not None if self.options.fim_template else bool(suffix)
+        if fills and self._template is not None:
+            values = {"prefix": prompt, "suffix": suffix or ""}
             prompt = _SLOT.sub(lambda slot: values[slot[1]], self._template)
+            if not request.sampling.ignore_eos:
+                request.sampling.stop_token_ids = [*request.sampling.stop_token_ids, *self._ends]
         elif suffix:
             raise RequestError(
-                "`suffix` needs a fill-in-the-middle template, and this model has none. The "
-                "operator can set one with the `fim_template` option of `raw_prompt`.",
+                "`suffix` needs a fill-in-the-middle template, and this model's vocabulary has no "
+                "tokens for one. The operator can set the `fim_template` option of `raw_prompt`.",
                 param="suffix",
             )
         request.prompt = MarkedText.trusted(prompt)

@@ -4,9 +4,9 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text
+from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text, ToolCallEnd
 from tokenlane.pipeline.processor import OutputProcessor, OutputStream
-from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.processors.text.matching import open_end
 
 _GLIMPSE = 3  # characters
@@ -18,30 +18,44 @@ class StopStrings(OutputProcessor):
     honours = ("stop",)
     inline = True
 
+    def notes(self) -> list[str]:
+        ends = ", ".join(dict.fromkeys(f"`{end.strip()}`" for end in self.model.end_strings))
+        return [f"a chat's reply also ends at {ends}: they are no tokens here"] if ends else []
+
     def open(self, request: InputRequest) -> OutputStream | None:
-        return _Matching(request) if request.output.stop else None
+        # A constrained value ends where its grammar says.
+        runs_on = request.sampling.ignore_eos or request.output.format
+        ends = self.model.end_strings if isinstance(request.payload, Chat) and not runs_on else ()
+        return _Matching(request, ends) if request.output.stop or ends else None
 
 
 class _Matching(OutputStream):
     """Holds whole events back, so that a token's logprobs never run ahead of its text."""
 
-    def __init__(self, request: InputRequest) -> None:
-        self._stops = request.output.stop
-        # Finds the start of any stop string, or a part of that at the end of the text.
-        whole = map(re.escape, {stop[:_GLIMPSE] for stop in self._stops})
-        begun = (re.escape(x[:n]) + r"\Z" for x in self._stops for n in range(1, _GLIMPSE))
-        self._may_begin = re.compile("|".join(sorted({*whole, *begun}))).search
+    def __init__(self, request: InputRequest, ends: tuple[str, ...]) -> None:
+        self._look_for([*request.output.stop, *ends])
+        self._after_calls = [end.lstrip() for end in ends]  # Their parser drops whitespace.
         self._keep = request.output.keep_stop
         self._protected_tokens = request.sampling.min_tokens
         self._tail = ""  # the longest end of the text that may begin a stop string
         self._held: deque[Text] = deque()
         self._held_length = 0
 
+    def _look_for(self, stops: list[str]) -> None:
+        self._stops = stops
+        # Finds the start of any stop string, or a part of that at the end of the text.
+        whole = map(re.escape, {stop[:_GLIMPSE] for stop in stops})
+        begun = (re.escape(x[:n]) + r"\Z" for x in stops for n in range(1, _GLIMPSE))
+        self._may_begin = re.compile("|".join(sorted({*whole, *begun}))).search
+
     def feed(self, event: Event) -> Iterable[Event]:
         if not isinstance(event, Text):
             self._tail = ""
             if isinstance(event, Reasoning):
                 self._protected_tokens -= len(event.tokens)
+            elif isinstance(event, ToolCallEnd) and self._after_calls:
+                self._look_for([*self._stops, *self._after_calls])
+                self._after_calls = []
             return (*self._release(), event) if self._held else (event,)
         if not (self._held or self._may_begin(event.text)):
             self._protected_tokens -= len(event.tokens)

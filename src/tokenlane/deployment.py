@@ -11,6 +11,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from tokenlane.apis.settings import ApiSettings
+from tokenlane.named_templates import is_named
 from tokenlane.overrides import Override
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import Task
@@ -53,7 +54,7 @@ class ModelConfig(Options, frozen=True):
     source: Name
     revision: Name | None = None  # on the hub: a branch, a tag or a commit
     name: Name | None = None
-    chat_template: Name | None = None  # a file
+    chat_template: Name | None = None  # a file, or the name of one of ours
     context_length: Annotated[int, Meta(ge=2)] | None = None
     task: Task | None = None
     images: bool = True
@@ -195,10 +196,13 @@ def _anchor(entry: ModelConfig, base: Path) -> ModelConfig:
     def anchored(source: str) -> str:
         return str(folder) if (folder := base / _at_home(source)).exists() else source
 
+    template = entry.chat_template
+    if template and not is_named(template, base):
+        template = str(base / _at_home(template))
     return replace(
         entry,
         name=entry.name or entry.source,
         source=anchored(entry.source),
         adapters={name: source and anchored(source) for name, source in entry.adapters.items()},
-        chat_template=entry.chat_template and str(base / _at_home(entry.chat_template)),
+        chat_template=template,
     )

@@ -1,11 +1,10 @@
 """Reads a model's configuration, tokenizer and templates. Never its weights."""
 
-import json
 import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,10 @@ from huggingface_hub.errors import (
 )
 
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
-from tokenlane.engine.weights.gguf import is_gguf
+from tokenlane.named_templates import NAMES, is_named, with_named_template
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
+from tokenlane.tokenizer_files import load_tokenizer, read_json
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -65,16 +65,17 @@ def load_model_info(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> ModelInfo:
-    template = None if chat_template is None else _read_template(Path(chat_template))
+    named = chat_template if chat_template and is_named(chat_template) else None
+    template = None if chat_template is None or named else _read_template(Path(chat_template))
     folder = _locate(source, _SMALL_FILES + ["*.py"] * trust_remote_code, revision)
     # transformers amends some tokenizer.json files as it loads them, so only it gives its ids.
     from transformers import AutoConfig
 
     try:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        config, wrapper = whole.get_text_config(), _load_tokenizer(folder, trust_remote_code)
+        config, wrapper = whole.get_text_config(), load_tokenizer(folder, trust_remote_code)
         tokenizer = wrapper.backend_tokenizer
-        generation = _read_json(folder / "generation_config.json")
+        generation = read_json(folder / "generation_config.json")
         defaults = _sampling_defaults(generation)
         templates = template or _processor_template(folder) or wrapper.chat_template or {}
     except Exception as error:
@@ -101,7 +102,7 @@ def load_model_info(
     placeholder = getattr(whole, "boi_token_index", None) or getattr(whole, "image_token_id", None)
     sentence = {} if task == "generate" else _sentence_settings(folder, wrapper.model_max_length)
     limit = _context_length(config, context_length)
-    return ModelInfo(
+    model = ModelInfo(
         source=source,
         folder=folder,
         context_length=context_length or min(limit, sentence.get("limit", limit)),
@@ -119,18 +120,7 @@ def load_model_info(
         text_prefix=sentence.get("prefix", ""),
         lowercase=sentence.get("lowercase", False),
     )
-
-
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    if is_gguf(folder):  # The model's usual class would rebuild the tokenizer its own way.
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-    with suppress(ImportError):  # Some classes want sentencepiece, though tokenizer.json would do.
-        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if hasattr(wrapper, "backend_tokenizer"):
-            return wrapper
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+    return with_named_template(model, named) if named else model
 
 
 def _task(config: Any, folder: Path) -> Task:
@@ -145,10 +135,10 @@ def _task(config: Any, folder: Path) -> Task:
 
 
 def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
-    own = _read_json(folder / "sentence_bert_config.json")
-    prompts = _read_json(folder / "config_sentence_transformers.json")
+    own = read_json(folder / "sentence_bert_config.json")
+    prompts = read_json(folder / "config_sentence_transformers.json")
     prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
-    if prefix and _read_json(folder / "1_Pooling/config.json").get("include_prompt") is False:
+    if prefix and read_json(folder / "1_Pooling/config.json").get("include_prompt") is False:
         raise ConfigError("pooling that leaves out a default prompt is not supported")
     limit = int(own.get("max_seq_length") or tokenizer_limit)
     return {"limit": limit, "prefix": prefix, "lowercase": bool(own.get("do_lower_case"))}
@@ -231,6 +221,10 @@ def _hub_fault(error: Exception) -> str:
 def _read_template(file: Path) -> str:
     try:
         return file.read_text("utf-8-sig")
+    except (FileNotFoundError, IsADirectoryError):
+        names = ", ".join(f"`{name}`" for name in NAMES)
+        message = f"cannot read the chat template {file}: it is neither a file nor one of {names}"
+        raise ConfigError(message) from None
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read the chat template {file}: {error}") from None
 
@@ -239,11 +233,7 @@ def _processor_template(folder: Path) -> Any:
     """A vision model's tokenizer may have another one, which knows no images."""
     if (folder / "chat_template.jinja").is_file():
         return None
-    return _read_json(folder / "chat_template.json").get("chat_template")
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    return read_json(folder / "chat_template.json").get("chat_template")
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> SamplingDefaults:
