@@ -20,7 +20,7 @@ class StopStrings(OutputProcessor):
 
     def notes(self) -> list[str]:
         ends = ", ".join(dict.fromkeys(f"`{end.strip()}`" for end in self.model.end_strings))
-        return [f"a chat's reply also ends at {ends}: they are no tokens here"] if ends else []
+        return [f"a chat's reply also ends at the plain text {ends}"] if ends else []
 
     def open(self, request: InputRequest) -> OutputStream | None:
         # A constrained value ends where its grammar says.

@@ -23,8 +23,9 @@ def read_sentencepiece(file: Path) -> Any:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
+    generated: Any = sentencepiece_model_pb2  # Its classes are made on import.
     with suppress(DecodeError):  # tiktoken's files have the same name.
-        proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())
+        proto = generated.ModelProto.FromString(file.read_bytes())
         spec = proto.trainer_spec
         if spec.model_type in (_UNIGRAM, _BPE) and not spec.treat_whitespace_as_suffix:
             return proto if proto.pieces else None
