@@ -23,6 +23,14 @@ def made_up_tools(count: int, rng: random.Random) -> list[dict[str, Any]]:
     return tools
 
 
+def wide_tool(count: int, rng: random.Random) -> dict[str, Any]:
+    """Strict, so that it is compiled before the reply. Two of its parameters are required."""
+    names = rng.sample([f"{noun}_{facet}" for noun in _NOUNS for facet in _FACETS], count)
+    properties = {name: _value(rng, nested=False) for name in names}
+    parameters = {"type": "object", "properties": properties, "required": names[:2]}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}
+
+
 def _record(rng: random.Random, count: int, *, nested: bool) -> dict[str, Any]:
     names = [f"{rng.choice(_NOUNS)}_{facet}" for facet in rng.sample(_FACETS, count)]
     properties = {name: _value(rng, nested) | {"description": f"The {name}."} for name in names}

@@ -13,7 +13,7 @@ import time
 from statistics import median
 from typing import Any
 
-from tool_lists import made_up_tools
+from tool_lists import made_up_tools, wide_tool
 
 from tokenlane.deployment import Deployment, ModelConfig
 from tokenlane.pipeline.request import Chat, InputRequest, Message, OutputOptions, Sampling
@@ -50,6 +50,9 @@ async def measure(model: ServedModel) -> None:
             line += f"   {'strict' if strict else 'plain'}: {median(new):.3f} s"
             line += f", one replaced {median(changed):.3f} s"
         print(line, flush=True)
+    for count in (4, 8, 10, 20, 50, 100):
+        times = [await first_token(model, [wide_tool(count, rng)]) for _ in range(ROUNDS)]
+        print(f"One tool of {count:3} parameters: {median(times) - plain:.3f} s", flush=True)
 
 
 async def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

@@ -10,6 +10,7 @@ import msgspec
 from cachetools import LRUCache
 
 from tokenlane.pipeline.request import TextGrammar
+from tokenlane.processors.constraints.argument_order import in_any_order
 from tokenlane.processors.constraints.calls import (
     ANY_OBJECT,
     CallableTool,
@@ -102,16 +103,17 @@ class ToolSet:
         # Once the reply has begun it is too late to refuse one, but its call is still checked.
         if name in self.strict and name not in self.first and name not in self._texts:
             schemas.append(ANY_OBJECT)
-        return [each for place, each in enumerate(schemas) if each not in schemas[:place]]
+        distinct = [each for place, each in enumerate(schemas) if each not in schemas[:place]]
+        # Each has a budget of its own, so that gaining a tool never narrows what another allowed.
+        return [in_any_order([each])[0] for each in distinct]
 
     def _with_chosen(self, chosen: frozenset[tuple[str, int]]) -> bytes:
         schemas = {name: self._schemas(name)[place] for name, place in chosen}
         return self._build([(name, schemas.get(name)) for name in self._functions])
 
     def _with_all(self, looseness: int) -> bytes:
-        return self._build(
-            [(x, self._read(x).schemas[: looseness + 1][-1]) for x in self._functions]
-        )
+        schemas = [self._read(name).schemas[: looseness + 1][-1] for name in self._functions]
+        return self._build(list(zip(self._functions, in_any_order(schemas), strict=True)))
 
 
 class _Built(Sequence[bytes]):

@@ -9,6 +9,10 @@ Schema = dict[str, Any]
 # Beside `pattern`, which is over JSON text: the same for a string that is written unescaped.
 BARE_PATTERN = "x-bare-pattern"
 BARE_START = "x-bare-start"  # beside `minLength`: a pattern for a bare string's first characters
+# In an object's schema: its keys may come in any order, and the engine may spend so many of a
+# grammar's choices on that. In a grammar: the same for a list, with its members. What does not know
+# the key keeps the schema's order.
+ANY_ORDER = "x-any-order"
 # From a parameter's name and the alternatives of its value. No name: any name.
 Parameter = Callable[[str | None, list[Schema]], Grammar]
 
@@ -28,7 +32,7 @@ def alternatives(schema: Schema, definitions: Schema) -> list[Schema]:
 
 
 def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") -> Grammar:
-    """The parameters in the schema's order, each at most once."""
+    """Each parameter at most once, in the schema's order unless that has `ANY_ORDER`."""
     definitions, lists = schema.get("$defs", {}), []
     for each in alternatives(schema, definitions):
         required = each.get("required", ())
@@ -39,6 +43,8 @@ def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") ->
         extra = each.get("additionalProperties", not each.keys() & {"properties"})
         if items:
             some = _some_of(items, separator) if separator else _each_of(items, "")
+            if ANY_ORDER in each:
+                some = some | {ANY_ORDER: _unordered(items, separator, each[ANY_ORDER])}
         elif extra is not False:
             free = parameter(None, alternatives({} if extra is True else extra, definitions))
             some = sequence(free, repeated(sequence(separator, free)))
@@ -46,6 +52,15 @@ def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") ->
             some = sequence()
         lists.append(some if required else optional(some))
     return one_of(*lists)
+
+
+def _unordered(items: list[tuple[Grammar, bool]], separator: str, budget: int) -> dict[str, Any]:
+    return {
+        "members": [item for item, _ in items],
+        "required": [place for place, (_, required) in enumerate(items) if required],
+        "separator": separator,
+        "budget": budget,
+    }
 
 
 def _each_of(items: list[tuple[Grammar, bool]], separator: str) -> Grammar:

@@ -1,12 +1,12 @@
 """Reads a grammar as xgrammar prints it: each rule is a flat choice, or one macro."""
 
-import json
 import re
 from typing import NamedTuple
 
 import xgrammar
 
 from tokenlane.engine.grammar.compilation.lowering import Refused
+from tokenlane.engine.grammar.compilation.printing import printed, ranges_of, text_of
 
 _STRING = r'"(?:\\.|[^"\\])*"'
 _RULE = re.compile(r"^([^\s\[]+)(?:\[(.*?)\])? ::= (TagDispatch\((?s:.*?)\n\)|.*)", re.M)
@@ -15,10 +15,6 @@ _PIECE = re.compile(
     r"|\[(?P<negated>\^?)(?P<members>(?:\\.|[^\]\\])*)\](?P<star>\*?)"
     r"|(?P<name>[A-Za-z_][\w.-]*)(?:\{(?P<least>\d+), (?P<most>-?\d+)\})?"
 )
-_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.S)
-_CLASS_KINDS = (1, 2)  # a class, and a class with a star
-_ESCAPES = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
 
 
 class Characters(NamedTuple):
@@ -54,23 +50,10 @@ ANY = Characters((("\0", "\U0010ffff"),))
 
 
 def read_rules(grammar: xgrammar.Grammar) -> dict[str, Choices | Pattern | FreeText]:
-    carets = _classes_that_begin_with_a_caret(grammar)
     return {
-        name: _limited(_body(body, carets), limits)
-        for name, limits, body in _RULE.findall(str(grammar))
+        name: _limited(_body(body), limits)
+        for name, limits, body in _RULE.findall(printed(grammar))
     }
-
-
-def _classes_that_begin_with_a_caret(grammar: xgrammar.Grammar) -> set[Characters]:
-    """They are printed just like negated ones, so only the stored form tells them apart."""
-    stored, found = json.loads(grammar.serialize_json()), set()
-    data = stored["grammar_expr_data"]
-    for start in stored["grammar_expr_indptr"]:
-        kind, length = data[start : start + 2]
-        if kind in _CLASS_KINDS and data[start + 2 : start + 4] == [False, ord("^")]:
-            ends = list(map(chr, data[start + 3 : start + 2 + length]))
-            found.add(Characters(tuple(zip(ends[::2], ends[1::2], strict=True))))
-    return found
 
 
 def _limited(body: Choices | Pattern | FreeText, limits: str) -> Choices | Pattern | FreeText:
@@ -86,15 +69,15 @@ def _limited(body: Choices | Pattern | FreeText, limits: str) -> Choices | Patte
     raise Refused(f"llama.cpp's grammars have nothing like `{limits}`")
 
 
-def _body(body: str, carets: set[Characters]) -> Choices | Pattern | FreeText:
+def _body(body: str) -> Choices | Pattern | FreeText:
     if pattern := re.match(rf"Regex\(({_STRING})", body):
-        return Pattern(_text(pattern[1]))
+        return Pattern(text_of(pattern[1]))
     if body.startswith("TagDispatch("):
         triggers = re.findall(rf"^ +\(({_STRING}), (\S+)\),$", body, re.M)
         excludes = re.findall(_STRING, body.rpartition("\n  excludes=")[2])
         return FreeText(
-            {_text(trigger): rule for trigger, rule in triggers},
-            list(map(_text, excludes)),
+            {text_of(trigger): rule for trigger, rule in triggers},
+            list(map(text_of, excludes)),
             "\n  loop_after_dispatch=true" in body,
         )
     choices: Choices = [[]]
@@ -106,33 +89,15 @@ def _body(body: str, carets: set[Characters]) -> Choices | Pattern | FreeText:
         if piece["bar"]:
             choices.append([])
         elif piece["text"] != '""':
-            choices[-1].append(_item(piece, carets))
+            choices[-1].append(_item(piece))
     return choices
 
 
-def _item(piece: re.Match[str], carets: set[Characters]) -> Item:
+def _item(piece: re.Match[str]) -> Item:
     if piece["text"]:
-        return Item(_text(piece["text"]))
+        return Item(text_of(piece["text"]))
     if piece["name"]:
         least, most = int(piece["least"] or 1), int(piece["most"] or 1)
         return Item(Reference(piece["name"]), least, None if most < 0 else most)
-    characters = Characters(_ranges(piece["negated"] + piece["members"]))
-    if piece["negated"] and characters not in carets:
-        characters = Characters(_ranges(piece["members"]), negated=True)
+    characters = Characters(ranges_of(piece["members"]), negated=bool(piece["negated"]))
     return Item(characters, 0, None) if piece["star"] else Item(characters)
-
-
-def _ranges(members: str) -> tuple[tuple[str, str], ...]:
-    return tuple(
-        (_character(low), _character(high or low)) for low, high in _RANGE.findall(members)
-    )
-
-
-def _text(literal: str) -> str:
-    return "".join(map(_character, re.findall(_CHARACTER, literal[1:-1], re.S)))
-
-
-def _character(written: str) -> str:
-    if len(written) > 2:
-        return chr(int(written[2:], 16))
-    return _ESCAPES.get(written[1], written[1]) if len(written) == 2 else written

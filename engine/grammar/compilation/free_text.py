@@ -18,7 +18,9 @@ _State = tuple[str, int | None]
 
 def free_text_rules(name: str, free: FreeText) -> dict[str, Choices]:
     watched = [*free.excludes, *free.triggers]
-    beginnings = {text[:length] for text in watched for length in range(1, len(text) + 1)}
+    longer: dict[str, list[str]] = {}  # for each beginning of one, those with a character more
+    for beginning in sorted({x[:length] for x in watched for length in range(1, len(x) + 1)}):
+        longer.setdefault(beginning[:-1], []).append(beginning)
     start: _State = ("", free.most_characters)
     names, pending = {start: name}, [start]
 
@@ -39,7 +41,7 @@ def free_text_rules(name: str, free: FreeText) -> dict[str, Choices]:
         room = room and room - 1
         # Longer ends come last, and so win.
         ends = [held[index:] for index in range(len(held), -1, -1)]
-        moves = {x[-1]: x for end in ends for x in sorted(beginnings) if x[:-1] == end}
+        moves = {x[-1]: x for end in ends for x in longer.get(end, ())}
         for character, reached in moves.items():
             if trigger := next(filter(reached.endswith, free.triggers), None):
                 after = [going_to(("", room))] if free.loops else []

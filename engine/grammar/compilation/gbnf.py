@@ -5,6 +5,7 @@ reject must be mended or refused here.
 """
 
 import re
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
 import xgrammar
@@ -58,11 +59,16 @@ def _plain_rules(grammar: xgrammar.Grammar) -> Rules:
     return rules
 
 
+@cache  # Each tool brings the same few patterns, and the process ends with its job.
+def _regex_rules(regex: str) -> Rules:
+    return _plain_rules(xgrammar.Grammar.from_regex(regex))
+
+
 def _pattern_rules(name: str, regex: str) -> Rules:
     ignores_case = regex.startswith("(?i)")
     safe = _REGEX_PIECE.sub(_as_xgrammar_needs, regex.removeprefix("(?i)"))
     try:
-        rules = _plain_rules(xgrammar.Grammar.from_regex(safe))
+        rules = _regex_rules(safe)
     except RuntimeError:
         raise Refused(f"llama.cpp's grammars cannot hold the pattern `{regex[:80]}`") from None
 
@@ -156,6 +162,8 @@ def _most(item: Item) -> int | None:
 
 
 def _repeated(atom: str, item: Item) -> str:
+    if item.least == item.most == 1:
+        return atom
     blocks, least = divmod(item.least, _MOST_REPEATS)
     if blocks > _MOST_BLOCKS:
         raise Refused(f"llama.cpp cannot repeat something {item.least} times")
@@ -175,6 +183,7 @@ def _atom(atom: str | Characters | Reference, names: dict[str, str]) -> str:
     return f"[{'^' * negated}{''.join(members)}]"
 
 
+@cache
 def _escaped(character: str) -> str:
     code = ord(character)
     if 0x20 <= code < 0x7F and character not in '"\\[]^-':

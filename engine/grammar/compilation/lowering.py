@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 import xgrammar
 
+from tokenlane.engine.grammar.compilation.any_order import ANY_ORDER, MarkedObjects, parameter_rules
+from tokenlane.engine.grammar.compilation.printing import printed, without_unused_rules
 from tokenlane.engine.grammar.compilation.whitespace import as_printed
 
 # Up to this length, a string's characters and escapes are counted exactly. Each one counted costs
@@ -85,29 +87,47 @@ class _Lowering:
             # As an automaton. As rules, `([a-z]+ ?)+` compiles at once and takes 200 ms a mask.
             pattern = json.dumps(node["pattern"], ensure_ascii=False)
             return {"type": "grammar", "grammar": f"root ::= Regex({pattern})"}
-        if node.get("type") != "json_schema":
+        if node.get("type") != "json_schema" and ANY_ORDER not in node:
             return {key: self.lower(value) for key, value in node.items()}
-        if node["style"] != "json" or node.get("excludes"):
-            return node
         if (key := json.dumps(node)) not in self._schemas:
-            self._schemas[key] = {"type": "grammar", "grammar": self._as_ebnf(node)}
+            self._schemas[key] = self._parameters(node) if ANY_ORDER in node else self._value(node)
         return self._schemas[key]
 
-    def _as_ebnf(self, node: Any) -> str:
+    def _parameters(self, node: Any) -> Any:
+        if ebnf := parameter_rules(node[ANY_ORDER], self.lower(node[ANY_ORDER]["members"])):
+            return {"type": "grammar", "grammar": ebnf}
+        return self.lower({key: value for key, value in node.items() if key != ANY_ORDER})
+
+    def _value(self, node: Any) -> Any:
+        objects = MarkedObjects(node["json_schema"])
+        if node["style"] == "json" and not node.get("excludes"):
+            return {
+                "type": "grammar",
+                "grammar": without_unused_rules(self._as_ebnf(node, objects)),
+            }
+        if not objects.found:
+            return node
+        tag = {"type": "structural_tag", "format": node | {"json_schema": objects.schema}}
+        ebnf = objects.reordered(printed(xgrammar.Grammar.from_structural_tag(tag)))
+        return {"type": "grammar", "grammar": without_unused_rules(ebnf)}
+
+    def _as_ebnf(self, node: Any, objects: MarkedObjects) -> str:
         """A structural tag can neither turn whitespace off nor count escapes."""
         compact = self._compact_json
         ebnf = str(
             xgrammar.Grammar.from_json_schema(
-                json.dumps(node["json_schema"]),
+                json.dumps(objects.schema),
                 any_whitespace=not compact,
                 separators=(",", ":") if compact else None,
                 max_whitespace_cnt=None if compact else node["max_whitespace_cnt"],
                 any_order=bool(node.get("any_order")),
             )
         )
-        _check_can_finish(ebnf)
         if not compact and node["max_whitespace_cnt"] == _USUAL_WHITESPACE:
             ebnf = as_printed(ebnf)
+        ebnf = objects.reordered(ebnf)
+        if "$defs" in node["json_schema"]:  # Only a schema that holds itself can fail to end.
+            _check_can_finish(ebnf)
         # Our patterns are over JSON text already. xgrammar's own filter would bar their escapes.
         ebnf = re.sub(r", json_string=true\)$", ")", ebnf, flags=re.M)
         # Its length-limited strings forbid `\n` and allow a raw tab.

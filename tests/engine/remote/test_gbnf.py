@@ -22,6 +22,7 @@ COMMON = ("hermes", "qwen3_coder", "harmony", "pythonic")
 BOUNDED = tool(
     "bounded", a={"type": "string", "maxLength": 3}, b={"type": "string", "pattern": "x"}
 )
+WIDE = tool("wide", **{f"k{number}": {"type": "boolean"} for number in range(12)})
 
 
 def walker(grammar):
@@ -49,7 +50,7 @@ def test_random_calls_of_one_are_allowed_by_the_other(smol, name):
     reasoning = {"format": "harmony" if name == "harmony" else "none"}
     chain = ["detokenize", {"split_reasoning": reasoning}, {"parse_tools": {"format": name}}]
     request = constrained(
-        served(smol, output=chain), tools=[TIDE, RICH, BOUNDED], tool_choice="required"
+        served(smol, output=chain), tools=[TIDE, RICH, BOUNDED, WIDE], tool_choice="required"
     )
     ends = ["\n</parameter>", "</parameter>", "</arg_value>", "</｜DSML｜parameter>", '<|"|>']
     ends = ["<|end|><|start|>assistant"] if name == "harmony" else ends
