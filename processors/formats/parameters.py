@@ -10,9 +10,10 @@ Schema = dict[str, Any]
 BARE_PATTERN = "x-bare-pattern"
 BARE_START = "x-bare-start"  # beside `minLength`: a pattern for a bare string's first characters
 # In an object's schema: its keys may come in any order, and the engine may spend so many of a
-# grammar's choices on that. In a grammar: the same for a list, with its members. What does not know
-# the key keeps the schema's order.
+# grammar's choices on that. In a grammar: the same for a list. An executor that does not know the
+# key keeps the schema's order.
 ANY_ORDER = "x-any-order"
+_PLACE = "x-place"  # in the grammar of each member of such a list
 # From a parameter's name and the alternatives of its value. No name: any name.
 Parameter = Callable[[str | None, list[Schema]], Grammar]
 
@@ -41,10 +42,10 @@ def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") ->
             for name, value in each.get("properties", {}).items()
         ]
         extra = each.get("additionalProperties", not each.keys() & {"properties"})
-        if items:
-            some = _some_of(items, separator) if separator else _each_of(items, "")
-            if ANY_ORDER in each:
-                some = some | {ANY_ORDER: _unordered(items, separator, each[ANY_ORDER])}
+        if len(items) > 1 and ANY_ORDER in each:
+            some = _unordered(items, separator, each[ANY_ORDER])
+        elif items:
+            some = _in_order(items, separator)
         elif extra is not False:
             free = parameter(None, alternatives({} if extra is True else extra, definitions))
             some = sequence(free, repeated(sequence(separator, free)))
@@ -54,13 +55,16 @@ def parameter_list(schema: Schema, parameter: Parameter, separator: str = "") ->
     return one_of(*lists)
 
 
-def _unordered(items: list[tuple[Grammar, bool]], separator: str, budget: int) -> dict[str, Any]:
-    return {
-        "members": [item for item, _ in items],
-        "required": [place for place, (_, required) in enumerate(items) if required],
-        "separator": separator,
-        "budget": budget,
-    }
+def _unordered(items: list[tuple[Grammar, bool]], separator: str, budget: int) -> Grammar:
+    """The list in order, with notes from which the engine makes its own."""
+    placed = [(item | {_PLACE: place}, needed) for place, (item, needed) in enumerate(items)]
+    required = [place for place, (_, needed) in enumerate(items) if needed]
+    notes = {"required": required, "separator": separator, "budget": budget}
+    return _in_order(placed, separator) | {ANY_ORDER: notes}
+
+
+def _in_order(items: list[tuple[Grammar, bool]], separator: str) -> Grammar:
+    return _some_of(items, separator) if separator else _each_of(items, "")
 
 
 def _each_of(items: list[tuple[Grammar, bool]], separator: str) -> Grammar:

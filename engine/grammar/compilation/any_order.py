@@ -6,6 +6,7 @@ those that join the members are replaced.
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import xgrammar
@@ -13,7 +14,7 @@ import xgrammar
 from tokenlane.engine.grammar.compilation.orders import Orders
 from tokenlane.engine.grammar.compilation.printing import printed
 
-ANY_ORDER = "x-any-order"  # as in `processors/formats/parameters.py`
+ANY_ORDER, _PLACE = "x-any-order", "x-place"  # as in `processors/formats/parameters.py`
 
 _CHOICE = re.compile(r'\(((?:"(?:\\.|[^"\\])*"|[^()"])+)\)')
 _COMMA = re.compile(r"^basic_array_items ::= \(\((.*) basic_any\)\)", re.M)
@@ -22,19 +23,30 @@ _OR_EMPTY = re.compile(rf'(::= \(\("{{" {_GAP}(\w+) {_GAP}"}}"\)) \| \("{{" {_GA
 _ROOT = re.compile(r"^root ::= \(\((\w+)\)\).*\n", re.M)
 
 
-def parameter_rules(wanted: dict[str, Any], members: list[Any]) -> str | None:
-    """For a marked list, from its lowered members. None if it must keep its order."""
-    orders = Orders(len(members), frozenset(wanted["required"]), wanted["budget"])
+def parameter_rules(node: dict[str, Any], lower: Callable[[Any], Any]) -> str | None:
+    """For a marked list. None if it must keep its order."""
+    notes, members = node[ANY_ORDER], dict(_members(node))
+    orders = Orders(len(members), frozenset(notes["required"]), notes["budget"])
     if not orders.groupings:
         return None
-    parts = {"type": "sequence", "elements": members}
-    ebnf = printed(
-        xgrammar.Grammar.from_structural_tag({"type": "structural_tag", "format": parts})
-    )
+    parts = {"type": "sequence", "elements": [lower(members[x]) for x in range(len(members))]}
+    tag = {"type": "structural_tag", "format": parts}
+    ebnf = printed(xgrammar.Grammar.from_structural_tag(tag))
     (whole,) = _ROOT.findall(ebnf)
     (names,) = re.findall(rf"^{whole} ::= \(\(([\w ]+)\)\)", ebnf, re.M)
-    separator = json.dumps(wanted["separator"], ensure_ascii=False)
-    return _ROOT.sub("root ::= members\n", ebnf) + orders.rules("members", names.split(), separator)
+    name = "list"
+    while f"\n{name}" in f"\n{ebnf}":  # A member may hold a list of its own.
+        name += "x"
+    rules = orders.rules(name, names.split(), json.dumps(notes["separator"], ensure_ascii=False))
+    return _ROOT.sub(f"root ::= {name}\n", ebnf) + rules
+
+
+def _members(node: dict[str, Any]) -> Iterator[tuple[int, Any]]:
+    for part in node.get("elements") or ([node["content"]] if "content" in node else []):
+        if _PLACE in part:
+            yield part[_PLACE], {key: value for key, value in part.items() if key != _PLACE}
+        else:
+            yield from _members(part)
 
 
 class MarkedObjects:

@@ -94,7 +94,7 @@ class _Lowering:
         return self._schemas[key]
 
     def _parameters(self, node: Any) -> Any:
-        if ebnf := parameter_rules(node[ANY_ORDER], self.lower(node[ANY_ORDER]["members"])):
+        if ebnf := parameter_rules(node, self.lower):
             return {"type": "grammar", "grammar": ebnf}
         return self.lower({key: value for key, value in node.items() if key != ANY_ORDER})
 

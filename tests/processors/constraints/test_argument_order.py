@@ -4,9 +4,11 @@ import json
 import random
 import re
 from itertools import permutations
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
+import xgrammar
 
 from support.conversations import tool
 from support.models import constrained, served
@@ -14,8 +16,12 @@ from support.walks import Walker, accepts_deferred
 from tokenlane.commands.parse import replay
 from tokenlane.engine.grammar.compilation.lowering import Refused
 from tokenlane.pipeline import registry
+from tokenlane.pipeline.constraint import Constraint
 from tokenlane.pipeline.request import ToolCall
+from tokenlane.processors.constraints.argument_order import in_any_order
 from tokenlane.processors.formats.detection import find_format
+from tokenlane.processors.formats.grammar import sequence
+from tokenlane.processors.formats.parameters import parameter_list
 from tokenlane.processors.formats.tool_format import ToolFormat
 
 FORMATS = [name for name in registry.installed(registry.FORMATS) if "think" not in name]
@@ -39,6 +45,11 @@ def asking(smol, name, schema, *others, strict=False, **fields):
     tools = [{"type": "function", "function": function}, *others]
     fields = {"tool_choice": "required", "parallel_tool_calls": False} | fields
     return constrained(served(smol, output=chain), tools=tools, **fields)
+
+
+def walking(grammar):
+    constraint = Constraint(grammars=(json.dumps(grammar).encode(),), param="")
+    return Walker(SimpleNamespace(constraint=constraint))
 
 
 def written(name, arguments, keys=()):
@@ -180,6 +191,21 @@ def test_a_long_list_narrows_only_a_grammar_that_takes_all_tools_at_once(smol, n
     whole, mixed = Walker(request), call_of(name, keys[::2] + keys[1::2])
     assert accepts_deferred(request, mixed)[0] and not whole.accepts(mixed)
     assert whole.accepts(call_of(name, keys)) and whole.accepts(call_of(name, keys[::-1]))
+
+
+def test_a_list_inside_a_list_has_its_own_order():
+    def member(name, values):
+        inner = parameter_list(values[0], member, ",") if "properties" in values[0] else None
+        return sequence(name, "(", inner, ")")
+
+    (schema,) = in_any_order([record({"a": record([*"xy"], "x"), "b": DIGIT}, "a")])
+    grammar = parameter_list(schema, member, ",")
+    walker = walking(grammar)
+    assert walker.accepts("b(),a(y(),x())") and not walker.accepts("b(),a(y())")
+    # To an executor that does not know the notes, it is a grammar in the schema's order.
+    plain = xgrammar.Grammar.from_structural_tag({"type": "structural_tag", "format": grammar})
+    walker = walking({"type": "grammar", "grammar": str(plain)})
+    assert walker.accepts("a(x(),y()),b()") and not walker.accepts("b(),a(x())")
 
 
 def test_a_response_format_keeps_the_schemas_order(smol):
