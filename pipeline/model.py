@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from tokenizers import Tokenizer
@@ -51,6 +51,8 @@ class ModelInfo:
     # The output chain settles these. The formats are registry names.
     tool_format: str | None = None
     reasoning_format: str | None = None
+    # Of those that a deployment spells out: under `tools` and `reasoning`, as it gives them.
+    described_formats: Mapping[str, Any] = field(default_factory=dict)
     markers: frozenset[str] = frozenset()  # the formats' fixed texts, which may spell tokens
 
     @cached_property

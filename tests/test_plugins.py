@@ -14,7 +14,8 @@ import pytest
 
 import tokenlane
 from support.conversations import TIDE, tool, user
-from support.models import SMOL, served
+from support.made_up import family
+from support.models import SMOL, served, variant
 from support.paths import ROOT
 from support.plugins import Gate, Trouble
 from support.servers import in_thread, launched, wait_for
@@ -32,6 +33,7 @@ from tokenlane import (
     Token,
     ToolCallArguments,
 )
+from tokenlane.pipeline import registry
 from tokenlane.testing import Harness
 
 EXAMPLE = ROOT / "examples/mask_emails"
@@ -132,6 +134,24 @@ def test_the_manuals_meter(reference):
         for team in ("ana", "bo", "ana"):
             harness.chat("Hi", "abc", caller=team)
     wait_for(lambda: meters[0].tokens == {"ana": 8, "bo": 4})
+
+
+def test_an_installed_plugins_formats_are_detected(reference, smol, tmp_path, monkeypatch, caplog):
+    (metadata := tmp_path / "manual-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: manual\nVersion: 1\n")
+    entries = "a_calls = manual:CALLS\na_thoughts = manual:THOUGHTS\nbroken = manual:NOTHING\n"
+    (metadata / "entry_points.txt").write_text(f"[tokenlane.formats]\n{entries}")
+    try:
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(tmp_path)
+            registry.rescan()
+            info = served(
+                variant(smol, family("<call>{{ name }} {{ arguments|tojson }}</call>"))
+            ).info
+    finally:
+        registry.rescan()
+    assert (info.tool_format, info.reasoning_format) == ("a_calls", "a_thoughts")
+    assert "`broken` cannot be imported" in caplog.text
 
 
 def test_formats_of_a_plugin(reference, smol):

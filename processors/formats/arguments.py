@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats.framing import accept, comes_next
@@ -17,11 +17,10 @@ from tokenlane.processors.formats.grammar import (
     sequence,
     text,
 )
-from tokenlane.processors.formats.literals import GEMMA_QUOTE, Dialect, escape, read_literal
-from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema, parameter_list
+from tokenlane.processors.formats.literals import Dialect, Prefixed, escape, read_literal
+from tokenlane.processors.formats.parameters import Schema, parameter_list
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
-_MOST_COUNTED = 40
 _PYTHON_STRING = r"'([^'\\\x00-\x1f]|\\['\\nrt])*'"
 _KEYWORD = all_but("=(),'\"\n")
 
@@ -64,13 +63,14 @@ class Arguments(ABC):
 
     @abstractmethod
     def read(self, call: OpenCall) -> Reading[bool]:
-        """False if they break off."""
+        """False if they break off. They are valid JSON even then, unless the limit cut them."""
 
 
+@dataclass(frozen=True)
 class JsonArguments(Arguments):
     """`{"k": 1}`"""
 
-    dialect: Dialect = "json"
+    dialect: ClassVar[Dialect] = "json"
 
     def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
         yield Span(dump(arguments))
@@ -89,54 +89,7 @@ class JsonArguments(Arguments):
         return (yield from read_literal(call.source, call.emit, self.dialect))
 
 
-class GemmaArguments(JsonArguments):
-    """`{k:<|"|>v<|"|>,n:1}`"""
-
-    dialect = "gemma"
-
-    def framings(self) -> tuple[str, ...]:
-        return (GEMMA_QUOTE,)
-
-    def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
-        return json_value(_for_gemma(schema), "gemma")
-
-    def write(self, arguments: Any) -> Iterator[Span]:
-        if isinstance(arguments, str):
-            yield from (fixed(GEMMA_QUOTE), Span(arguments), fixed(GEMMA_QUOTE))
-        elif isinstance(arguments, dict):
-            yield Span("{")
-            for index, key in enumerate(sorted(arguments, key=str.lower)):
-                yield Span(f"{',' if index else ''}{key}:")
-                yield from self.write(arguments[key])
-            yield Span("}")
-        elif isinstance(arguments, list):
-            yield Span("[")
-            for index, item in enumerate(arguments):
-                yield Span("," if index else "")
-                yield from self.write(item)
-            yield Span("]")
-        else:
-            yield Span(dump(arguments))
-
-
-def _for_gemma(schema: Any, *, listing: bool = False) -> Any:
-    """With bare strings, and properties in the order that it was trained on."""
-    if isinstance(schema, list):
-        return [_for_gemma(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if BARE_PATTERN in schema and not listing:
-        return {"type": "string", "pattern": schema[BARE_PATTERN]}
-    if BARE_START in schema and not listing:  # xgrammar ignores lengths in this style.
-        most = schema["maxLength"] - schema["minLength"] if "maxLength" in schema else None
-        rest = r"([^<]|<[^|])*" if most is None or most > _MOST_COUNTED else f"[^<]{{0,{most}}}"
-        return {"type": "string", "pattern": schema[BARE_START] + rest}
-    return {
-        key: _for_gemma(schema[key], listing=key == "properties" and not listing)
-        for key in (sorted(schema, key=str.lower) if listing else schema)
-    }
-
-
+@dataclass(frozen=True)
 class KeywordArguments(Arguments):
     """`(k='v', n=1)`. Not read with Python's parser: legal names such as `a-b` would fail it."""
 
@@ -166,22 +119,23 @@ class KeywordArguments(Arguments):
         source, comma = call.source, ""
         source.take(1)
         call.emit("{")
-        while not (yield from accept(source, ")")):
+        while not (closed := (yield from accept(source, ")"))):
             yield from source.spaces()
             start = source.hold()
             key = (yield from source.read(_KEYWORD)).strip()
             if not key or not (yield from accept(source, "=")):
                 source.rewind(start)
-                return False
+                break
             source.release()
-            call.emit(f'{comma}"{escape(key)}": ')
             yield from source.spaces()
-            if not (yield from read_literal(source, call.emit, "python")):
-                return False
+            value = Prefixed(call.emit, f'{comma}"{escape(key)}": ')
+            if not (yield from read_literal(source, value, "python")):
+                break
             yield from accept(source, ",")
             comma = ", "
-        call.emit("}")
-        return True
+        if closed or not source.exhausted:
+            call.emit("}")
+        return closed
 
 
 def _in_python(schema: Schema) -> list[Grammar]:

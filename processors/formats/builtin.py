@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from tokenlane.processors.formats import harmony
-from tokenlane.processors.formats.arguments import GemmaArguments, JsonArguments, KeywordArguments
+from tokenlane.processors.formats.arguments import JsonArguments, KeywordArguments
 from tokenlane.processors.formats.bodies import JsonBody, NamedBody
+from tokenlane.processors.formats.gemma import GemmaArguments
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 from tokenlane.processors.formats.tagged import TaggedArguments
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat
@@ -23,7 +24,22 @@ def _python_list(start: str = "", end: str = "") -> Layout:
     return Layout(open=f"{start}[", body=body, separator=", ", close=f"]{end}")
 
 
-THINK = ReasoningFormat(name="think", open="<think>", close="</think>")
+THINK = ReasoningFormat(
+    name="think",
+    open="<think>",
+    close="</think>",
+    hints=("<beginning_of_sentence>ai",),  # MiniMax-M1
+)
+APERTUS_THINK = ReasoningFormat(
+    name="apertus_think", open="<|inner_prefix|>", close="<|inner_suffix|>"
+)
+APRIEL_THINK = ReasoningFormat(
+    name="apriel_think",
+    open="Here are my reasoning steps:",
+    close="[BEGIN FINAL RESPONSE]",
+    others=(("<thinking>", "</thinking>"),),
+    answer_close="[END FINAL RESPONSE]",
+)
 MISTRAL_THINK = ReasoningFormat(name="mistral_think", open="[THINK]", close="[/THINK]")
 
 HERMES = ToolFormat(
@@ -202,7 +218,15 @@ MINIMAX_M2 = ToolFormat(
     hints=("<minimax:tool_call>",),
 )
 
-PHI4_MINI = ToolFormat(name="phi4_mini", layouts=(_json_array("functools"),), hints=("functools[",))
+PHI4_MINI = ToolFormat(
+    name="phi4_mini",
+    # Its template asks for the first, and writes past calls in the second.
+    layouts=(
+        _json_array("functools"),
+        Layout(body=JsonBody(), separator=",", lead="\n", bare=True),
+    ),
+    hints=("functools[",),
+)
 
 GRANITE = ToolFormat(
     name="granite",
@@ -216,7 +240,7 @@ LFM2 = ToolFormat(
         _python_list("<|tool_call_start|>", "<|tool_call_end|>"),
         replace(_json_array("<|tool_call_start|>"), close="]<|tool_call_end|>"),
     ),
-    hints=("<|tool_list_start|>",),
+    hints=("List of tools: ",),
 )
 
 INTERNLM = ToolFormat(
@@ -233,15 +257,15 @@ INTERNLM = ToolFormat(
 
 # These two names each stand for a tool format and a reasoning format.
 
+_GEMMA = Layout(body=NamedBody("", GemmaArguments()), call_close="<tool_call|>")
 GEMMA4 = (
     ToolFormat(
         name="gemma4",
-        layouts=(
-            Layout(
-                call_open="<|tool_call>call:",
-                body=NamedBody("", GemmaArguments()),
-                call_close="<tool_call|>",
-            ),
+        layouts=(replace(_GEMMA, call_open="<|tool_call>call:", marker="<|tool_call>"),),
+        slips=(
+            replace(_GEMMA, call_open="<|tool_call>:"),
+            replace(_GEMMA, call_open="<|tool_call>"),
+            replace(_GEMMA, call_open="call:", bare=True),
         ),
         hints=("<|tool>",),
         stop_tokens=("<|tool_response>",),

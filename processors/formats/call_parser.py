@@ -13,8 +13,8 @@ from tokenlane.pipeline.events import (
     ToolCallEnd,
     ToolCallStart,
 )
-from tokenlane.processors.formats.framing import accept, read_framing
-from tokenlane.processors.formats.source import Reading, Source, TrailingSpace, all_but
+from tokenlane.processors.formats.framing import accept, read_framing, words
+from tokenlane.processors.formats.source import Emit, Reading, Source, TrailingSpace, all_but
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat
 
 _FENCE = "```"
@@ -23,7 +23,10 @@ _FENCE = "```"
 class _Parser(ABC):
     """Its reader runs as far as it can on each piece of text."""
 
-    def __init__(self, tool_format: ToolFormat, tools: Sequence[dict[str, Any]]) -> None:
+    def __init__(
+        self, tool_format: ToolFormat, tools: Sequence[dict[str, Any]], *, tolerant: bool = True
+    ) -> None:
+        """`tolerant` also reads the slips that models make."""
         functions = sorted((tool["function"] for tool in tools), key=lambda f: -len(f["name"]))
         self.tools: Mapping[str, Any] = {f["name"]: f.get("parameters") for f in functions}
         self.calls = self.unparsed = 0
@@ -32,7 +35,12 @@ class _Parser(ABC):
         self._events: list[Event] = []
         self._call_events = self._events
         self._fragments: list[str] = []
-        self._started = self._after_call = self._cut_off = False
+        self._started = self._after_call = self._cut_off = self._unknown = False
+        self._layouts = (
+            (tool_format.all_layouts if tolerant else tool_format.layouts) if tools else ()
+        )
+        self._firsts = [(x, x.first_characters(self.tools)) for x in self._layouts]
+        self._broken: Layout | None = None  # a run that is still open, after a call that was none
         self._reader = self._read()
 
     def feed(self, text: str, tokens: tuple[Token, ...] = ()) -> list[Event]:
@@ -52,6 +60,9 @@ class _Parser(ABC):
         if text:
             self._fragments.append(text)
 
+    def unknown_tool(self) -> None:
+        self._unknown = True
+
     @abstractmethod
     def _read(self) -> Reading[None]: ...
 
@@ -68,40 +79,44 @@ class _Parser(ABC):
             self._call_events.append(ToolCallArguments(self.calls, "".join(self._fragments)))
             self._fragments.clear()
 
-    def _read_calls(self, layouts: Sequence[Layout]) -> Reading[bool]:
+    def _read_calls(self, allowed: Callable[[Layout], bool]) -> Reading[bool]:
         """False, with nothing taken, if no call begins here."""
-        source = self._source
+        source, broken = self._source, self._broken
         character = yield from source.peek()
-        for layout in layouts:
-            if layout.first_word[0] != character:
-                continue
-            if (yield from self._read_call(layout, True)) or self._cut_off:
+        starts = [(x, True) for x, firsts in self._firsts if character in firsts and allowed(x)]
+        if broken and character in broken.first_characters(self.tools, first=False):
+            starts.append((broken, False))
+        for layout, first in starts if character else ():
+            if (yield from self._read_call(layout, first)) or self._cut_off:
                 while (yield from self._read_call(layout, False)):
                     pass
-                yield from accept(source, layout.close, or_end=True)
+                if (yield from accept(source, layout.close, or_end=True)) and layout.close:
+                    self._broken = None
                 return True
         return False
 
     def _read_call(self, layout: Layout, first: bool) -> Reading[bool]:
         source = self._source
-        start, self._started = source.hold(), False
+        start, self._started, self._unknown = source.hold(), False, False
         source.ran_out = False
-        if not first:
-            yield from accept(source, layout.separator)
-        if (yield from read_framing(source, (layout.open if first else "") + layout.call_open)):
+        opened = yield from accept(source, layout.open if first else layout.separator)
+        if (opened or not first) and (yield from read_framing(source, layout.call_open)):
             yield from layout.body.read(source, self, (layout.call_close, layout.close))
             self.unparsed += first and not (self._started or layout.bare or source.cut)
+        if self._unknown and (words(layout.open) or words(layout.separator)):
+            self._broken = layout
         if not self._started:
             source.rewind(start)
-            if source.cut and source.ran_out:
+            if source.exhausted:
                 yield from self._drop_cut_call(layout, first)
             return False
-        if source.cut and source.ran_out:  # in the markup between two arguments
+        if source.exhausted:  # in the markup between two arguments
             source.skip_rest()
         self._flush_arguments()
         self._call_events.append(ToolCallEnd(self.calls))
         self.calls += 1
-        yield from accept(source, layout.call_close, or_end=True)
+        if not (yield from accept(source, layout.call_close, or_end=True)):
+            self._broken = layout if words(layout.open) else None
         return True
 
     def _drop_cut_call(self, layout: Layout, first: bool) -> Reading[None]:
@@ -111,39 +126,55 @@ class _Parser(ABC):
             source.skip_rest()
             self._cut_off = True
 
-    def _until_opener(self, extra: str = "") -> Callable[[Callable[[str], None]], Reading[str]]:
-        ordinary = all_but("".join(x.first_word[0] for x in self._format.layouts) + extra)
-        return lambda emit: self._source.stream(ordinary, emit)
+    def _stream(self, emit: Emit, stops: str) -> Reading[str]:
+        """Up to the next character that may begin something other than text."""
+        if self._broken:
+            stops += self._broken.first_characters(self.tools, first=False)
+        return self._source.stream(all_but(stops), emit)
 
 
 class AnswerParser(_Parser):
     """Calls stream as they are written. Whatever is no call is text."""
 
     def _read(self) -> Reading[None]:
-        source, layouts = self._source, self._format.layouts
-        marked = [layout for layout in layouts if not layout.bare]
-        stream = self._until_opener("`" if len(marked) < len(layouts) else "")
+        source, closers = self._source, self._format.text_closers
+        has_bare = any(layout.bare for layout in self._layouts)
+        stops = "".join([*(x for _, x in self._firsts), *(x[0] for x in closers), "`" * has_bare])
         self._space, self._line_start = TrailingSpace(), True
         self._has_text, fenced = False, False
-        while (yield from stream(self._text)):
-            if (
-                self._line_start
-                and len(marked) < len(layouts)
-                and (yield from source.accept(_FENCE))
-            ):
-                fenced = not fenced
-                self._text(_FENCE)
-            elif (
-                yield from self._read_calls(layouts if self._line_start and not fenced else marked)
-            ):
+
+        def allowed(layout: Layout) -> bool:
+            return not layout.bare or (not fenced and (layout.anywhere or self._line_start))
+
+        if self._format.text_open:
+            yield from source.attempt(self._read_text_open())
+        while (yield from self._stream(self._text, stops)):
+            if (yield from self._read_calls(allowed)):
                 self._space.take()
                 source.take_tokens(touched=False)
                 self._line_start = self._after_call = True
+            elif (yield from self._read_text_closer()):
+                self._space.take()
+                source.take_tokens(touched=False)
+                self._line_start, self._after_call, fenced = True, True, False
+            elif has_bare and self._line_start and (yield from source.accept(_FENCE)):
+                fenced = not fenced
+                self._text(_FENCE)
             else:
                 self._text(source.take(1))
         rest, tokens = "" if self._after_call else self._space.take(), source.take_tokens()
         if rest or (tokens and not self._after_call):
             self._events.append(Text(rest, tokens))
+
+    def _read_text_open(self) -> Reading[bool]:
+        yield from self._source.spaces()
+        return (yield from self._source.accept(self._format.text_open))
+
+    def _read_text_closer(self) -> Reading[bool]:
+        for closer in self._format.text_closers:
+            if (yield from self._source.accept(closer)):
+                return True
+        return False
 
     def _text(self, text: str) -> None:
         _, newline, last_line = text.rpartition("\n")
@@ -161,22 +192,22 @@ class ReasoningParser(_Parser):
 
     def _read(self) -> Reading[None]:
         source, space = self._source, TrailingSpace()
-        marked = [layout for layout in self._format.layouts if not layout.bare]
-        stream = self._until_opener()
+        stops = "".join(firsts for layout, firsts in self._firsts if not layout.bare)
         drafts = self._call_events = []
 
         def reasoning(text: str) -> None:
             if ready := space.feed(text):
                 self._events.append(Reasoning(ready, source.take_tokens()))
 
-        while (yield from stream(reasoning)):
+        while (yield from source.stream(all_but(stops), reasoning)):
             start = source.hold()
-            while (yield from self._read_calls(marked)):
+            while (yield from self._read_calls(lambda layout: not layout.bare)):
                 yield from source.spaces()
             if drafts and not (yield from source.peek()) and not source.cut:
                 self._events += drafts
                 return
             drafts.clear()
+            self._broken = None
             length, self.calls = source.offset - start, 0
             source.rewind(start)
             reasoning(source.take(length or 1))

@@ -1,26 +1,30 @@
 """The fixed text around the parts of a call: written exactly, read leniently."""
 
 import re
-from functools import cache
+from functools import lru_cache
 
 from tokenlane.processors.formats.grammar import Grammar, regex, sequence
 from tokenlane.processors.formats.source import Reading, Source
 
-# `{id}` and `{index}` stand for a call's id and number.
-SLOT = re.compile(r"(\{id\}|\{index\})")
+# These stand for a call's id and number, and for the name of a value's type.
+_SLOTS = {
+    "{id}": "[A-Za-z0-9_-]{1,40}",
+    "{index}": "[0-9]{1,4}",
+    "{type}": "number|integer|boolean|null|array|object",
+}
+SLOT = re.compile(f"({'|'.join(map(re.escape, _SLOTS))})")
 _SLOT_VALUE = re.compile(r"[\w-]+")
 _GAP = re.compile(r"\s+|(?<=[>\]])(?=[<\[])")
 
 
-@cache
+@lru_cache(maxsize=4096)
 def words(framing: str) -> tuple[str, ...]:
     """Between these, models vary the whitespace."""
     return tuple(word for run in _GAP.split(framing) for word in SLOT.split(run) if word)
 
 
 def framing_grammar(framing: str) -> Grammar:
-    slots = {"{id}": regex("[A-Za-z0-9]{9}"), "{index}": regex("[0-9]{1,4}")}
-    return sequence(*(slots.get(piece, piece) for piece in SLOT.split(framing)))
+    return sequence(*(regex(_SLOTS[x]) if x in _SLOTS else x for x in SLOT.split(framing)))
 
 
 def read_framing(source: Source, framing: str, *, or_end: bool = False) -> Reading[bool]:

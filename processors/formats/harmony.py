@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tokenlane.pipeline.request import ReasoningState
+from tokenlane.processors.formats.framing import comes_next
 from tokenlane.processors.formats.grammar import (
     Answer,
     Grammar,
@@ -25,7 +26,11 @@ CALL_AFTER_NAME = " <|constrain|>json<|message|>"
 _HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
 _MESSAGE = "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HEADER_WORDS = re.compile(r"[\w\s.=/:-]+")
+_CHANNEL = re.compile(r"<\|channel\|>\s*([^\s<]*)")
+_GARBLED = re.compile(
+    r"(?:\s*<\|start\|>\w*|\s*to=[\w.-]+|\s*<\|constrain\|> ?\w*| json\b"
+    r"|\s*<\|channel\|>\s*(?:analysis|commentary|final|\w*)[?!.:]*)+\s*"
+)
 _LONGEST_HEADER = 256
 _UNTIL_TAG = all_but("<")
 
@@ -40,6 +45,9 @@ class Harmony(ReasoningFormat):
     def history_markers(self) -> tuple[str, ...]:
         """None: the same markers begin a system message."""
         return ()
+
+    def length_in(self, turn: str) -> int:
+        return 0
 
     def is_used_by(self, template_text: str) -> bool:
         return self.open in template_text
@@ -72,18 +80,18 @@ class Harmony(ReasoningFormat):
             sink.framing(header)
             if not (yield from source.peek()) and source.cut:  # A name may be only part of one.
                 return
-            if recipient := re.search(r"to=functions\.([^\s<]+)", header):
+            if recipient := re.search(r"to=functions\.([^\s<?]+)", header):
                 sink.answer(CALL_OPEN + recipient[1] + CALL_AFTER_NAME)
                 if (yield from source.peek()) == "{":  # Markers inside its strings are data.
                     yield from read_literal(source, sink.answer)
                 emit = sink.answer
             else:
-                emit = (
-                    sink.reasoning if re.search(r"channel\|>\s*analysis", header) else sink.answer
-                )
-                if emit in used and (yield from source.peek()):
-                    emit("\n")
-                used.add(emit)
+                channel = _CHANNEL.search(header)
+                is_answer = not channel or channel[1].startswith(("final", "comment"))
+                emit = sink.answer if is_answer else sink.reasoning
+                if not (yield from comes_next(source, *_ENDS)) and (yield from source.peek()):
+                    emit("\n" * (emit in used))
+                    used.add(emit)
             sink.framing((yield from _read_body(source, emit)))
 
 
@@ -92,22 +100,37 @@ def _read_header(source: Source) -> Reading[str]:
     start = source.hold()
     header = yield from source.spaces()
     if (yield from source.accept("to=")):
-        header += "to=" + (yield from source.read(_HEADER_WORDS))
+        header += "to=" + (yield from _read_words(source))
     while len(header) < _LONGEST_HEADER:
         at_end = not (yield from source.peek())
-        if at_end and not source.cut and len(header.split()) > 3:
-            break
-        if at_end or (yield from source.accept(_MESSAGE, or_end=bool(header))):
+        if at_end and (source.cut or not _lacks_message_marker(header)):
             source.release()
-            return header if at_end else header + _MESSAGE
-        for marker in _HEADER_MARKERS:
+            return header
+        if not at_end and (yield from source.accept(_MESSAGE, or_end=bool(header))):
+            source.release()
+            return header + _MESSAGE
+        for marker in () if at_end else _HEADER_MARKERS:
             if (yield from source.accept(marker, or_end=bool(header))):
-                header += marker + (yield from source.read(_HEADER_WORDS))
+                header += marker + (yield from _read_words(source))
                 break
         else:
             break
     source.rewind(start)
-    return ""
+    # With no `<|message|>`, the body begins where the header's own words end.
+    garbled = _GARBLED.match(header)
+    return source.take(garbled.end() if garbled else 0)
+
+
+def _lacks_message_marker(header: str) -> bool:
+    garbled = _GARBLED.match(header)
+    return garbled.end() < len(header) if garbled else len(header.split()) > 3
+
+
+def _read_words(source: Source) -> Reading[str]:
+    words = ""
+    while len(words) < _LONGEST_HEADER and (yield from source.peek()) not in ("<", ""):
+        words += source.take(1)
+    return words
 
 
 def _read_body(source: Source, emit: Emit) -> Reading[str]:

@@ -1,7 +1,7 @@
 """Reads a value written as JSON, as Python or in Gemma's notation, and emits it as JSON.
 
 Valid JSON passes unchanged. Slips with only one reading are mended, such as a trailing comma or a
-raw newline in a string.
+raw newline in a string. Whatever it reads, what it emits is valid JSON, or the start of it.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from typing import Literal
 
-from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
+from tokenlane.processors.formats.source import Emit, Reading, Source, all_but, finish
 
 Dialect = Literal["json", "python", "gemma"]
 
@@ -22,9 +22,11 @@ WORDS = {
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _WORD = re.compile(r"[\w.+-]+")
-_BARE_KEY = all_but(":{}<\n")
+_BARE_KEY = all_but(":={}<\n")
+_MORE_KEY = re.compile(r"[\w ./@#$-]+")
+_ODD_SPACE = re.compile(r"[^ \t\r\n]")
+_STRING_PREFIX = re.compile(r"[bfu]|[bf]?r|r[bf]", re.IGNORECASE)
 _IN_STRING = {quote: all_but(quote + "\\") for quote in "\"'"}
-_UNTIL_TAG = all_but("<")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "0": "\0", "\n": ""}
 
@@ -34,58 +36,142 @@ def escape(text: str) -> str:
     return json.encoder.encode_basestring(text)[1:-1]
 
 
-def read_literal(source: Source, emit: Emit, dialect: Dialect = "json") -> Reading[bool]:
-    """False if it breaks off. The source then stands at the first text that is not part of it."""
-    closers: list[str] = []
-    previous = gap = ""  # the last punctuation, if no value came since; what is still to emit
+def read_literal(
+    source: Source, emit: Emit, dialect: Dialect = "json", quote: str = GEMMA_QUOTE
+) -> Reading[bool]:
+    """False if it breaks off. What was emitted is then closed, unless the token limit cut it."""
+    brackets: list[tuple[str, str]] = []  # the closers that are due: as written, and in JSON
+    out = Prefixed(emit)
     while True:
-        gap += yield from source.spaces()
-        character = yield from source.peek()
-        expects_value = bool(previous) or not closers
-        if closers and character == closers[-1]:
-            source.take(1)
-            emit(gap.replace(",", "") + closers.pop().replace(")", "]"))
-            previous = ""
-        elif not expects_value:
-            if character not in (",", ":"):
-                return False
-            previous = source.take(1)
-            gap += previous
-            continue
-        elif character in _CLOSERS:
-            previous = source.take(1)
-            closers.append(_CLOSERS[character])
-            emit(gap + character.replace("(", "["))
+        out.prefix += yield from _spaces(source)
+        if brackets and (yield from source.accept(brackets[-1][0])):
+            out.prefix = out.prefix.replace(",", "")
+            out(brackets.pop()[1])
         else:
-            is_key = previous != ":" and closers[-1:] == ["}"]
-            if gap:
-                emit(gap)
-            if not (yield from _read_scalar(source, emit, dialect, is_key=is_key)):
-                return False
-            previous = ""
-        gap = ""
-        if not closers:
+            if brackets and brackets[-1][1] == "}":
+                if (key := (yield from _read_key(source, dialect, quote))) is None:
+                    break
+                out.prefix += key
+            if (opener := (yield from source.peek())) in _CLOSERS:
+                source.take(1)
+                is_object = opener == "{" and not (
+                    dialect == "python" and (yield from source.attempt(_is_set(source), keep=False))
+                )
+                brackets.append((_CLOSERS[opener], "}" if is_object else "]"))
+                out("{" if is_object else "[")
+                continue
+            if not (yield from _read_scalar(source, out, dialect, quote)):
+                break
+        if not brackets:
             return True
+        out.prefix = yield from _spaces(source)
+        if (yield from source.accept(",")):
+            out.prefix += ","
+        elif (yield from source.peek()) != brackets[-1][0]:
+            break
+    if not source.exhausted:
+        emit("".join(closer for _, closer in reversed(brackets)))
+    return False
 
 
-def _read_scalar(source: Source, emit: Emit, dialect: Dialect, *, is_key: bool) -> Reading[bool]:
-    character = yield from source.peek()
-    if character in _IN_STRING:
-        return (
-            yield from _read_string(source, emit, python=dialect == "python" or character == "'")
-        )
-    if dialect == "gemma" and (yield from source.accept(GEMMA_QUOTE)):
-        emit('"')
-        while (yield from source.stream(_UNTIL_TAG, lambda text: emit(escape(text)))):
-            if (yield from source.accept(GEMMA_QUOTE)):
-                emit('"')
-                return True
-            emit(source.take(1))
+def mended(text: str) -> tuple[str, bool]:
+    """The literal with which a whole text begins, in JSON, and whether that was all of it."""
+    source, pieces = Source.of(text.strip()), list[str]()
+    whole = finish(read_literal(source, pieces.append))
+    return "".join(pieces), whole and not source.take(1)
+
+
+class Prefixed:
+    """Emits a comma or a key only together with a value, so that no output ends in one."""
+
+    def __init__(self, emit: Emit, prefix: str = "") -> None:
+        self._emit, self.prefix, self.used = emit, prefix, False
+
+    def __call__(self, text: str) -> None:
+        if text:
+            self._emit(self.prefix + text)
+            self.prefix, self.used = "", True
+
+
+def _spaces(source: Source) -> Reading[str]:
+    return (spaces := (yield from source.spaces())) and _ODD_SPACE.sub(" ", spaces)
+
+
+def _is_set(source: Source) -> Reading[bool]:
+    yield from source.spaces()
+    if (yield from _read_scalar(source, lambda _: None, "python", "")):
+        yield from source.spaces()
+    elif (yield from source.peek()) != "(":
         return False
-    word = (yield from source.read(_BARE_KEY if is_key else _WORD)).rstrip()
-    if word:
-        emit(f'"{escape(word)}"' if is_key else _word_as_json(word))
-    return bool(word)
+    return (yield from source.peek()) in (",", "}", "(")
+
+
+def _read_key(source: Source, dialect: Dialect, quote: str) -> Reading[str | None]:
+    """In JSON, with its colon and the whitespace around that."""
+    pieces: list[str] = []
+    quoted = yield from _read_quoted(source, pieces.append, dialect, quote)
+    if quoted is None and (key := (yield from source.read(_BARE_KEY))):
+        while dialect == "gemma" and (more := (yield from _read_more_key(source))):
+            key += more
+        pieces.append(f'"{escape(key.rstrip())}"')
+    elif not quoted:
+        return None
+    pieces.append((yield from _spaces(source)))
+    if (yield from source.peek()) not in (":", "="):
+        return None
+    source.take(1)
+    return "".join([*pieces, ":", (yield from _spaces(source))])
+
+
+def _read_more_key(source: Source) -> Reading[str]:
+    """Gemma's keys are bare, so in `dc:title:1` only the last colon ends one."""
+    start = source.hold()
+    if (yield from source.peek()) in (":", "="):
+        more = source.take(1) + (yield from source.read(_MORE_KEY))
+        if (yield from source.peek()) in (":", "="):
+            source.release()
+            return more
+    source.rewind(start)
+    return ""
+
+
+def _read_quoted(source: Source, emit: Emit, dialect: Dialect, quote: str) -> Reading[bool | None]:
+    """None if no string begins here."""
+    if dialect == "gemma" and (yield from source.accept(quote)):
+        closed = yield from _read_verbatim(source, emit, quote)
+    elif (character := (yield from source.peek())) in _IN_STRING:
+        python = dialect == "python" or character == "'"
+        closed = yield from _read_string(source, emit, python=python)
+    else:
+        return None
+    return _end_string(source, emit, closed)
+
+
+def _end_string(source: Source, emit: Emit, closed: bool) -> bool:
+    if closed or not source.cut:
+        emit('"')
+    return closed
+
+
+def _read_verbatim(source: Source, emit: Emit, quote: str) -> Reading[bool]:
+    emit('"')
+    while (yield from source.stream(all_but(quote[0]), lambda text: emit(escape(text)))):
+        if (yield from source.accept(quote)):
+            return True
+        emit(escape(source.take(1)))
+    return False
+
+
+def _read_scalar(source: Source, emit: Emit, dialect: Dialect, quote: str) -> Reading[bool]:
+    if (closed := (yield from _read_quoted(source, emit, dialect, quote))) is not None:
+        return closed
+    if not (word := (yield from source.read(_WORD))):
+        return False
+    if _STRING_PREFIX.fullmatch(word) and (yield from source.peek()) in _IN_STRING:
+        closed = yield from _read_string(source, emit, python=True, raw="r" in word.lower())
+        return _end_string(source, emit, closed)
+    emit("[]" if word == "set" and (yield from source.accept("()")) else _word_as_json(word))
+    return True
 
 
 def _word_as_json(word: str) -> str:
@@ -97,17 +183,18 @@ def _word_as_json(word: str) -> str:
     return WORDS.get(word, f'"{word}"')
 
 
-def _read_string(source: Source, emit: Emit, *, python: bool) -> Reading[bool]:
+def _read_string(source: Source, emit: Emit, *, python: bool, raw: bool = False) -> Reading[bool]:
     quote = source.take(1)
     if python and (yield from source.accept(quote * 2)):
         quote *= 3
     emit('"')
     while found := (yield from source.stream(_IN_STRING[quote[0]], lambda t: emit(escape(t)))):
-        if found == "\\":
+        if found == "\\" and raw:
+            emit(escape(source.take(1) + source.take(len((yield from source.peek())))))
+        elif found == "\\":
             source.take(1)
             emit((yield from _read_escape(source, python=python)))
         elif (yield from source.attempt(_read_closing_quote(source, quote))):
-            emit('"')
             return True
         else:
             emit(escape(source.take(1)))

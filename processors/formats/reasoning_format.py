@@ -1,9 +1,12 @@
 """The description of a reasoning format, and the reading of output that is written in it."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from tokenlane.pipeline.request import ReasoningState
+from tokenlane.processors.formats.framing import words
 from tokenlane.processors.formats.grammar import (
     LAYOUT,
     Answer,
@@ -13,10 +16,12 @@ from tokenlane.processors.formats.grammar import (
     one_of,
     regex,
     sequence,
+    text,
 )
 from tokenlane.processors.formats.source import Reading, Source, TrailingSpace, all_but
 
-_MENTION = regex(r"[.,;:)`'\"]| [a-z]")  # after a call's marker, when it is only spoken of
+_MENTIONED = r"[.,;:)`'\"]| [a-z]"  # after a marker, when it is only spoken of
+_MENTION = regex(_MENTIONED)
 _AFTER_CLOSE = regex(r"\n{0,2}")
 
 
@@ -39,35 +44,63 @@ class ReasoningFormat:
     open: str
     close: str
     label: str = ""  # ordinary text after `open` that is framing all the same
+    others: tuple[tuple[str, str], ...] = ()  # further pairs of markers, as for each effort
+    hints: tuple[str, ...] = ()  # text by which a template that never shows the markers is known
+    answer_close: str = ""  # what a model writes after its answer, if its template does not show it
+
+    @cached_property
+    def _opens(self) -> tuple[str, ...]:
+        return (self.open, *(pair[0] for pair in self.others))
+
+    @cached_property
+    def _closes(self) -> tuple[str, ...]:
+        return (self.close, *(pair[1] for pair in self.others))
 
     def framings(self) -> tuple[str, ...]:
-        return (self.open, self.close)
+        return (*self._opens, *self._closes)
 
     def history_markers(self) -> tuple[str, ...]:
         """Those that a past assistant turn may hold."""
         return self.framings()
 
     def is_used_by(self, template_text: str) -> bool:
-        return self.close in template_text
+        return any(text in template_text for text in (self.open, self.close, *self.hints))
+
+    def length_in(self, turn: str) -> int:
+        """Of the reasoning with which a past turn begins. The prompt may have held its opener."""
+        before, closer, after = turn.partition(self.close)
+        if before.lstrip().startswith(self._opens):
+            return len(before + closer)
+        spoken_of = before.endswith((" ", *"`'\"(")) or re.match(_MENTIONED, after)
+        return 0 if not closer or spoken_of or self.open in before else len(before + closer)
 
     def state_after(self, prompt: str, continued: str | None) -> ReasoningState:
         """`continued` is the text of the last message, if the reply goes on with it."""
         if continued and continued.strip():
             return "open" if continued.rfind(self.open) > continued.rfind(self.close) else "closed"
         tail = prompt[-256:].rstrip()
-        if tail.endswith((self.open, self.open + self.label)):
+        if tail.endswith((*self._opens, self.open + self.label)):
             return "open"
-        return "closed" if tail.endswith(self.close) else "optional"
+        # A closer may end in the header of a new message, as every prompt does.
+        closed = (
+            tail.endswith(self._closes) and tail.rpartition(self.open)[2].strip() in self._closes
+        )
+        return (
+            "closed"
+            if closed or (tail.endswith(self._closes) and len(words(self.close)) == 1)
+            else "optional"
+        )
 
     def grammar(self, answer: Answer, state: ReasoningState, budget: int | None) -> Grammar:
         """Free reasoning, then the answer. A call begun in the reasoning is held to its grammar."""
         if budget is None:
             drafts = {mark: one_of(calls, _MENTION) for mark, calls in answer.triggers.items()}
-            thoughts = dispatch(drafts, [self.close], loop=True)
+            thoughts = dispatch(drafts, self._closes, loop=True)
         else:  # xgrammar counts tokens only in text that has no triggers.
-            thoughts = any_text([self.close, *answer.triggers], max_tokens=budget)
+            thoughts = any_text([*self._closes, *answer.triggers], max_tokens=budget)
         last_calls = [sequence(mark, calls) for mark, calls in answer.triggers.items()]
-        ending = one_of(sequence(self.close, _AFTER_CLOSE, answer.grammar()), *last_calls)
+        closer = one_of(*map(text, self._closes))
+        ending = one_of(sequence(closer, _AFTER_CLOSE, answer.grammar()), *last_calls)
         if state == "open":
             return sequence(thoughts, ending)
         opened = sequence(LAYOUT, self.open + self.label, thoughts, ending)
@@ -77,24 +110,27 @@ class ReasoningFormat:
         """Returns once all that follows is answer."""
         start = source.hold()
         opening = yield from source.spaces()
-        if (yield from source.accept(self.open)):  # Some repeat it after a prompt that has it.
-            opening += self.open + (self.label if (yield from source.accept(self.label)) else "")
+        # Some repeat it after a prompt that has it.
+        if opener := (yield from _accept_any(source, self._opens)):
+            opening += opener + (self.label if (yield from source.accept(self.label)) else "")
             opening += yield from source.spaces()
-        elif state == "optional":
+        elif state == "optional" and not (
+            yield from source.attempt(source.accept(self.close), keep=False)
+        ):
             source.rewind(start)
             return
         source.release()
         sink.framing(opening)
 
-        space, ordinary = TrailingSpace(), all_but(self.close[0])
+        space, ordinary = TrailingSpace(), all_but("".join(x[0] for x in self._closes))
 
-        def reasoning(text: str) -> None:
-            if ready := space.feed(text):
+        def reasoning(piece: str) -> None:
+            if ready := space.feed(piece):
                 sink.reasoning(ready)
 
         while (yield from source.stream(ordinary, reasoning)):
-            if (yield from source.accept(self.close)):
-                sink.framing(space.take() + self.close)
+            if closer := (yield from _accept_any(source, self._closes)):
+                sink.framing(space.take() + closer)
                 start = source.hold()
                 layout = yield from source.spaces()
                 source.rewind(start)
@@ -103,3 +139,10 @@ class ReasoningFormat:
                 return
             reasoning(source.take(1))
         sink.framing(space.take())
+
+
+def _accept_any(source: Source, markers: tuple[str, ...]) -> Reading[str]:
+    for marker in markers:
+        if (yield from source.accept(marker)):
+            return marker
+    return ""

@@ -7,6 +7,7 @@ cut, so the cuts cannot change what they find.
 import re
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
 
 from tokenlane.pipeline.events import Token
@@ -18,8 +19,19 @@ Emit = Callable[[str], None]
 _SPACE = re.compile(r"\s+")
 
 
+@lru_cache(maxsize=256)
 def all_but(characters: str) -> re.Pattern[str]:
-    return re.compile(f"[^{re.escape(characters)}]+")
+    return re.compile(f"[^{re.escape(characters)}]+" if characters else "(?s).+")
+
+
+def finish(reading: Reading[T]) -> T:
+    """The result of a reader whose source has ended."""
+    try:
+        next(reading)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("an ended source never waits")
 
 
 class Source:
@@ -35,6 +47,18 @@ class Source:
         self._holds = 0
         self._held: list[str] = []  # what came before `_text`, while a reader may go back
         self._tokens: deque[tuple[int, int, tuple[Token, ...]]] = deque()
+
+    @classmethod
+    def of(cls, text: str) -> "Source":
+        source = cls()
+        source.push(text)
+        source.end(cut=False)
+        return source
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether a reader has come up against the token limit."""
+        return self.cut and self.ran_out
 
     @property
     def offset(self) -> int:

@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenlane.processors.formats.literals import WORDS, escape, read_literal
-from tokenlane.processors.formats.source import Source
+from tokenlane.processors.formats.literals import NUMBER, WORDS, escape, mended
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
 
@@ -55,6 +54,21 @@ def declared_types(parameters: Any, name: str) -> frozenset[str] | None:
     return schema_types(schemas, parameters) if schemas else None
 
 
+def inner_schema(parameters: Any, name: str | None) -> dict[str, Any]:
+    """Of a property, or with no name of the items. References in it can still be followed."""
+    outer = _alternatives(parameters, parameters)
+    if name is None:
+        schemas = [each.get("items") for each in outer]
+    else:
+        schemas = _schemas_of(parameters, name) or [x.get("additionalProperties") for x in outer]
+    shared = {k: v for each in outer[:1] for k, v in each.items() if k in ("$defs", "definitions")}
+    return {"anyOf": schemas, **shared}
+
+
+def type_name(value: Any) -> str:
+    return _NAMES[type(value)]
+
+
 def listed_strings(parameters: Any, name: str) -> list[str]:
     """The strings in a parameter's `enum` or `const`. They are strings whatever they look like."""
     schemas = (x for top in _schemas_of(parameters, name) for x in _alternatives(top, parameters))
@@ -96,18 +110,13 @@ def is_surely_string(start: str, types: frozenset[str]) -> bool:
 
 def as_json(text: str, types: frozenset[str]) -> str:
     """Another type wins over string where both fit. Text that fits no type stays a string."""
-    source, pieces = Source(), list[str]()
-    source.push(text.strip())
-    source.end(cut=False)
-    for _ in read_literal(source, pieces.append):
-        raise AssertionError("an ended source never waits")
-    written = "".join(pieces)
+    written, whole = mended(text)
     try:
-        kind = _NAMES[type(msgspec.json.decode(written))]
+        kind = "number" if NUMBER.fullmatch(written) else type_name(msgspec.json.decode(written))
     except (msgspec.DecodeError, RecursionError):
         kind = "string"
     if "string" in types:  # Then only exact JSON is taken for something else.
-        fits = kind in types and written == WORDS.get(text.strip(), text.strip())
+        fits = whole and kind in types and written == WORDS.get(text.strip(), text.strip())
     else:
-        fits = not source.take(1)
+        fits = whole
     return written if fits and kind != "string" else f'"{escape(text)}"'

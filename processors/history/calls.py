@@ -7,11 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.prompt import MarkedText, join_texts
 from tokenlane.pipeline.request import Message, ToolCall
 from tokenlane.processors.formats.arguments import dump
-from tokenlane.processors.formats.bodies import NeedsObject
 from tokenlane.processors.formats.tool_format import ToolFormat
 from tokenlane.processors.templates.profile import Profile
 
@@ -21,35 +19,32 @@ RESULT_TAGS = ("<tool_response>", "</tool_response>")
 def fit_calls(messages: list[Message], profile: Profile, tool_format: ToolFormat) -> list[Message]:
     fitted: list[Message] = []
     earlier_calls = 0
-    for place, turn, results in _exchanges(messages):
+    for turn, results in _exchanges(messages):
         if not (turn.tool_calls or results):
             fitted.append(turn)
             continue
         calls = turn.tool_calls or []
         _fit_ids(calls, results, profile, tool_format, earlier_calls)
-        for index, call in enumerate(calls):
-            call.arguments = _fit_arguments(call, profile, f"{place}.tool_calls[{index}]")
+        for call in calls:
+            call.arguments = _fit_arguments(call, profile)
         for single, its_results in _split(turn, results, profile):
-            try:
-                fitted += _fit_turn(single, profile, tool_format, earlier_calls)
-            except NeedsObject:
-                raise _not_an_object(f"{place}.tool_calls") from None
+            fitted += _fit_turn(single, profile, tool_format, earlier_calls)
             native = profile.renders_results if single.tool_calls else profile.orphan_results
             fitted += its_results if native else _as_user_message(its_results)
         earlier_calls += len(calls)
     return fitted
 
 
-def _exchanges(messages: list[Message]) -> list[tuple[str, Message, list[Message]]]:
-    """Each message, with its place in the request and the tool results that follow it."""
-    exchanges: list[tuple[str, Message, list[Message]]] = []
-    for index, message in enumerate(messages):
+def _exchanges(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Each message, with the tool results that follow it."""
+    exchanges: list[tuple[Message, list[Message]]] = []
+    for message in messages:
         if message.role != "tool":
-            exchanges.append((f"messages[{index}]", message, []))
+            exchanges.append((message, []))
         elif exchanges:
-            exchanges[-1][2].append(message)
+            exchanges[-1][1].append(message)
         else:
-            exchanges.append(("messages[0]", _as_user_message([message])[0], []))
+            exchanges.append((_as_user_message([message])[0], []))
     return exchanges
 
 
@@ -89,28 +84,22 @@ def _short_id(call_id: str) -> str:
     return sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _fit_arguments(call: ToolCall, profile: Profile, place: str) -> str | dict[str, Any]:
+def _fit_arguments(call: ToolCall, profile: Profile) -> str | dict[str, Any]:
     value: Any = call.arguments
     try:
         for _ in range(2):  # Some clients encode them twice.
             if isinstance(value, str):
                 value = msgspec.json.decode(value) if value.strip() else None
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         value = call.arguments
     value = {} if value is None else value
-    if not isinstance(value, dict):
-        if profile.arguments == "object":
-            raise _not_an_object(f"{place}.function.arguments")
-        return call.arguments
+    if not isinstance(value, dict):  # A client cannot mend a call that the token limit has cut.
+        value = {"incomplete_arguments": call.arguments}
+        return dump(value) if profile.arguments == "string" else value
     if profile.arguments != "string":
         return value
     as_sent = isinstance(call.arguments, str) and call.arguments.lstrip().startswith("{")
     return call.arguments if as_sent else dump(value)
-
-
-def _not_an_object(param: str) -> RequestError:
-    message = f"Invalid `{param}`: this model's template needs arguments that are a JSON object."
-    return RequestError(message, param=param)
 
 
 def _split(
@@ -139,7 +128,8 @@ def _fit_turn(
         turn.reasoning, turn.content = f"{turn.reasoning}\n\n{turn.text}", None
     if profile.renders_calls and (profile.text_beside_calls or not str(turn.text).strip()):
         return [turn]
-    if profile.renders_calls and profile.alternates:  # Results must follow a real turn of calls.
+    # Results must follow a real turn of calls, and calls cannot stand inside a text's framing.
+    if profile.renders_calls and (profile.alternates or tool_format.frames_text):
         return [replace(turn, tool_calls=None), replace(turn, content=None, reasoning=None)]
     layout = tool_format.layouts[0]
     written = layout.write(turn.tool_calls, earlier_calls)

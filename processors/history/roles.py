@@ -7,17 +7,19 @@ from tokenlane.processors.templates.profile import Profile
 
 def fit_instructions(messages: list[Message], profile: Profile) -> list[Message]:
     kept: list[Message] = []
-    misplaced: list[Message] = []
-    for index, message in enumerate(messages):
-        allowed = profile.late_roles if index else profile.roles
+    for message in messages:
+        allowed = profile.late_roles if kept else profile.roles
         if message.role == "developer" and "developer" not in allowed:
             message.role = "system"
-        fits = not index or message.role != "system" or "system" in allowed
-        (kept if fits else misplaced).append(message)
-    if misplaced:
-        if kept[0].role not in INSTRUCTING_ROLES:
-            kept.insert(0, Message(role="system"))
-        kept[0].content = join_texts("\n\n", kept[0].text, *(each.text for each in misplaced))
+        if kept and message.role == "system" and "system" not in allowed:
+            if kept[-1].role in INSTRUCTING_ROLES:
+                kept[-1].content = join_texts("\n\n", kept[-1].text, message.text)
+                continue
+            message.role = "user"  # Moved to the top, it would change the prompt's cached start.
+        kept.append(message)
+    spoken = [place for place, each in enumerate(kept) if each.role not in INSTRUCTING_ROLES]
+    if profile.needs_user and spoken and not any(each.role == "user" for each in kept):
+        kept.insert(spoken[0], Message(role="user", content=" "))
     alone = len(kept) == 1 and not profile.takes_system_alone
     if kept[0].role != "system" or (profile.system == "always" and not alone):
         return kept

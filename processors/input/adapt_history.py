@@ -1,5 +1,7 @@
 """Fits a conversation to what the model's template can render."""
 
+from dataclasses import replace
+
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import InputRequest
@@ -7,6 +9,7 @@ from tokenlane.processors.formats.detection import tool_format_of
 from tokenlane.processors.history.calls import fit_calls
 from tokenlane.processors.history.images import fit_images
 from tokenlane.processors.history.roles import fit_instructions, fit_turns
+from tokenlane.processors.history.schemas import fit_tools
 from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.profile import Profile
 
@@ -27,14 +30,12 @@ class AdaptHistory(InputProcessor):
         if (probed := self._templates.choose(chat)) is None:
             return
         profile = probed.profile
+        if profile.calls_need_tools and not chat.tools:
+            profile = replace(profile, renders_calls=False)
         messages = fit_calls(chat.messages, profile, self._format)
         messages = fit_images(fit_instructions(messages, profile), profile)
         chat.messages = fit_turns(messages, profile)
-        if chat.tools and profile.needs_tool_descriptions:
-            empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-            for tool in chat.tools:
-                function = tool["function"]
-                function.update({key: empty[key] for key in empty if function.get(key) is None})
+        chat.tools = chat.tools and fit_tools(chat.tools, profile)
 
     def notes(self) -> list[str]:
         return [note for probed in self._templates for note in self._describe(probed.profile)]
@@ -51,8 +52,11 @@ class AdaptHistory(InputProcessor):
             ),
             "the system message joins the last user message when another follows that: the "
             "template would drop it": profile.system == "before_user",
-            "later system messages join the first: the template drops or refuses them": (
+            "later system messages become user turns: the template moves, drops or refuses them": (
                 "system" not in profile.late_roles
+            ),
+            "a conversation with no user gets an empty user turn: the template needs one": (
+                profile.needs_user
             ),
             "turns of one role are joined: the template demands alternation": profile.alternates,
             "an empty assistant turn becomes a space: the template refuses it": (
@@ -87,6 +91,15 @@ class AdaptHistory(InputProcessor):
             ),
             "tools get an empty description if they have none: the template needs one": (
                 profile.needs_tool_descriptions
+            ),
+            "references in tools' schemas are written out: the template does not follow them": (
+                not profile.follows_references
+            ),
+            "unions of objects in tools' schemas are merged: the template would lose their keys": (
+                not (profile.shows_unions and profile.shows_inner_unions)
+            ),
+            "a turn without reasoning gets an empty one: the template needs it": (
+                profile.needs_reasoning
             ),
             f"past reasoning goes in as {key}: that is what the template reads": key is not None,
         }

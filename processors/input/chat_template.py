@@ -1,6 +1,5 @@
 """The render step of a chat chain."""
 
-import json
 import secrets
 from typing import Annotated, Any
 
@@ -13,8 +12,9 @@ from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.processors.formats.detection import reasoning_format_of
+from tokenlane.processors.history.schemas import plainer
 from tokenlane.processors.templates.model_templates import ModelTemplates
-from tokenlane.processors.templates.probe import ProbedTemplate
+from tokenlane.processors.templates.probed_template import ProbedTemplate
 from tokenlane.processors.templates.profile import Protect, unprotected
 from tokenlane.processors.templates.renderer import Bounds, OverLimit, TemplateError
 from tokenlane.processors.tokenization.control_tokens import ControlTokenGuard
@@ -29,7 +29,6 @@ _RESERVED = (
 )
 # Clients use the one they know, whichever the template has.
 _COMMON_SWITCHES = ("enable_thinking", "thinking")
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class ChatTemplateOptions(Options, frozen=True):
@@ -57,12 +56,16 @@ class ChatTemplate(InputProcessor):
 
     def notes(self) -> list[str]:
         if self._templates.plain is None:
-            return ["there is no chat template, so chats need --chat-template FILE"]
+            return ["there is no chat template, so chats need --chat-template FILE or NAME"]
         notes = [
             f"{n}; requests that reach it fail" for t in self._templates for n in t.template.unknown
         ]
         if switches := self._templates.plain.profile.switches:
             notes.append(f"thinking is switched by `{'` or `'.join(switches)}`")
+        notes += (
+            f"`reasoning_effort` becomes `{each.variable}`, one of: {', '.join(each.levels)}"
+            for each in self._templates.plain.profile.efforts
+        )
         return notes
 
     def process(self, request: InputRequest) -> None:
@@ -85,7 +88,8 @@ class ChatTemplate(InputProcessor):
             if self._guard.may_mark(tools_json):
                 tools, sizes = self._guard.protect(tools), {}
         request.images = request.decoded_images(self.model.takes_images)
-        messages = [probed.profile.spell(message, self._protect) for message in chat.messages]
+        said = map(self._guard.hide_mentions, chat.messages) if self._guard else chat.messages
+        messages = [probed.profile.spell(message, self._protect) for message in said]
         ending = _mark_end(messages[-1]) if chat.continue_final_message else None
         variables = self._protect(self._arguments(chat, probed), False)
         variables["add_generation_prompt"] = chat.add_generation_prompt
@@ -95,7 +99,7 @@ class ChatTemplate(InputProcessor):
             except TemplateError:
                 if not tools:
                     raise
-                text = probed.render(messages, bounds, tools=_plainer(tools), **variables)
+                text = probed.render(messages, bounds, tools=plainer(tools), **variables)
         except TemplateError as error:
             cause = self._guard.reveal(str(error)) if self._guard else error
             raise RequestError(f"The chat template failed: {cause}", param="messages") from None
@@ -111,7 +115,7 @@ class ChatTemplate(InputProcessor):
         if (probed := self._templates.choose(request.chat)) is None:
             raise RequestError(
                 "This model has no chat template, so it serves only /v1/completions. Start the "
-                "server with --chat-template FILE to give it one.",
+                "server with --chat-template FILE or NAME to give it one.",
                 param="messages",
             )
         if request.chat.tools and request.output.tools and not probed.profile.reads_tools:
@@ -135,27 +139,13 @@ class ChatTemplate(InputProcessor):
         implied: dict[str, Any] = {}
         if thinking is not None:
             implied = dict.fromkeys(probed.profile.switches, thinking)
-        if (
-            self._reasoning and self._reasoning.name == "harmony"
-        ):  # It has three levels, and no off.
-            effort = "low" if thinking is False else _HARMONY_EFFORTS.get(str(effort), effort)
-        return implied | ({"reasoning_effort": effort} if effort else {}) | given
-
-
-def _plainer(value: Any, *, listing: bool = False) -> Any:
-    """Tools for a template that takes every `type` and `default` for a string."""
-    if isinstance(value, list):
-        return [_plainer(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    plain = {
-        k: _plainer(item, listing=k == "properties" and not listing) for k, item in value.items()
-    }
-    if not listing and isinstance(plain.get("type"), list):
-        plain["type"] = next((kind for kind in plain["type"] if kind != "null"), "string")
-    if not listing and not isinstance(plain.get("default", ""), str):
-        plain["default"] = json.dumps(plain["default"])
-    return plain
+        if effort:
+            implied["reasoning_effort"] = effort
+        for known in probed.profile.efforts:
+            implied.pop(known.variable, None)
+            if level := known.nearest(effort and str(effort), thinking):
+                implied[known.variable] = level
+        return implied | given
 
 
 def _mark_end(message: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ from tokenlane.processors.constraints.content import Content, constrain_content,
 from tokenlane.processors.constraints.tool_grammars import ToolReader, ToolSet
 from tokenlane.processors.constraints.validation import SchemaFault
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
+from tokenlane.processors.formats.framed_answer import framed
 from tokenlane.processors.formats.tool_format import Tools
 
 _CACHE_BYTES = 64 << 20
@@ -131,6 +132,7 @@ class Constrain(InputProcessor):
                 must_call=must_call,
                 parallel=parallel,
             )
+            answer = framed(answer, self._tool_format)
             thinks = self._reasoning if state != "closed" else None
             grammar = thinks.grammar(answer, state, budget) if thinks else answer.grammar()
             return msgspec.json.encode(grammar)

@@ -8,9 +8,11 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text, ToolCallEnd
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import OutputProcessor, OutputStage, OutputStream
-from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.request import Chat, InputRequest
 from tokenlane.processors.formats.call_parser import AnswerParser, ReasoningParser
-from tokenlane.processors.formats.detection import detect_tool_format, find_format, tool_format_of
+from tokenlane.processors.formats.derivation.readback import check_description
+from tokenlane.processors.formats.descriptions import DESCRIBED
+from tokenlane.processors.formats.detection import detect_tool_format, tool_format_of
 from tokenlane.processors.formats.tool_format import ToolFormat
 from tokenlane.processors.output.split_reasoning import FormatOptions
 
@@ -25,14 +27,21 @@ class ParseTools(OutputProcessor):
 
     @classmethod
     def refine(cls, options: FormatOptions, model: ModelInfo) -> ModelInfo:
-        name = detect_tool_format(model).name if options.format == "auto" else options.format
-        if name in (None, "none"):
+        if isinstance(options.format, dict):
+            described = {**model.described_formats, "tools": options.format}
+            model = replace(model, tool_format=DESCRIBED, described_formats=described)
+            check_description(tool_format_of(model))
+        elif options.format == "auto":
+            detected = detect_tool_format(model).format
+            model = replace(model, tool_format=detected.name) if detected else model
+        elif options.format != "none":
+            model = replace(model, tool_format=options.format)
+        if not model.tool_format:
             return model
-        found = find_format(str(name), ToolFormat)
+        found = tool_format_of(model)
         stops = map(model.tokenizer.token_to_id, found.stop_tokens)
         return replace(
             model,
-            tool_format=name,
             markers=model.markers.union(found.framings()),
             end_token_ids=model.end_token_ids.union(i for i in stops if i is not None),
         )
@@ -42,18 +51,29 @@ class ParseTools(OutputProcessor):
         self._detected = options.format == "auto"
         self._format = tool_format_of(model) if model.tool_format else None
 
+    @property
+    def fault(self) -> str | None:
+        """Why requests with tools are refused, if the operator did not ask for that."""
+        if self._format or not (self._detected and self.model.chat_templates):
+            return None
+        return (
+            f"Requests with tools get a 400: {detect_tool_format(self.model).reason}. Name or "
+            "describe a format with the `format` option of `parse_tools`."
+        )
+
     def notes(self) -> list[str]:
         reason = detect_tool_format(self.model).reason if self._detected else "as configured"
         return [f"format {self.model.tool_format or 'none'}: {reason}"]
 
     def open(self, request: InputRequest) -> OutputStream | None:
         output = request.output
-        if output.tools and self._format:
+        framed = self._format and self._format.frames_text and isinstance(request.payload, Chat)
+        if self._format and (output.tools or framed):
             return Parsing(self._format, output.tools, parallel=output.parallel_tool_calls)
         if output.tools and self._detected:
             raise RequestError(
-                "This model's tool calls cannot be read, since its template has no known format. "
-                "The operator can name one with the `format` option of `parse_tools`.",
+                "This model cannot be given tools, since no format reads its calls. The operator "
+                "can name or describe one with the `format` option of `parse_tools`.",
                 param="tools",
             )
         return None

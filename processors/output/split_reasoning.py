@@ -3,18 +3,21 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
+from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.events import Event, FinishReason, Reasoning, Text
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import Options, OutputProcessor, OutputStage, OutputStream
 from tokenlane.pipeline.request import InputRequest, ReasoningState
-from tokenlane.processors.formats.detection import detect_reasoning_format, find_format
+from tokenlane.processors.formats.descriptions import DESCRIBED
+from tokenlane.processors.formats.detection import detect_reasoning_format, reasoning_format_of
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 from tokenlane.processors.formats.source import Source
 
 
 class FormatOptions(Options, frozen=True):
-    format: str = "auto"  # or `none`, or a format's name
+    format: str | dict[str, Any] = "auto"  # or `none`, or a format's name, or its description
 
 
 class SplitReasoning(OutputProcessor):
@@ -26,16 +29,24 @@ class SplitReasoning(OutputProcessor):
 
     @classmethod
     def refine(cls, options: FormatOptions, model: ModelInfo) -> ModelInfo:
-        name = detect_reasoning_format(model).name if options.format == "auto" else options.format
-        if name in (None, "none"):
+        if isinstance(options.format, dict):
+            described = {**model.described_formats, "reasoning": options.format}
+            model = replace(model, reasoning_format=DESCRIBED, described_formats=described)
+        elif options.format == "auto":
+            detected = detect_reasoning_format(model).format
+            model = replace(model, reasoning_format=detected.name) if detected else model
+        elif options.format != "none":
+            model = replace(model, reasoning_format=options.format)
+        if not (found := model.reasoning_format and reasoning_format_of(model)):
             return model
-        markers = model.markers.union(find_format(str(name), ReasoningFormat).framings())
-        return replace(model, reasoning_format=name, markers=markers)
+        if not all(found.framings()):
+            raise ConfigError("a reasoning marker cannot be empty")
+        return replace(model, markers=model.markers.union(found.framings()))
 
     def __init__(self, options: FormatOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
-        name, self._detected = model.reasoning_format, options.format == "auto"
-        self._format = find_format(name, ReasoningFormat) if name else None
+        self._detected = options.format == "auto"
+        self._format = reasoning_format_of(model) if model.reasoning_format else None
 
     def notes(self) -> list[str]:
         reason = detect_reasoning_format(self.model).reason if self._detected else "as configured"

@@ -6,7 +6,8 @@ from functools import lru_cache
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import Chat
-from tokenlane.processors.templates.probe import ProbedTemplate
+from tokenlane.processors.templates.probe import probe
+from tokenlane.processors.templates.probed_template import ProbedTemplate
 from tokenlane.processors.templates.renderer import TemplateError
 
 
@@ -32,6 +33,6 @@ class ModelTemplates:
 @lru_cache(maxsize=64)
 def _probe(source: str, special_tokens: tuple[tuple[str, str], ...]) -> ProbedTemplate:
     try:
-        return ProbedTemplate(source, dict(special_tokens))
+        return probe(source, dict(special_tokens))
     except TemplateError as error:
         raise ConfigError(f"the chat template cannot be rendered: {error}") from None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Message
+from tokenlane.processors.templates.effort import Effort
 from tokenlane.processors.templates.response_format import FormatShape
 
 THINKING_PART = "a `thinking` content part"
@@ -21,16 +22,23 @@ class Profile:
 
     content_as_parts: bool = False
     reads_tools: bool = True
+    takes_null_tools: bool = True  # False: with no tools, the variable must be undefined
     needs_tool_descriptions: bool = False
+    # Templates that walk a schema themselves miss what stands behind these.
+    follows_references: bool = True
+    shows_unions: bool = True  # `anyOf`, `oneOf` and `allOf`, around all the parameters
+    shows_inner_unions: bool = True  # and within one
     # `before_user`: it renders the system message only if a user message comes last.
     system: Literal["always", "before_user", "never"] = "always"
     roles: frozenset[str] = frozenset({"system", "developer"})  # of the two, those that it knows
     late_roles: frozenset[str] = frozenset({"system", "developer"})  # and takes after the first
     takes_system_alone: bool = True
+    needs_user: bool = False  # It fails on a conversation in which no user speaks.
     image_roles: frozenset[str] = frozenset()  # beside `user`
     alternates: bool = False
     takes_empty_turns: bool = True
     renders_calls: bool = True
+    calls_need_tools: bool = False  # It renders past calls only while tools are offered.
     arguments: Literal["object", "string", "either"] = "either"
     no_content: Literal["empty", "null", "absent"] = "empty"  # beside calls
     text_beside_calls: bool = True
@@ -40,8 +48,10 @@ class Profile:
     renders_results: bool = True
     orphan_results: bool = True  # that follow no call
     reasoning_key: str | None = None
+    needs_reasoning: bool = False  # It fails on an assistant's turn that lacks that key.
     reasoning_beside_text: bool = True  # in a turn with calls
     switches: tuple[str, ...] = ()  # the variables that turn thinking on and off
+    efforts: tuple[Effort, ...] = ()  # the variables that say how much
     response_format: FormatShape | None = None  # if it has a place for the reply's schema
 
     def spell(self, message: Message, protect: Protect) -> dict[str, Any]:
@@ -66,8 +76,9 @@ class Profile:
             )
         elif self.content_as_parts:
             spelled["content"] = _as_parts(content)
-        if message.reasoning and self.reasoning_key not in (None, THINKING_PART):
-            spelled[str(self.reasoning_key)] = protect(message.reasoning, True)
+        has_reasoning = message.reasoning or (own and self.needs_reasoning)
+        if has_reasoning and self.reasoning_key not in (None, THINKING_PART):
+            spelled[str(self.reasoning_key)] = protect(message.reasoning or "", True)
         if message.name is not None:
             spelled["name"] = protect(message.name, False)
         if message.tool_call_id is not None:

@@ -57,6 +57,7 @@ class Template:
             "raise_exception": _raise,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
             "_python": _Python(jinja),
+            "_dict_methods": dir(dict),
             "_undefined": _Box(jinja2.Undefined()),
             "_float": lambda text: _Box(float(text)),
         }

@@ -149,6 +149,10 @@ def _value(node: nodes.Node | None) -> str:
             return ":".join(_value(x) if x else "" for x in (node.start, node.stop, node.step))
         case nodes.Mod():
             return _python("modulo", "", [node.left, node.right])
+        case nodes.Add() if _is_markup(node):  # Jinja2 escapes what is added to such text.
+            sides = (node.left, node.right)
+            safe = (_value(x) if _is_markup(x) else _python("filter", "escape", [x]) for x in sides)
+            return f"({' + '.join(safe)})"
         case nodes.BinExpr():
             return f"({_value(node.left)} {node.operator} {_value(node.right)})"
         case nodes.Pos():
@@ -157,6 +161,8 @@ def _value(node: nodes.Node | None) -> str:
             return f"({node.operator} ({_value(node.node)}))"
         case nodes.Concat():
             return "(" + " ~ ".join(map(_text, node.nodes)) + ")"
+        case nodes.Compare(ops=[nodes.Operand(op="in" | "notin") as operand]):
+            return f"({'not ' * (operand.op == 'notin')}{_membership(node.expr, operand.expr)})"
         case nodes.Compare():
             rest = "".join(f" {_COMPARISONS[each.op]} {_value(each.expr)}" for each in node.ops)
             return f"({_value(node.expr)}{rest})"
@@ -174,6 +180,21 @@ def _value(node: nodes.Node | None) -> str:
         case nodes.Call():
             return f"{_value(node.node)}({_arguments(node)})"
     raise Untranslatable(f"the expression `{type(node).__name__}`", node.lineno)
+
+
+def _is_markup(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Add):
+        return _is_markup(node.left) or _is_markup(node.right)
+    return isinstance(node, nodes.Filter) and node.name in ("safe", "e", "escape")
+
+
+def _membership(item: nodes.Node, container: nodes.Node) -> str:
+    """minijinja also finds the methods of a Python dict in it."""
+    found = f"({_value(item)} in {_value(container)})"
+    if isinstance(item, nodes.Const) and not hasattr(dict, str(item.value)):
+        return found
+    exactly = _python("test", "in", [item, container])
+    return f"({found} and ({_value(item)} not in _dict_methods or {exactly}))"
 
 
 def _literal(value: object) -> str:

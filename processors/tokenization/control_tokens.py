@@ -9,7 +9,7 @@ import msgspec
 
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.prompt import MarkedText, Span
-from tokenlane.pipeline.request import Chat
+from tokenlane.pipeline.request import Chat, Message
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.history.calls import RESULT_TAGS
@@ -31,13 +31,18 @@ def control_tokens(model: ModelInfo) -> dict[str, int]:
     }
 
 
-def _history_markers(model: ModelInfo) -> set[str]:
+def _history_markers(model: ModelInfo, tokens: Collection[str]) -> set[str]:
     """The markers that the model writes inside its own turn, and templates split on."""
     reasoning = reasoning_format_of(model)
     if reasoning and not reasoning.history_markers():
         return set()
     framings = tool_format_of(model).framings() + (reasoning.history_markers() if reasoning else ())
-    return {word for framing in framings for word in words(framing) if len(word) > 2}
+    # Some families end one message and begin the next inside a turn. A client may not.
+    user = [Message(role="user", content=".")]
+    plain = "".join(x.sample(user, add_generation_prompt=False) for x in ModelTemplates(model))
+    structure = {token for token in tokens if token in plain}
+    own = {word for framing in framings for word in words(framing) if len(word) > 2}
+    return {word for word in own if not any(token in word for token in structure)}
 
 
 class ControlTokenGuard:
@@ -61,7 +66,8 @@ class ControlTokenGuard:
         # A template may look for these in a message, and they are no tokens anyway.
         harmless = {tag for tag in tags if not self._tokens.search(tag)}
         self._openers = _openers(tokens, harmless)
-        self._assistant_openers = _openers(tokens, harmless | _history_markers(model))
+        self._assistant_openers = _openers(tokens, harmless | _history_markers(model, tokens))
+        self._reasoning = reasoning_format_of(model)
 
     def protect(self, value: Any, assistant: bool = False) -> Any:
         """A copy of JSON data with its strings and keys marked.
@@ -84,6 +90,28 @@ class ControlTokenGuard:
                 [x.text if x.trusted else protect(x.text, assistant) for x in value.spans]
             )
         return value
+
+    def hide_mentions(self, message: Message) -> Message:
+        """Templates cut a past answer at a reasoning marker, even where it is only spoken of."""
+        markers = self._reasoning.framings() if self._reasoning else ()
+        if not (self._reasoning and message.role == "assistant"):
+            return message
+
+        def hidden(text: str) -> str:
+            for marker in markers:
+                text = text.replace(marker, marker[0] + self._mark + marker[1:])
+            return text
+
+        text = message.text
+        first, *rest = text.spans if isinstance(text, MarkedText) and text else (Span(str(text)),)
+        thought = 0 if message.reasoning else self._reasoning.length_in(first.text)
+        shown = first.text if first.trusted else first.text[:thought] + hidden(first.text[thought:])
+        spans = [x if x.trusted or x.image else Span(hidden(x.text)) for x in rest]
+        content = message.content
+        if shown != first.text or spans != rest:
+            content = MarkedText((msgspec.structs.replace(first, text=shown), *spans))
+        reasoning = message.reasoning and hidden(message.reasoning)
+        return msgspec.structs.replace(message, content=content, reasoning=reasoning)
 
     def may_mark(self, written: bytes) -> bool:
         """Whether `protect` could change this JSON. Tools have thousands of strings to visit."""

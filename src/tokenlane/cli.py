@@ -18,7 +18,12 @@ _MODEL_FLAGS = (
     ("--revision", "NAME", str, "on the hub: a branch, a tag or a commit"),
     ("--max-model-len", "TOKENS", int, "the context length; default: the model's own"),
     ("--device", "DEVICE", str, "auto, cpu, cuda or cuda:N"),
-    ("--chat-template", "FILE", str, "replaces the model's own template"),
+    (
+        "--chat-template",
+        "FILE",
+        str,
+        "replaces the model's own template; or a name, such as chatml",
+    ),
 )
 
 
@@ -88,8 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "processors", help="List the installed processors and middleware, with their options."
     )
-    summary = "Read raw model output a line, and write its reasoning, content and tool calls."
-    parse = commands.add_parser("parse", help=summary, description=summary, allow_abbrev=False)
+    parse = add(
+        "parse", "Read raw model output a line, and write its reasoning, content and calls."
+    )
     for each in (render, parse):
         each.add_argument("--strict", action="store_true", help="exit with 1 if a line fails")
     return parser

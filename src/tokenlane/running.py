@@ -21,7 +21,7 @@ from tokenlane.pipeline.executor import Executor, Statistics
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.preprocess_pool import PreprocessPool
 from tokenlane.sharing import Executors
-from tokenlane.wiring import build_models, read_models
+from tokenlane.wiring import build_models, format_warnings, read_models
 
 logger = logging.getLogger(__name__)
 
@@ -130,6 +130,8 @@ class Succession:
 
     async def _start_executors(self, running: RunningDeployment, say: Say) -> None:
         for model in running.models:
+            for warning in () if model.base else format_warnings(model):
+                say(f"Warning: {model.name}: {warning}")
             if not any(model.executor is each for each in self._started):
                 tools, reasoning = model.info.tool_format, model.info.reasoning_format
                 formats = f"tools: {tools or 'none'}, reasoning: {reasoning or 'none'}"

@@ -21,6 +21,7 @@ from tokenlane.pipeline.processor import ChainKind, InputProcessor, Options, Out
 from tokenlane.pipeline.served_model import Preprocess, ServedModel
 from tokenlane.pipeline.stack import MiddlewareStack
 from tokenlane.processors.input.constrain import Constrain
+from tokenlane.processors.output.parse_tools import ParseTools
 from tokenlane.sharing import Executors
 
 if TYPE_CHECKING:
@@ -119,6 +120,11 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         executor=executor,
         middleware=middleware,
     )
+
+
+def format_warnings(model: ServedModel) -> list[str]:
+    steps = [step for _, step in model.output.steps if isinstance(step, ParseTools)]
+    return [step.fault for step in steps if step.fault and "chat" in model.input]
 
 
 def _with_adapters(info: ModelInfo, entry: ModelConfig) -> ModelInfo:

@@ -3,8 +3,9 @@
 import os
 import re
 import secrets
+import sys
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
@@ -41,6 +42,20 @@ def read_yaml(file: Path, kind: type[T]) -> T:
         raise ConfigError(f"{file}: a value cannot be read: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"{file}, {error}") from None
+
+
+def as_yaml(value: object) -> str:
+    """Text that `read_yaml` reads as this value, with each string on one line."""
+
+    class Dumper(yaml.SafeDumper):
+        def represent_scalar(
+            self, tag: str, value: Any, style: str | None = None
+        ) -> yaml.ScalarNode:
+            is_plain = not tag.endswith(":str") or value.isidentifier()
+            return super().represent_scalar(tag, value, style if is_plain else '"')
+
+    text = yaml.dump(value, Dumper=Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize)
+    return _VARIABLE.sub(r"$\g<0>", text)
 
 
 class _Document:

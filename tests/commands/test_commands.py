@@ -11,8 +11,9 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from support.conversations import user
+from support.conversations import TIDE, user
 from support.engines import TINY, save_tiny
+from support.made_up import FAMILIES
 from support.models import SMOL
 from support.paths import ROOT
 from support.servers import launched, wait_for
@@ -87,6 +88,19 @@ assert transformers.is_torch_available()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_parse_uses_the_formats_of_a_models_template(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(FAMILIES["keys_as_tags"])
+    output = "<mull>Hm.</mull><do><tool>lookup_tide</tool><with><days>3</days></with></do>"
+    cases = [{"output": output, "tools": [TIDE]} | x for x in ({}, {"tool_format": "none"})]
+    command = [sys.executable, "-m", "tokenlane", "parse", SMOL, "--chat-template", template]
+    lines = "\n".join(map(json.dumps, cases))
+    done = subprocess.run(command, input=lines, capture_output=True, text=True, check=True)
+    found, named = map(json.loads, done.stdout.splitlines())
+    assert (found["reasoning"], found["content"]) == ("Hm.", None)
+    assert found["tool_calls"] == [{"name": "lookup_tide", "arguments": '{"days": 3}'}]
+    assert (named["reasoning"], named["tool_calls"]) == ("Hm.", [])
 
 
 def test_parse_and_help_do_not_import_torch():

@@ -14,17 +14,12 @@ _OWN = DATA / "templates"
 _DEFAULT = ROOT.parent / "shared/data/templates"
 TEMPLATES = Path(os.environ.get("TOKENLANE_TEST_TEMPLATES", _DEFAULT))
 _MISSING = "set TOKENLANE_TEST_TEMPLATES to a folder of publishers' chat templates"
-_NOT_SERVED = pytest.mark.xfail(strict=True, reason="this template is not fully served yet")
 # It renders no text message at all.
 NO_MESSAGES = "template_kimi_audio"
 
 
-def template_names(*known_to_fail):
-    """Those known to fail still run, and a test that starts to pass must be taken off its list."""
-    names = [
-        pytest.param(path.stem, marks=[_NOT_SERVED] * (path.stem in known_to_fail))
-        for path in sorted(TEMPLATES.glob("*.jinja"))
-    ]
+def template_names(without=None):
+    names = [path.stem for path in sorted(TEMPLATES.glob("*.jinja")) if path.stem != without]
     own = sorted(path.stem for path in _OWN.glob("*.jinja"))
     return own + (names or [pytest.param("", marks=pytest.mark.skip(reason=_MISSING))])
 

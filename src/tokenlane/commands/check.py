@@ -2,15 +2,21 @@
 
 import json
 from argparse import Namespace
+from textwrap import indent
 from typing import Any
 
+from tokenlane.chains import DEFAULT
 from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.schema import deployment_schema
 from tokenlane.commands.start_up import gc_paused
 from tokenlane.pipeline.mistakes import is_built_in
 from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.processors.formats.derivation.reasoning import DERIVED
+from tokenlane.processors.formats.descriptions import describe
+from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
 from tokenlane.processors.input.system_prompt import SystemPrompt
-from tokenlane.wiring import build_models
+from tokenlane.wiring import build_models, format_warnings
+from tokenlane.yaml_file import as_yaml
 
 
 def run(options: Namespace) -> int:
@@ -42,9 +48,20 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "output": [name for name, _ in model.output.steps if generates],
         "tool_format": model.info.tool_format,
         "reasoning_format": model.info.reasoning_format,
+        "derived": _derived(model),
         "notes": model.notes() if generates else [],
-        "warnings": _warnings(model),
+        "warnings": [*format_warnings(model), *_warnings(model)],
     }
+
+
+def _derived(model: ServedModel) -> list[dict[str, Any]]:
+    """The output steps that would give the formats that were read off the template."""
+    info, steps = model.info, []
+    if info.reasoning_format == DERIVED:
+        steps.append({"split_reasoning": {"format": describe(reasoning_format_of(info))}})
+    if info.tool_format == DERIVED:
+        steps.append({"parse_tools": {"format": describe(tool_format_of(info))}})
+    return steps
 
 
 def _warnings(model: ServedModel) -> list[str]:
@@ -80,4 +97,8 @@ def _as_text(report: dict[str, Any]) -> str:
         *(("note", note) for note in report["notes"]),
         *(("warning", warning) for warning in report["warnings"]),
     ]
-    return "\n".join([report["name"], *(f"  {label:<12}{value}" for label, value in rows)])
+    lines = [report["name"], *(f"  {label:<12}{value}" for label, value in rows)]
+    if report["derived"]:
+        lines.append(f"  {'derived':<12}to change it, paste this under the model, and edit it:")
+        lines.append(indent(as_yaml({"output": [DEFAULT, *report["derived"]]}), "    ").rstrip())
+    return "\n".join(lines)

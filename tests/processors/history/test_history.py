@@ -10,8 +10,8 @@ import pytest
 from support.conversations import RICH, TIDE, assistant, call, result, system, tool, tool_loop, user
 from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from support.shared import NO_MESSAGES, template_names, template_source
-from tokenlane.commands.parse import replay
 from tokenlane.pipeline.errors import ConfigError, RequestError
+from tokenlane.processors.formats.detection import reasoning_format_of
 
 NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 
@@ -45,24 +45,12 @@ FORMATS = {
     "qwen3": ("hermes", "think"),
     "qwen3_6": ("qwen3_coder", "think"),
 }
-CALLS_NOT_READ = (
-    "Apertus-8B-Instruct", "ByteDance-Seed-OSS", "Cohere2MoE",
-    "CohereForAI-c4ai-command-r-plus-tool_use", "IFM-K2-Horizon", "Kimi-K2-Instruct", "Kimi-K3",
-    "LFM2.5-Instruct", "MiniMax-M3", "NVIDIA-Nemotron-Nano-v2", "granite_20b_fc", "hunyuan_a13b",
-    "llm-jp-llm-jp-4.1-8b-thinking", "meetkai-functionary-medium-v3.1",
-    "meetkai-functionary-medium-v3.2", "muse-glimmer", "openbmb-MiniCPM5-1B", "phi4_mini",
-    "tencent-Hy3", "thinkingmachines-Inkling", "unsloth-Apriel-1.5", "upstage-Solar-Open-100B",
-    "xlam_llama",
-)  # fmt: skip
-
-
 lenient_and_strict = pytest.mark.parametrize(
     ("lenient", "strict"), [("own-json", "own-tags"), ("qwen3", "qwen3_6")]
 )
 
 
-def every_template(*known_to_fail):
-    return pytest.mark.parametrize("name", template_names(NO_MESSAGES, *known_to_fail))
+every_template = pytest.mark.parametrize("name", template_names(without=NO_MESSAGES))
 
 
 @pytest.fixture(scope="module")
@@ -73,20 +61,6 @@ def load(smol):
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats_are_detected(load, name):
     assert (load(name).info.tool_format, load(name).info.reasoning_format) == FORMATS[name]
-
-
-@every_template(*CALLS_NOT_READ)
-def test_a_rendered_call_is_read_back(load, name):
-    model, arguments = load(name), {"harbor": 'Osk "Point" é', "days": 3}
-    prompt = render(model, tool_loop(json.dumps(arguments)), tools=[TIDE])
-    turn = prompt.partition("How is the tide?")[2].partition("low tide")[0]
-    if model.info.tool_format == "harmony":
-        turn = turn.partition("<|start|>assistant")[2]
-    # A call with no marker starts the model's output, which the prompt may begin mid-line.
-    parsed = replay({"output": turn, "tool_format": model.info.tool_format, "tools": [TIDE]})
-    (found,) = parsed["tool_calls"]
-    assert (found["name"], json.loads(found["arguments"])) == ("lookup_tide", arguments)
-    assert "None" not in turn
 
 
 def rounds():
@@ -120,9 +94,7 @@ def rounds():
     yield [user("mark-a"), assistant("mark-b"), results[0]]
 
 
-@every_template(
-    "IFM-K2-Horizon", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "hunyuan_a13b", "phi4_mini"
-)
+@every_template
 def test_nothing_vanishes(load, name):
     for tools, messages in product([[TIDE, {"function": {"name": "mark_bare"}}], []], rounds()):
         prompt = render(load(name), messages, tools=tools)
@@ -130,7 +102,7 @@ def test_nothing_vanishes(load, name):
             assert mark in prompt, messages
 
 
-@every_template("IFM-K2-Horizon")
+@every_template
 def test_spellings_of_one_conversation_give_one_prompt(load, name):
     def same(*conversations):
         return len({render(load(name), each, tools=[TIDE]) for each in conversations}) == 1
@@ -162,19 +134,121 @@ def test_an_unknown_developer_role_is_the_system(load, name):
 
 
 @lenient_and_strict
-def test_a_late_system_message_stays_in_place_only_where_it_can(load, lenient, strict):
+def test_a_late_system_message_stays_in_place(load, lenient, strict):
     messages = [system("one"), user("a"), assistant("b"), system("two"), user("c")]
     assert "b<|im_end|>\n<|im_start|>system\ntwo" in render(load(lenient), messages)
-    assert "system\none\n\ntwo<|im_end|>" in render(load(strict), messages)
+    assert "b<|im_end|>\n<|im_start|>user\ntwo" in render(load(strict), messages)
 
 
-@lenient_and_strict
-def test_cut_off_arguments(load, lenient, strict):
-    messages = tool_loop('{"harbor": "O')
-    assert '{"harbor": "O' in render(load(lenient), messages)
-    with pytest.raises(RequestError) as refusal:
-        render(load(strict), [system("a"), system("b"), *messages])
-    assert refusal.value.param == "messages[3].tool_calls[0].function.arguments"
+@every_template
+@pytest.mark.parametrize("arguments", ['{"harbor": "Marl', '["Marl"]', "Marl"])
+def test_past_arguments_that_are_no_object_still_render(load, name, arguments):
+    assert "Marl" in render(load(name), [*tool_loop(arguments), user("Again.")], tools=[TIDE])
+
+
+@every_template
+def test_a_late_system_message_leaves_the_start_of_the_prompt_alone(load, name):
+    early = [system("mark-one"), user("mark-a"), assistant("mark-b")]
+    prompt = render(load(name), [*early, system("mark-two"), user("mark-c")])
+    assert prompt.index("mark-b") < prompt.index("mark-two") < prompt.index("mark-c")
+
+
+@every_template
+def test_a_conversation_needs_no_user(load, name):
+    for start in ([system("mark-system")], []):
+        prompt = render(load(name), [*start, *tool_loop()[1:]], tools=[TIDE])
+        assert "Osk" in prompt and "low tide" in prompt
+
+
+@every_template
+def test_a_past_call_beside_text_stays(load, name):
+    prompt = render(load(name), tool_loop(content="mark-text"), tools=[TIDE])
+    assert "Osk" in prompt and "mark-text" in prompt
+
+
+@every_template
+def test_a_mention_of_a_reasoning_marker_cuts_nothing(load, name):
+    reasoning = reasoning_format_of(load(name).info)
+    opener, closer = (reasoning.open, reasoning.close) if reasoning else ("<think>", "</think>")
+    for said in (f"mark-a ends at {closer} as a rule.", f"mark-a: `{opener}`, `{closer}`."):
+        for extra in ({}, {"reasoning": "Hm."}):
+            assert said in render(load(name), [user("a"), assistant(said, **extra), user("b")])
+
+
+@pytest.mark.parametrize("opener", ["<think>", ""])
+def test_reasoning_in_a_past_answer_is_still_the_templates_to_drop(smol, opener):
+    model = served(variant(smol, THINKING_TEMPLATE, added=["<think>", "</think>"]))
+    said = f"{opener}mark-thought\n</think>\n\nIt ends at </think> here."
+    prompt = render(model, [user("a"), assistant(said), user("b")])
+    assert "mark-thought" not in prompt and "It ends at </think> here." in prompt
+
+
+BOAT = {"type": "object", "properties": {"draught": {"type": "number"}}}
+QUAY = {"type": "object", "properties": {"quaylen": {"type": "number"}}}
+BOAT_REFERENCE = {"$ref": "#/$defs/Boat"}
+
+
+@every_template
+def test_references_and_unions_hide_no_parameter(load, name):
+    def shown(**parameters):
+        parameters = {"type": "object", **parameters, "$defs": {"Boat": BOAT}}
+        function = {"name": "book", "description": "Books.", "parameters": parameters}
+        return render(load(name), [user("a")], tools=[{"type": "function", "function": function}])
+
+    assert {"draught", "quaylen"} <= set(re.findall(r"\w+", shown(oneOf=[BOAT_REFERENCE, QUAY])))
+    assert "draught" in shown(allOf=[BOAT_REFERENCE])
+    if "draught" in shown(properties={"boat": BOAT}):
+        for boat in (BOAT_REFERENCE, {"anyOf": [BOAT_REFERENCE, {"type": "null"}]}):
+            assert "draught" in shown(properties={"boat": boat})
+    assert "kin" in shown(properties={"kin": {"$ref": "#"}})
+
+
+def test_the_grammar_keeps_the_schema_that_the_prompt_flattens(smol):
+    walking = (
+        "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.parameters.properties }}"
+    )
+    model = served(
+        variant(smol, walking + "{% endfor %}" + THINKING_TEMPLATE.partition("{% endif %}")[2])
+    )
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"oneOf": [BOAT, QUAY]}}}]
+    request = prepare(model, [user("a")], tools=tools)
+    assert "quaylen" in str(request.prompt) and request.output.tools == tools
+
+
+LEVELS = """{% set level = reasoning_effort|default('no_think') %}
+{% if level not in ['no_think', 'low', 'high'] %}{{ raise_exception('no such level') }}{% endif %}
+{{ messages[0].content }} {{ level }}"""
+ONLY_MAX = "{{ messages[0].content }} {{ 'most' if reasoning_effort == 'max' else 'usual' }}"
+MODES = (
+    "{{ messages[0].content }} {{ {'enabled': 'on', 'disabled': 'off'}[thinking_mode] or 'auto' }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "levels"),
+    [
+        (LEVELS, "no_think no_think low low high high high high"),
+        (ONLY_MAX, "usual usual usual usual usual usual most usual"),
+        (MODES, "auto off on on on on on on"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level_of_the_template(smol, template, levels):
+    model = served(variant(smol, template))
+    efforts = (None, "none", "minimal", "low", "medium", "high", "xhigh")
+    asked = [{"reasoning_effort": effort} if effort else {} for effort in efforts]
+    asked.append({"chat_template_kwargs": {"enable_thinking": True}})
+    assert [render(model, [user("a")], **x).split()[-1] for x in asked] == levels.split()
+
+
+@every_template
+def test_every_effort_renders(load, name):
+    for effort in ("none", "minimal", "low", "medium", "high", "xhigh"):
+        assert "mark-a" in render(load(name), [user("mark-a")], reasoning_effort=effort)
+
+
+def test_a_template_that_shows_no_message_stops_the_start(smol):
+    with pytest.raises(ConfigError, match="shows no message"):
+        served(variant(smol, "{% for m in turns or [] %}{{ m.content }}{% endfor %}"))
 
 
 @pytest.mark.parametrize(
@@ -277,7 +351,7 @@ def test_results_are_put_in_the_order_of_their_calls(load, name):
     assert prompt.index("for a") < prompt.index("for b")
 
 
-@every_template("CohereForAI-c4ai-command-r-plus-tool_use", "GigaChat3-10B-A1.8B")
+@every_template
 def test_ordinary_schemas_render(load, name):
     level = {"type": "integer", "enum": [1, 2], "default": 1}
     assert "mark_odd" in render(

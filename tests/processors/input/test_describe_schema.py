@@ -138,7 +138,7 @@ def test_a_templates_own_place_is_used(smol, place):
     assert told == SCHEMA | {"title": "sum", "description": "It."}
 
 
-@pytest.mark.parametrize("name", template_names(NO_MESSAGES))
+@pytest.mark.parametrize("name", template_names(without=NO_MESSAGES))
 def test_every_publishers_template_shows_the_schema_once(smol, name):
     source = template_source(name)
     prompt = render(served(variant(smol, source)), ASK, **wanted())

@@ -51,14 +51,17 @@ def assert_same(source, variable_sets):
             expected = theirs.render(**variables)
         except Exception:
             continue
-        assert ours.render(variables) == expected
+        # Some print the time, to the second.
+        assert (rendered := ours.render(variables)) == expected or rendered == theirs.render(
+            **variables
+        )
         compared += 1
     assert compared
 
 
 @pytest.mark.parametrize(
     "name",
-    template_names("GigaChat3-10B-A1.8B", "IFM-K2-Horizon", "meetkai-functionary-medium-v3.1"),
+    template_names(),
 )
 def test_publishers_templates(name):
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "documents": None}
@@ -100,6 +103,9 @@ def test_publishers_templates(name):
         "{% set ns = namespace(a=[]) %}{% set ns.a = ns.a + [1] %}"
         "{% set p, q = 1, 2 %}{{ ns.a, q }}",
         "{{ {'a': {'b': -1}}['a'].b }} {{ s[1:4] }} {{ s[::-1] }}",
+        "{% for k in ['items', 'values', 'Z'] %}{{ k in d }}{{ k not in d.extra }}{% endfor %}",
+        "{{ 'keys' in d }} {{ 'get' not in d }} {{ 'items' in d }} {{ 'pop' in 'popular' }}",
+        "{{ '<' + s|safe + s }} {{ s|e + '&' }}",
         "{{ 'a' if false }} {{ '\\x41\\d' }}",
     ],
 )
