@@ -8,7 +8,7 @@ from tokenlane.processors.formats.parameters import ANY_ORDER, Schema, alternati
 # In choices of a grammar's rules, each of which takes about 10 µs to compile.
 _OUTER_BUDGET = 10 << 9  # all orders of ten keys; also the most for any one object
 _WHOLE_BUDGET = _OUTER_BUDGET * 3 // 2
-_MOST_KEYS = 128  # A first mask takes time by the keys that may come next, times the rules.
+_MOST_KEYS = 120  # A first mask takes time by the keys that may come next, times the rules.
 
 
 def in_any_order(schemas: Sequence[Schema]) -> list[Schema]:

@@ -36,6 +36,8 @@ def to_gbnf(structural_tag: str) -> str:
     for name in list(rules):
         rules |= _without_left_recursion(name, rules[name])
     _check_advances(rules)
+    for name in list(rules):
+        rules |= _left_factored(name, rules[name])
     names = {name: f"r{number}" for number, name in enumerate(rules)} | {"root": "root"}
 
     def written(choice: list[Item]) -> str:
@@ -124,6 +126,21 @@ def _without_left_recursion(name: str, choices: Choices) -> Rules:
         return {}
     more = Item(Reference(f"{name}/tail"), 0, None)
     return {name: [[*head, more] for head in heads], f"{name}/tail": tails}
+
+
+def _left_factored(name: str, choices: Choices) -> Rules:
+    """`x y | x z` is `x (y | z)`. llama.cpp follows each choice apart, so nested ones multiply."""
+    by_first: dict[Item | None, Choices] = {}
+    for choice in choices:
+        by_first.setdefault(next(iter(choice), None), []).append(choice)
+    rules: Rules = {name: []}
+    for first, alike in by_first.items():
+        if first and len(alike) > 1 and isinstance(first.atom, Reference):
+            rest = f"{name}/rest{len(rules)}"
+            rules |= _left_factored(rest, [choice[1:] for choice in alike])
+            alike = [[first, Item(Reference(rest))]]
+        rules[name] += alike
+    return rules
 
 
 def _check_advances(rules: Rules) -> None:

@@ -92,6 +92,14 @@ def test_the_reasoning_gate(smol):
         translated(constrained(model, thinking_token_budget=9).constraint.grammars[0])
 
 
+def test_no_two_choices_begin_with_the_same_rule(smol):
+    """llama.cpp would follow each apart, which takes it seconds a token in nested groups."""
+    request = constrained(served(smol), tools=[WIDE], tool_choice="required")
+    for rule in translated(request.constraint.grammars[0]).splitlines():
+        firsts = re.findall(r"(?:::=|\|) (r\d+\S*)", rule)
+        assert len(set(firsts)) == len(firsts), rule
+
+
 def test_no_count_is_above_what_llama_cpp_takes():
     written = translated(regex("a{2500,2600}b{0,5000}"))
     assert max(map(int, re.findall(r"(\d+)}", written))) < 2000
