@@ -13,15 +13,14 @@ from tokenlane.processors.formats.grammar import (
     json_value,
     one_of,
     regex,
-    repeated,
     sequence,
-    text,
 )
 from tokenlane.processors.formats.literals import Dialect, Prefixed, escape, read_literal
 from tokenlane.processors.formats.parameters import Schema, parameter_list
+from tokenlane.processors.formats.python_values import in_python
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
-_PYTHON_STRING = r"'([^'\\\x00-\x1f]|\\['\\nrt])*'"
+INCOMPLETE = "incomplete_arguments"
 _KEYWORD = all_but("=(),'\"\n")
 
 
@@ -30,6 +29,11 @@ def fixed(text: str) -> Span:
 
 
 dump = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def unread_member(text: str) -> str:
+    """Of a JSON object: what could not be read of a call's arguments."""
+    return f'"{INCOMPLETE}": {dump(text)}'
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,18 +97,22 @@ class JsonArguments(Arguments):
 class KeywordArguments(Arguments):
     """`(k='v', n=1)`. Not read with Python's parser: legal names such as `a-b` would fail it."""
 
+    separator: str = ", "
+
     opening = "("
 
     def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
         def parameter(name: str | None, values: list[Schema]) -> Grammar:
             key = regex(r"[A-Za-z_]\w{0,63}") if name is None else name
-            spellings = (x for value in values for x in (json_value(value), *_in_python(value)))
+            spellings = (x for value in values for x in (json_value(value), *in_python(value)))
             return sequence(key, "=", one_of(*spellings))
 
-        return sequence(parameter_list(schema, parameter, ", "), ")")
+        return sequence(parameter_list(schema, parameter, self.separator), ")")
 
     def write(self, arguments: dict[str, Any]) -> Iterator[Span]:
-        yield Span("(" + ", ".join(f"{key}={value!r}" for key, value in arguments.items()) + ")")
+        yield Span(
+            "(" + self.separator.join(f"{key}={value!r}" for key, value in arguments.items()) + ")"
+        )
 
     def begins(self, call: OpenCall) -> Reading[bool]:
         def opening(source: Source) -> Reading[bool]:
@@ -136,21 +144,3 @@ class KeywordArguments(Arguments):
         if closed or not source.exhausted:
             call.emit("}")
         return closed
-
-
-def _in_python(schema: Schema) -> list[Grammar]:
-    """The spellings that JSON lacks, for scalars and lists of them."""
-    kind = schema.get("type")
-    constants: dict[Any, list[Any]] = {"boolean": [True, False], "null": [None]}
-    if kind == "string" and schema.keys() <= {"type", "$defs"}:
-        return [regex(_PYTHON_STRING)]
-    if kind == "array" and schema.keys() <= {"type", "items", "$defs"} and schema["items"]:
-        item = one_of(
-            json_value(schema["items"] | _definitions(schema)), *_in_python(schema["items"])
-        )
-        return [sequence("[", item, repeated(sequence(", ", item)), "]")]
-    return [text(repr(value)) for value in constants.get(kind) or schema.get("enum", [])]
-
-
-def _definitions(schema: Schema) -> Schema:
-    return {"$defs": schema["$defs"]} if "$defs" in schema else {}

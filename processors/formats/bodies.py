@@ -36,6 +36,7 @@ from tokenlane.processors.formats.source import Reading, Source
 NAME, ARGUMENTS = "{name}", "{arguments}"
 _ANY_NAME = re.compile(r"[\w.-]+")
 _USUAL_KEYS = ("name", "arguments", "parameters", "id", "type")
+_DEEPEST_HELD = 64  # before the name shows a call: text that is none is read again from each line
 _GAPS = ("", " ", "\n", "\n  ", "\n    ")
 
 
@@ -137,8 +138,8 @@ class NamedBody(Body):
             call = OpenCall(source, sink.arguments, parameters, self._ends(name, ends))
             if (yield from source.attempt(self._read_head(name, call))):
                 sink.start(name)
-                closed = yield from self.arguments.read(call)
-                yield from accept(source, self.after_arguments.replace(NAME, name), or_end=True)
+                if closed := (yield from self.arguments.read(call)):
+                    yield from accept(source, self.after_arguments.replace(NAME, name), or_end=True)
                 return closed
         if name := (yield from source.read(_ANY_NAME)):
             call = OpenCall(source, sink.arguments, None, ends)
@@ -265,7 +266,11 @@ def _as_object(value: str) -> str | None:
 
 def _read_text(source: Source) -> Reading[str | None]:
     pieces: list[str] = []
-    return "".join(pieces) if (yield from read_literal(source, pieces.append)) else None
+    return (
+        "".join(pieces)
+        if (yield from read_literal(source, pieces.append, deepest=_DEEPEST_HELD))
+        else None
+    )
 
 
 def _read_key(source: Source) -> Reading[str | None]:

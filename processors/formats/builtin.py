@@ -265,7 +265,6 @@ GEMMA4 = (
         slips=(
             replace(_GEMMA, call_open="<|tool_call>:"),
             replace(_GEMMA, call_open="<|tool_call>"),
-            replace(_GEMMA, call_open="call:", bare=True),
         ),
         hints=("<|tool>",),
         stop_tokens=("<|tool_response>",),

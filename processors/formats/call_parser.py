@@ -13,11 +13,28 @@ from tokenlane.pipeline.events import (
     ToolCallEnd,
     ToolCallStart,
 )
-from tokenlane.processors.formats.framing import accept, read_framing, words
+from tokenlane.processors.formats.arguments import unread_member
+from tokenlane.processors.formats.framing import accept, comes_next, read_framing, words
 from tokenlane.processors.formats.source import Emit, Reading, Source, TrailingSpace, all_but
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat
 
-_FENCE = "```"
+_FENCES = ("```", "~~~")
+
+
+class _Trial:
+    """A `CallSink` that keeps nothing."""
+
+    def __init__(self, tools: Mapping[str, Any]) -> None:
+        self.tools = tools
+
+    def start(self, name: str) -> None:
+        pass
+
+    def arguments(self, text: str) -> None:
+        pass
+
+    def unknown_tool(self) -> None:
+        pass
 
 
 class _Parser(ABC):
@@ -36,6 +53,7 @@ class _Parser(ABC):
         self._call_events = self._events
         self._fragments: list[str] = []
         self._started = self._after_call = self._cut_off = self._unknown = False
+        self._has_members = False
         self._layouts = (
             (tool_format.all_layouts if tolerant else tool_format.layouts) if tools else ()
         )
@@ -53,12 +71,13 @@ class _Parser(ABC):
 
     def start(self, name: str) -> None:
         self._source.release()
-        self._started = True
+        self._started, self._has_members = True, False
         self._call_events.append(ToolCallStart(self.calls, self._format.new_id(), name))
 
     def arguments(self, text: str) -> None:
         if text:
             self._fragments.append(text)
+            self._has_members = self._has_members or '"' in text
 
     def unknown_tool(self) -> None:
         self._unknown = True
@@ -99,11 +118,18 @@ class _Parser(ABC):
         source = self._source
         start, self._started, self._unknown = source.hold(), False, False
         source.ran_out = False
+        if layout.needs_close and not (yield from self._call_follows(layout, first)):
+            source.release()
+            return False
         opened = yield from accept(source, layout.open if first else layout.separator)
         if (opened or not first) and (yield from read_framing(source, layout.call_open)):
-            yield from layout.body.read(source, self, (layout.call_close, layout.close))
+            whole = yield from layout.body.read(source, self, (layout.call_close, layout.close))
+            if self._started and not (whole or source.exhausted):
+                yield from self._keep_unread(layout)
             self.unparsed += first and not (self._started or layout.bare or source.cut)
-        if self._unknown and (words(layout.open) or words(layout.separator)):
+        # Of layouts that open alike, the first to fit is the one that goes on.
+        is_known = self._broken and self._broken.first_word == layout.first_word
+        if self._unknown and not is_known and (words(layout.open) or words(layout.separator)):
             self._broken = layout
         if not self._started:
             source.rewind(start)
@@ -118,6 +144,43 @@ class _Parser(ABC):
         if not (yield from accept(source, layout.call_close, or_end=True)):
             self._broken = layout if words(layout.open) else None
         return True
+
+    def _call_follows(self, layout: Layout, first: bool) -> Reading[bool]:
+        """A whole one. Takes and emits nothing."""
+        source = self._source
+        start, ran_out = source.hold(), source.ran_out
+        yield from accept(source, layout.open if first else layout.separator)
+        found = (
+            (yield from read_framing(source, layout.call_open))
+            and (
+                yield from layout.body.read(
+                    source, _Trial(self.tools), (layout.call_close, layout.close)
+                )
+            )
+            and (yield from read_framing(source, layout.call_close))
+        )
+        source.rewind(start)
+        source.ran_out = ran_out
+        return found
+
+    def _keep_unread(self, layout: Layout) -> Reading[None]:
+        """Its arguments broke off and were closed. The rest goes into them, so that this shows."""
+        if not "".join(self._fragments).endswith("}"):
+            return
+        source, rest = self._source, list[str]()
+        self._fragments[-1] = self._fragments[-1][:-1]
+        ends = [x for x in (layout.call_close, layout.close) if len(x.strip()) > 1]
+        nexts = layout.first_characters(self.tools, first=False)
+        while character := (yield from source.peek()):
+            if not character.isspace() and (
+                (yield from comes_next(source, *ends))
+                or (character in nexts and (yield from self._call_follows(layout, False)))
+            ):
+                break
+            rest.append(source.take(1))
+        if unread := "".join(rest).strip():
+            self.arguments(", " * self._has_members + unread_member(unread))
+        self.arguments("}")
 
     def _drop_cut_call(self, layout: Layout, first: bool) -> Reading[None]:
         """The token limit came before its name was whole, and its markup is no answer."""
@@ -139,7 +202,7 @@ class AnswerParser(_Parser):
     def _read(self) -> Reading[None]:
         source, closers = self._source, self._format.text_closers
         has_bare = any(layout.bare for layout in self._layouts)
-        stops = "".join([*(x for _, x in self._firsts), *(x[0] for x in closers), "`" * has_bare])
+        stops = "".join([*(x for _, x in self._firsts), *(x[0] for x in closers), "`~" * has_bare])
         self._space, self._line_start = TrailingSpace(), True
         self._has_text, fenced = False, False
 
@@ -153,13 +216,15 @@ class AnswerParser(_Parser):
                 self._space.take()
                 source.take_tokens(touched=False)
                 self._line_start = self._after_call = True
-            elif (yield from self._read_text_closer()):
+            elif (yield from source.accept_any(closers)):
                 self._space.take()
                 source.take_tokens(touched=False)
                 self._line_start, self._after_call, fenced = True, True, False
-            elif has_bare and self._line_start and (yield from source.accept(_FENCE)):
+            elif (
+                has_bare and self._line_start and (fence := (yield from source.accept_any(_FENCES)))
+            ):
                 fenced = not fenced
-                self._text(_FENCE)
+                self._text(fence)
             else:
                 self._text(source.take(1))
         rest, tokens = "" if self._after_call else self._space.take(), source.take_tokens()
@@ -169,12 +234,6 @@ class AnswerParser(_Parser):
     def _read_text_open(self) -> Reading[bool]:
         yield from self._source.spaces()
         return (yield from self._source.accept(self._format.text_open))
-
-    def _read_text_closer(self) -> Reading[bool]:
-        for closer in self._format.text_closers:
-            if (yield from self._source.accept(closer)):
-                return True
-        return False
 
     def _text(self, text: str) -> None:
         _, newline, last_line = text.rpartition("\n")

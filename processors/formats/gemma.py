@@ -17,7 +17,7 @@ from tokenlane.processors.formats.grammar import (
     repeated,
     sequence,
 )
-from tokenlane.processors.formats.literals import GEMMA_QUOTE, read_literal
+from tokenlane.processors.formats.literals import GEMMA_QUOTE, Delimited, read_literal
 from tokenlane.processors.formats.parameters import (
     BARE_PATTERN,
     BARE_START,
@@ -64,7 +64,12 @@ class GemmaArguments(JsonArguments):
         if not (yield from comes_next(call.source, "{")):
             return (yield from super().read(call))
         yield from call.source.spaces()
-        return (yield from read_literal(call.source, call.emit, self.dialect, self.quote))
+        keys = sorted(set(_declared_keys(call.parameters)), key=len, reverse=True)
+        return (
+            yield from read_literal(
+                call.source, call.emit, self.dialect, Delimited(self.quote, keys)
+            )
+        )
 
     def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
         if self.quote == GEMMA_QUOTE:  # the only one that xgrammar knows
@@ -95,6 +100,17 @@ class GemmaArguments(JsonArguments):
             else:
                 choices += other_values(value, flagged=True)
         return one_of(*choices)
+
+
+def _declared_keys(parameters: Any) -> Iterator[str]:
+    """At any depth."""
+    pending = [parameters]
+    for each in pending:
+        if isinstance(each, dict) and isinstance(each.get("properties"), dict):
+            yield from each["properties"]
+        pending += (
+            each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
+        )
 
 
 def _for_gemma(schema: Any, *, listing: bool = False) -> Any:

@@ -46,7 +46,7 @@ class Harmony(ReasoningFormat):
         """None: the same markers begin a system message."""
         return ()
 
-    def length_in(self, turn: str) -> int:
+    def length_in(self, turn: str, *, opened: bool) -> int:
         return 0
 
     def is_used_by(self, template_text: str) -> bool:
@@ -77,7 +77,7 @@ class Harmony(ReasoningFormat):
         used: set[Emit] = set()
         while (yield from source.peek()):
             header = yield from _read_header(source)
-            sink.framing(header)
+            sink.framing(header or (yield from source.accept_any(_HEADER_MARKERS)))
             if not (yield from source.peek()) and source.cut:  # A name may be only part of one.
                 return
             if recipient := re.search(r"to=functions\.([^\s<?]+)", header):
@@ -136,8 +136,9 @@ def _read_words(source: Source) -> Reading[str]:
 def _read_body(source: Source, emit: Emit) -> Reading[str]:
     """Returns the marker that ended it."""
     while (yield from source.stream(_UNTIL_TAG, emit)):
-        for end in _ENDS:
-            if (yield from source.accept(end)):
-                return end
+        if end := (yield from source.accept_any(_ENDS)):
+            return end
+        if (yield from comes_next(source, "<|start|>", "<|channel|>")):  # Its end is missing.
+            return ""
         emit(source.take(1))
     return ""

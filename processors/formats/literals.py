@@ -6,8 +6,10 @@ raw newline in a string. Whatever it reads, what it emits is valid JSON, or the 
 
 import json
 import re
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but, finish
 
@@ -36,20 +38,35 @@ def escape(text: str) -> str:
     return json.encoder.encode_basestring(text)[1:-1]
 
 
+class Delimited(NamedTuple):
+    """What reading Gemma's notation needs."""
+
+    quote: str = GEMMA_QUOTE
+    keys: Sequence[str] = ()  # that the schema declares, longest first: they may hold anything
+
+
+_USUAL = Delimited()
+
+
 def read_literal(
-    source: Source, emit: Emit, dialect: Dialect = "json", quote: str = GEMMA_QUOTE
+    source: Source,
+    emit: Emit,
+    dialect: Dialect = "json",
+    delimited: Delimited = _USUAL,
+    *,
+    deepest: int = sys.maxsize,
 ) -> Reading[bool]:
     """False if it breaks off. What was emitted is then closed, unless the token limit cut it."""
     brackets: list[tuple[str, str]] = []  # the closers that are due: as written, and in JSON
-    out = Prefixed(emit)
-    while True:
+    out, quote = Prefixed(emit), delimited.quote
+    while len(brackets) <= deepest:
         out.prefix += yield from _spaces(source)
         if brackets and (yield from source.accept(brackets[-1][0])):
             out.prefix = out.prefix.replace(",", "")
             out(brackets.pop()[1])
         else:
             if brackets and brackets[-1][1] == "}":
-                if (key := (yield from _read_key(source, dialect, quote))) is None:
+                if (key := (yield from _read_key(source, dialect, delimited))) is None:
                     break
                 out.prefix += key
             if (opener := (yield from source.peek())) in _CLOSERS:
@@ -106,10 +123,15 @@ def _is_set(source: Source) -> Reading[bool]:
     return (yield from source.peek()) in (",", "}", "(")
 
 
-def _read_key(source: Source, dialect: Dialect, quote: str) -> Reading[str | None]:
+def _read_key(source: Source, dialect: Dialect, delimited: Delimited) -> Reading[str | None]:
     """In JSON, with its colon and the whitespace around that."""
+    first = yield from source.peek()
+    if declared := (
+        yield from source.accept_any(f"{x}:" for x in delimited.keys if x[:1] == first)
+    ):
+        return f'"{escape(declared[:-1])}":' + (yield from _spaces(source))
     pieces: list[str] = []
-    quoted = yield from _read_quoted(source, pieces.append, dialect, quote)
+    quoted = yield from _read_quoted(source, pieces.append, dialect, delimited.quote)
     if quoted is None and (key := (yield from source.read(_BARE_KEY))):
         while dialect == "gemma" and (more := (yield from _read_more_key(source))):
             key += more
@@ -204,14 +226,14 @@ def _read_string(source: Source, emit: Emit, *, python: bool, raw: bool = False)
 def _read_closing_quote(source: Source, quote: str) -> Reading[bool]:
     if not (yield from source.accept(quote)):
         return False
-    if quote != "'":
+    if len(quote) > 1:
         return True
-    # Some templates teach the model to leave apostrophes unescaped.
+    # Models leave quotes unescaped, and some templates teach them to for apostrophes.
     start = source.hold()
-    yield from source.spaces()
+    space = yield from source.spaces()
     following = yield from source.peek()
     source.rewind(start)
-    return following in ",:)]}"
+    return following in ",:)]}" if quote == "'" else "\n" in space or not following.isalnum()
 
 
 def _read_escape(source: Source, *, python: bool) -> Reading[str]:

@@ -25,6 +25,10 @@ class NestedArguments(TaggedArguments):
 
     item: str = "item"
 
+    def framings(self) -> tuple[str, ...]:
+        opener = self.before_key + self.item + self.before_value
+        return (*super().framings(), opener, self._closer(self.item))
+
     def _write_value(self, value: Any) -> Iterator[Span]:
         if isinstance(value, dict):
             yield from self.write(value)

@@ -1,6 +1,5 @@
 """The description of a reasoning format, and the reading of output that is written in it."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -20,8 +19,7 @@ from tokenlane.processors.formats.grammar import (
 )
 from tokenlane.processors.formats.source import Reading, Source, TrailingSpace, all_but
 
-_MENTIONED = r"[.,;:)`'\"]| [a-z]"  # after a marker, when it is only spoken of
-_MENTION = regex(_MENTIONED)
+_MENTION = regex(r"[.,;:)`'\"]| [a-z]")  # after a call's marker, when it is only spoken of
 _AFTER_CLOSE = regex(r"\n{0,2}")
 
 
@@ -66,13 +64,18 @@ class ReasoningFormat:
     def is_used_by(self, template_text: str) -> bool:
         return any(text in template_text for text in (self.open, self.close, *self.hints))
 
-    def length_in(self, turn: str) -> int:
-        """Of the reasoning with which a past turn begins. The prompt may have held its opener."""
+    def length_in(self, turn: str, *, opened: bool) -> int:
+        """Of the reasoning that begins a past turn. `opened`: the prompt may hold its opener."""
         before, closer, after = turn.partition(self.close)
         if before.lstrip().startswith(self._opens):
             return len(before + closer)
-        spoken_of = before.endswith((" ", *"`'\"(")) or re.match(_MENTIONED, after)
-        return 0 if not closer or spoken_of or self.open in before else len(before + closer)
+        if not closer or self.open in before or before.count("```") % 2:
+            return 0
+        on_own_line = before[-1:] in "\n" and after[:1] in "\n"
+        unspaced = not before.endswith((" ", *"`'\"(*")) and (
+            after[:1].isalnum() or after[:1] in "\n"
+        )
+        return len(before + closer) if on_own_line or (opened and unspaced) else 0
 
     def state_after(self, prompt: str, continued: str | None) -> ReasoningState:
         """`continued` is the text of the last message, if the reply goes on with it."""
@@ -111,7 +114,7 @@ class ReasoningFormat:
         start = source.hold()
         opening = yield from source.spaces()
         # Some repeat it after a prompt that has it.
-        if opener := (yield from _accept_any(source, self._opens)):
+        if opener := (yield from source.accept_any(self._opens)):
             opening += opener + (self.label if (yield from source.accept(self.label)) else "")
             opening += yield from source.spaces()
         elif state == "optional" and not (
@@ -129,7 +132,7 @@ class ReasoningFormat:
                 sink.reasoning(ready)
 
         while (yield from source.stream(ordinary, reasoning)):
-            if closer := (yield from _accept_any(source, self._closes)):
+            if closer := (yield from source.accept_any(self._closes)):
                 sink.framing(space.take() + closer)
                 start = source.hold()
                 layout = yield from source.spaces()
@@ -139,10 +142,3 @@ class ReasoningFormat:
                 return
             reasoning(source.take(1))
         sink.framing(space.take())
-
-
-def _accept_any(source: Source, markers: tuple[str, ...]) -> Reading[str]:
-    for marker in markers:
-        if (yield from source.accept(marker)):
-            return marker
-    return ""

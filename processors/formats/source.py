@@ -6,7 +6,7 @@ cut, so the cuts cannot change what they find.
 
 import re
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache
 from typing import TypeVar
 
@@ -135,6 +135,13 @@ class Source:
             yield
         self.take(len(literal))
         return True
+
+    def accept_any(self, literals: Iterable[str]) -> Reading[str]:
+        """Takes the first that comes next, and gives it. Empty if none does."""
+        for literal in literals:
+            if (yield from self.accept(literal)):
+                return literal
+        return ""
 
     def stream(self, characters: re.Pattern[str], emit: Emit) -> Reading[str]:
         """Emit a run of `characters` as it comes. Returns the character after it, as `peek`."""

@@ -1,5 +1,6 @@
 """Arguments written as one tagged element each, with strings bare and unescaped."""
 
+import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ import msgspec
 
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats import value_types
-from tokenlane.processors.formats.arguments import Arguments, OpenCall, dump, fixed
+from tokenlane.processors.formats.arguments import Arguments, OpenCall, dump, fixed, unread_member
 from tokenlane.processors.formats.bare_values import STRING, BareValue, bare_strings, other_values
 from tokenlane.processors.formats.framing import (
     SLOT,
@@ -22,11 +23,13 @@ from tokenlane.processors.formats.framing import (
 from tokenlane.processors.formats.grammar import Grammar, json_value, one_of, regex, sequence
 from tokenlane.processors.formats.literals import Prefixed, escape, read_literal
 from tokenlane.processors.formats.parameters import Schema, parameter_list
+from tokenlane.processors.formats.python_values import python_containers
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
 KEY = "{key}"  # in `after_value`, where the closing tag repeats the key
 ANY_KEY = regex(r"[\w-]{1,64}")
 _CDATA = ("<![CDATA[", "]]>")
+_ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#34;", "&#39;", "&#x27;")
 _WRAPPERS = ("arguments", "parameters", "input")
 
 
@@ -44,6 +47,8 @@ class TaggedArguments(Arguments):
     close: str = ""  # and after them
     cdata: bool = False  # A string may stand in a CDATA section.
     quoted: bool = False  # Strings are JSON too.
+    entities: bool = False  # Strings are escaped as in XML.
+    python: bool = False  # Lists and objects may be written as Python prints them.
 
     def framings(self) -> tuple[str, ...]:
         optional = filter(None, (self.before_json, self.separator, self.open, self.close))
@@ -66,7 +71,7 @@ class TaggedArguments(Arguments):
         elif self.cdata and set(value) & set("<&\n"):
             yield from (fixed(_CDATA[0]), Span(value), fixed(_CDATA[1]))
         else:
-            yield Span(value)
+            yield Span(html.escape(value) if self.entities else value)
 
     def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
         def parameter(name: str | None, values: list[Schema]) -> Grammar:
@@ -102,6 +107,7 @@ class TaggedArguments(Arguments):
         others = [
             x for value in values for x in other_values(value, flagged=bool(self.before_json))
         ]
+        others += (x for value in values if self.python for x in python_containers(value))
         kinds = ((self.before_value, strings), (self.before_json or self.before_value, others))
         return one_of(
             *(sequence(framing_grammar(x + self.padding), one_of(*ys)) for x, ys in kinds if ys)
@@ -204,7 +210,11 @@ class TaggedArguments(Arguments):
         if (yield from comes_next(source, *starts)):
             yield from source.spaces()
             yield from read_literal(source, emit)
-            return (yield from self._read_text(call, lambda _: None, key, seen))
+            rest: list[str] = []
+            closed = yield from self._read_text(call, rest.append, key, seen)
+            if (unread := "".join(rest).strip()) and (closed or not source.cut):
+                emit(f", {unread_member(unread)}")
+            return closed
         if self.cdata and (yield from source.accept(_CDATA[0])):
             value = BareValue(emit, STRING if "string" in types else types)
             closed = yield from self._read_text(call, value.add, key, seen, _CDATA[1])
@@ -220,11 +230,12 @@ class TaggedArguments(Arguments):
     ) -> Reading[bool]:
         source, closer = call.source, inner_end + self._closer(key)
         endings = [closer] if closer else [self._until_next, self.close, *call.ends]
-        ordinary = all_but("".join(ending[:1] for ending in endings) + "\n")
+        ordinary = all_but("".join(ending[:1] for ending in endings) + "\n" + "&" * self.entities)
         while (yield from source.stream(ordinary, emit)):
             if (yield from source.attempt(self._read_closer(call, closer, seen))):
                 return True
-            emit(source.take(1))
+            entity = (yield from source.accept_any(_ENTITIES)) if self.entities else ""
+            emit(html.unescape(entity) or source.take(1))
         return False
 
     def _read_closer(self, call: OpenCall, closer: str, seen: set[str]) -> Reading[bool]:

@@ -47,6 +47,7 @@ class Layout:
     # With no marker of its own, a call is recognized only at the start of a line of the answer.
     bare: bool = False
     anywhere: bool = False  # A bare call may also begin within a line.
+    needs_close: bool = False  # Only `call_close` shows that it is a call, so it cannot stream.
     parallel: bool = True  # False: the model's turn ends with its first call
     marker: str = ""  # the start of the opening that commits to a call; default: its first word
 
@@ -72,23 +73,26 @@ class Layout:
         return before.strip()[:1] or self.body.first_characters(names)
 
     def without_openers(self) -> list["Layout"]:
-        """For calls that begin at one of the inner markers."""
+        """For calls that begin at one of the inner markers, or have only their closing one."""
         opening = self.open + self.call_open
         starts = [
             x.start() for x in _INNER_MARKER.finditer(opening) if opening[: x.start()].strip()
         ]
-        return [
+        shorter = [
             replace(
                 self,
                 open=self.open[start:],
                 call_open=opening[max(start, len(self.open)) :],
                 separator=self.separator + opening[len(self.open) : start],
                 bare=True,
-                anywhere=True,
                 marker="",
             )
             for start in starts
         ]
+        if not (shorter or self.bare or self.open) and _INNER_MARKER.search(f" {self.call_close}"):
+            inner = re.sub(r"^\S*[>\]]\s*", "", self.call_open)
+            return [replace(self, call_open=inner, bare=True, needs_close=True, marker="")]
+        return shorter
 
     def framings(self) -> tuple[str, ...]:
         own = (self.open, self.call_open, self.call_close, self.separator, self.close)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenlane.pipeline.prompt import MarkedText, join_texts
 from tokenlane.pipeline.request import Message, ToolCall
-from tokenlane.processors.formats.arguments import dump
+from tokenlane.processors.formats.arguments import INCOMPLETE, dump
 from tokenlane.processors.formats.tool_format import ToolFormat
 from tokenlane.processors.templates.profile import Profile
 
@@ -94,7 +94,7 @@ def _fit_arguments(call: ToolCall, profile: Profile) -> str | dict[str, Any]:
         value = call.arguments
     value = {} if value is None else value
     if not isinstance(value, dict):  # A client cannot mend a call that the token limit has cut.
-        value = {"incomplete_arguments": call.arguments}
+        value = {INCOMPLETE: call.arguments}
         return dump(value) if profile.arguments == "string" else value
     if profile.arguments != "string":
         return value

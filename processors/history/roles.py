@@ -5,6 +5,17 @@ from tokenlane.pipeline.request import INSTRUCTING_ROLES, Message
 from tokenlane.processors.templates.profile import Profile
 
 
+def results_first(messages: list[Message]) -> list[Message]:
+    """Instructions that stand between calls and their results go after those."""
+    ordered: list[Message] = []
+    for message in messages:
+        place = len(ordered)
+        while message.role == "tool" and place and ordered[place - 1].role in INSTRUCTING_ROLES:
+            place -= 1
+        ordered.insert(place or len(ordered), message)
+    return ordered
+
+
 def fit_instructions(messages: list[Message], profile: Profile) -> list[Message]:
     kept: list[Message] = []
     for message in messages:

@@ -1,19 +1,24 @@
 """Tools' schemas, for templates that walk them and know only the plainest keywords."""
 
 import json
+from functools import reduce
 from typing import Any
 
+from tokenlane.processors.formats.arguments import dump
 from tokenlane.processors.formats.value_types import follow_reference
-from tokenlane.processors.templates.profile import Profile
+from tokenlane.processors.templates.profile import UNIONS, Profile
 
-_UNIONS = ("anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions")
-_MOST_EXPANSIONS = 200  # in one tool: references can fan out exponentially
+# References can fan out exponentially. Written out, they may add so much to a tool, in characters.
+_GROWTH, _SPARE = 3, 4000
+_DEEPEST = 8
 
 
 def fit_tools(tools: list[dict[str, Any]], profile: Profile) -> list[dict[str, Any]]:
     """Copies, since the grammar goes by the client's own schemas."""
-    shows_all = profile.follows_references and profile.shows_unions and profile.shows_inner_unions
+    shows_all = profile.follows_references and not (
+        profile.lost_unions or profile.lost_inner_unions
+    )
     if shows_all and not profile.needs_tool_descriptions:
         return tools
     return [tool | {"function": _fit_function(tool["function"], profile)} for tool in tools]
@@ -35,7 +40,7 @@ class _Flattener:
     """Writes references out, and merges unions of objects into one that lists all their keys."""
 
     def __init__(self, root: dict[str, Any], profile: Profile) -> None:
-        self._root, self._profile, self._room = root, profile, _MOST_EXPANSIONS
+        self._root, self._profile, self._room = root, profile, _GROWTH * len(dump(root)) + _SPARE
 
     def flatten(
         self, schema: Any, within: tuple[str, ...], *, top: bool = False, merging: bool = False
@@ -46,21 +51,22 @@ class _Flattener:
         if "$ref" in schema and (top or merging or not self._profile.follows_references):
             reference = schema["$ref"]
             if isinstance(target := follow_reference(reference, self._root), dict):
-                self._room -= 1
-                if reference in within or self._room < 0:
+                repeats = reference in within or len(within) == _DEEPEST
+                self._room -= 0 if repeats or self._room < 0 else len(dump(target))
+                if repeats or self._room < 0:
                     target = {"type": target.get("type", "object")}
                 own = {key: value for key, value in schema.items() if key != "$ref"}
                 return self.flatten(target | own, (*within, reference), top=top)
         flat, profile = dict(schema), self._profile
-        merges = not (profile.shows_unions if top else profile.shows_inner_unions)
+        lost = profile.lost_unions if top else profile.lost_inner_unions
         for key, value in schema.items():
             if key == "properties" and isinstance(value, dict):
                 flat[key] = {name: self.flatten(each, within) for name, each in value.items()}
-            elif key in (*_UNIONS, "prefixItems") and isinstance(value, list):
-                flat[key] = [self.flatten(x, within, top=top, merging=merges) for x in value]
+            elif key in (*UNIONS, "prefixItems") and isinstance(value, list):
+                flat[key] = [self.flatten(x, within, top=top, merging=key in lost) for x in value]
             elif key in ("items", "additionalProperties"):
                 flat[key] = self.flatten(value, within)
-        for key in _UNIONS if merges else ():
+        for key in sorted(lost):
             flat = _merged(flat, key) if isinstance(flat.get(key), list) else flat
         return flat
 
@@ -72,10 +78,11 @@ def _merged(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
     if len(branches) < len(schema[keyword]):
         own["nullable"] = True
     objects = [x for x in branches if isinstance(x.get("properties"), dict)]
-    if len(branches) == 1 and not objects and branches[0].keys() & {"items", "enum"}:
-        return branches[0] | own
     if not objects:
-        return schema
+        holding = [x for x in branches if x.keys() & {"items", "enum", "const"}]
+        return _described(reduce(_either, holding) | own, branches) if holding else schema
+    if len(objects) < len(branches):
+        own = _described(own, branches)
     properties = dict(own["properties"]) if isinstance(own.get("properties"), dict) else {}
     for name, value in (item for each in objects for item in each["properties"].items()):
         properties[name] = _either(properties[name], value) if name in properties else value
@@ -86,12 +93,23 @@ def _merged(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
     return shared | own | {"type": "object", "properties": properties, "required": required}
 
 
+def _described(schema: dict[str, Any], branches: list[dict[str, Any]]) -> dict[str, Any]:
+    """With the alternatives that no single schema can stand for, in its description."""
+    if len(branches) == 1 or all(x.keys() & {"enum", "const"} for x in branches):
+        return schema
+    return schema | {
+        "description": f"{schema.get('description') or ''} One of: {dump(branches)}".lstrip()
+    }
+
+
 def _required(schema: dict[str, Any]) -> list[Any]:
     return schema["required"] if isinstance(schema.get("required"), list) else []
 
 
 def _either(first: Any, second: Any) -> Any:
     """The key that tells a union's branches apart lists all their values."""
+    if all(isinstance(x, dict) and isinstance(x.get("properties"), dict) for x in (first, second)):
+        return _merged({"anyOf": [first, second]}, "anyOf")
     listed = [
         [each["const"]] if "const" in each else each.get("enum")
         for each in (first, second)
@@ -114,7 +132,7 @@ def plainer(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _plain(schema: Any) -> dict[str, Any]:
     plain = dict(schema) if isinstance(schema, dict) else {}
-    branches = [x for key in _UNIONS if isinstance(plain.get(key), list) for x in plain[key]]
+    branches = [x for key in UNIONS if isinstance(plain.get(key), list) for x in plain[key]]
     stated = plain.get("type") or [x.get("type") for x in branches if isinstance(x, dict)]
     kinds = [
         x for x in (stated if isinstance(stated, list) else [stated]) if x not in ("null", None)

@@ -8,7 +8,7 @@ from tokenlane.pipeline.request import InputRequest
 from tokenlane.processors.formats.detection import tool_format_of
 from tokenlane.processors.history.calls import fit_calls
 from tokenlane.processors.history.images import fit_images
-from tokenlane.processors.history.roles import fit_instructions, fit_turns
+from tokenlane.processors.history.roles import fit_instructions, fit_turns, results_first
 from tokenlane.processors.history.schemas import fit_tools
 from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.profile import Profile
@@ -32,7 +32,7 @@ class AdaptHistory(InputProcessor):
         profile = probed.profile
         if profile.calls_need_tools and not chat.tools:
             profile = replace(profile, renders_calls=False)
-        messages = fit_calls(chat.messages, profile, self._format)
+        messages = fit_calls(results_first(chat.messages), profile, self._format)
         messages = fit_images(fit_instructions(messages, profile), profile)
         chat.messages = fit_turns(messages, profile)
         chat.tools = chat.tools and fit_tools(chat.tools, profile)
@@ -96,7 +96,7 @@ class AdaptHistory(InputProcessor):
                 not profile.follows_references
             ),
             "unions of objects in tools' schemas are merged: the template would lose their keys": (
-                not (profile.shows_unions and profile.shows_inner_unions)
+                bool(profile.lost_unions or profile.lost_inner_unions)
             ),
             "a turn without reasoning gets an empty one: the template needs it": (
                 profile.needs_reasoning

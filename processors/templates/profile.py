@@ -10,6 +10,7 @@ from tokenlane.pipeline.request import Message
 from tokenlane.processors.templates.effort import Effort
 from tokenlane.processors.templates.response_format import FormatShape
 
+UNIONS = ("anyOf", "oneOf", "allOf")
 THINKING_PART = "a `thinking` content part"
 
 # Takes a client's value and whether the assistant wrote it; gives what the template may see.
@@ -26,8 +27,8 @@ class Profile:
     needs_tool_descriptions: bool = False
     # Templates that walk a schema themselves miss what stands behind these.
     follows_references: bool = True
-    shows_unions: bool = True  # `anyOf`, `oneOf` and `allOf`, around all the parameters
-    shows_inner_unions: bool = True  # and within one
+    lost_unions: frozenset[str] = frozenset()  # of `UNIONS`, around all the parameters
+    lost_inner_unions: frozenset[str] = frozenset()  # and within one
     # `before_user`: it renders the system message only if a user message comes last.
     system: Literal["always", "before_user", "never"] = "always"
     roles: frozenset[str] = frozenset({"system", "developer"})  # of the two, those that it knows

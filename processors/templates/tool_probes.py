@@ -12,6 +12,7 @@ from tokenlane.processors.templates.probed_template import (
     ProbedTemplate,
     turns,
 )
+from tokenlane.processors.templates.profile import UNIONS
 
 
 def probe_tools(probed: ProbedTemplate) -> None:
@@ -36,8 +37,10 @@ def probe_tools(probed: ProbedTemplate) -> None:
     nests = shows(holding(inner))
     probed.learn(
         follows_references=shows(holding({"$ref": "#/$defs/a"}) | {"$defs": {"a": inner}}),
-        shows_unions=shows({"type": "object", "oneOf": [inner]}),
-        shows_inner_unions=not nests or shows(holding({"anyOf": [inner, {"type": "null"}]})),
+        lost_unions=frozenset(x for x in UNIONS if not shows({"type": "object", x: [inner]})),
+        lost_inner_unions=frozenset(
+            x for x in UNIONS if nests and not shows(holding({x: [inner]}))
+        ),
     )
 
 

@@ -10,7 +10,11 @@ import msgspec
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.prompt import MarkedText, Span
 from tokenlane.pipeline.request import Chat, Message
-from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
+from tokenlane.processors.formats.detection import (
+    opens_reasoning,
+    reasoning_format_of,
+    tool_format_of,
+)
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.history.calls import RESULT_TAGS
 from tokenlane.processors.templates.model_templates import ModelTemplates
@@ -36,11 +40,12 @@ def _history_markers(model: ModelInfo, tokens: Collection[str]) -> set[str]:
     reasoning = reasoning_format_of(model)
     if reasoning and not reasoning.history_markers():
         return set()
-    framings = tool_format_of(model).framings() + (reasoning.history_markers() if reasoning else ())
+    calls = tool_format_of(model)
+    framings = calls.framings() + (reasoning.history_markers() if reasoning else ())
     # Some families end one message and begin the next inside a turn. A client may not.
     user = [Message(role="user", content=".")]
     plain = "".join(x.sample(user, add_generation_prompt=False) for x in ModelTemplates(model))
-    structure = {token for token in tokens if token in plain}
+    structure = {token for token in tokens if token in plain}.union(calls.text_closers)
     own = {word for framing in framings for word in words(framing) if len(word) > 2}
     return {word for word in own if not any(token in word for token in structure)}
 
@@ -68,6 +73,7 @@ class ControlTokenGuard:
         self._openers = _openers(tokens, harmless)
         self._assistant_openers = _openers(tokens, harmless | _history_markers(model, tokens))
         self._reasoning = reasoning_format_of(model)
+        self._opened = bool(self._reasoning and opens_reasoning(model, self._reasoning))
 
     def protect(self, value: Any, assistant: bool = False) -> Any:
         """A copy of JSON data with its strings and keys marked.
@@ -104,7 +110,9 @@ class ControlTokenGuard:
 
         text = message.text
         first, *rest = text.spans if isinstance(text, MarkedText) and text else (Span(str(text)),)
-        thought = 0 if message.reasoning else self._reasoning.length_in(first.text)
+        thought = (
+            0 if message.reasoning else self._reasoning.length_in(first.text, opened=self._opened)
+        )
         shown = first.text if first.trusted else first.text[:thought] + hidden(first.text[thought:])
         spans = [x if x.trusted or x.image else Span(hidden(x.text)) for x in rest]
         content = message.content

@@ -87,6 +87,14 @@ FAMILIES = {
         "</{{ name }}>",
         *("<acts>\n", "\n", "\n</acts>"),
     ),
+    "escaped_tags": family(
+        f'<do n="{{{{ name }}}}">{_EACH}<a k="{{{{ k }}}}">'
+        "{{ v|e if v is string else v|tojson }}</a>{% endfor %}</do>"
+    ),
+    "python_in_tags": family(
+        f'<do n="{{{{ name }}}}">{_EACH}<a k="{{{{ k }}}}">{{{{ v }}}}</a>{{% endfor %}}</do>'
+    ),
+    "emoji": family(f"⚙{_OBJECT}✔"),
     "nested_tags": family('<do n="{{ name }}">{{ x(arguments) }}</do>'),
     "delimited": family("<|do>run:{{ name }}{{ q(arguments) }}<do|>"),
     "framed_text": family(f"<|do|>{_OBJECT}<|od|>", text="<|say|>{{ m.content }}<|yas|>"),

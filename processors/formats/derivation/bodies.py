@@ -24,6 +24,7 @@ from tokenlane.processors.formats.tagged import KEY, TaggedArguments
 # The text of one call with these arguments, with slots for its id and number.
 Render = Callable[[dict[str, Any]], str]
 
+_TWO = {"probe_a": VALUE, "probe_b": VALUE}
 _NUMBER = 7654
 _OBJECT = r"""\{\s*\\?["']probe_a\\?["']\s*:\s*\\?["']Probe-value\\?["']\s*\}"""
 _KEYWORDS = re.compile(r"""\(\s*probe_a\s*=\s*["']?Probe-value["']?\s*\)""")
@@ -47,7 +48,7 @@ def guess_bodies(render: Render) -> Iterator[tuple[Body, str]]:
 def _named_bodies(render: Render, named: str) -> Iterator[tuple[NamedBody, str]]:
     notations: list[tuple[re.Match[str] | None, Arguments]] = [
         (re.search(_OBJECT, named), JsonArguments()),
-        (_KEYWORDS.search(named), KeywordArguments()),
+        (_KEYWORDS.search(named), KeywordArguments("," if ",probe_b" in render(_TWO) else ", ")),
     ]
     if delimited := _DELIMITED.search(named):
         notations.append((delimited, GemmaArguments(delimited[1])))
@@ -92,7 +93,7 @@ def _tagged_bodies(render: Render, named: str) -> Iterator[tuple[NamedBody, str]
     def after_name(arguments: dict[str, Any]) -> str:
         return render(arguments).partition(NAME)[2]
 
-    head, rest = after_name({"probe_a": VALUE, "probe_b": VALUE}).split("probe_a", 1)
+    head, rest = after_name(_TWO).split("probe_a", 1)
     before_value, between, tail = rest.split(VALUE)
     between = between.removesuffix("probe_b" + before_value).replace("probe_a", KEY)
     tail = tail.replace("probe_b", KEY)
@@ -127,6 +128,8 @@ def _tagged_bodies(render: Render, named: str) -> Iterator[tuple[NamedBody, str]
         "close": closer,
         "cdata": "<![CDATA[" in render({"probe_a": "<&\n"}),
         "quoted": quoted,
+        "entities": "&lt;&amp;" in render({"probe_a": "<&\n"}),
+        "python": f"['{VALUE}']" in render({"probe_f": [VALUE]}),
     }
     yield _named(head, TaggedArguments(**fields)), written + closer
     listed = after_name({"probe_f": [VALUE]})

@@ -62,7 +62,8 @@ def _as_format(layouts: list[Layout], frames: Frames) -> ToolFormat:
     if lead is None:  # Where each call is a message, the same must part the text from the first.
         lead = first.separator if is_marker(first.separator) and not words(first.open) else "\n"
     if not lead.strip():
-        layouts[0] = replace(first, lead=lead)
+        joins_text = first.bare and "\n" not in lead
+        layouts[0] = replace(first, lead=lead, anywhere=joins_text)
     elif first.bare:
         layouts.append(replace(first, open=lead.lstrip() + first.open, anywhere=True))
     else:
@@ -90,10 +91,4 @@ def _with_marker(layout: Layout, frames: Frames) -> Layout:
     for start in starts:
         if is_marker(start) and not any(start in x for x in others) and opening.startswith(start):
             return layout if start == layout.first_word else replace(layout, marker=start)
-    is_odd = (
-        len(opening) > 2
-        and not opening[0].isalnum()
-        and opening[0] not in "`{"
-        and opening[1].isalpha()
-    )
-    return replace(layout, bare=True, anywhere=is_odd)
+    return replace(layout, bare=True)

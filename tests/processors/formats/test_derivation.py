@@ -95,7 +95,7 @@ def test_the_grammar_allows_what_a_template_writes_and_no_wrong_call(load, name)
     model = load(name)
     if model.info.tool_format != "derived" or name == "arguments_first":
         return
-    good = written(model, [("lookup_tide", {"harbor": "Osk", "days": 3}), ("ring", {})])[1]
+    good = written(model, CALLS[:2])[1]
     bad = written(model, [("lookup_tide", {"harbor": "Osk", "days": "three"})])[1]
     for choice in ("auto", "required"):
         request = constrained(model, tools=TOOLS, tool_choice=choice)

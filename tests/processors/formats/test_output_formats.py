@@ -198,7 +198,7 @@ def test_disputed_cases(output, reasoning, content, calls):
         ('{"text": "a\nb\\d"}', '{"text": "a\\nb\\\\d"}'),
         ('"{\\"count\\": 1}"', '{"count": 1}'),
         ("null", "{}"),
-        ('{"count": 1 "text"', '{"count": 1}'),
+        ('{"count": 1 "text"', '{"count": 1, "incomplete_arguments": "\\"text\\"}"}'),
     ],
 )
 def test_json_is_passed_on_and_plain_slips_are_mended(written, arguments):

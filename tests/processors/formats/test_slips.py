@@ -41,7 +41,13 @@ def gemma(arguments):
         ("qwen3_coder", "<tool_call>\n" + QWEN % ("items", " "), {}),
         ("qwen3_coder", "<tool_call>\n" + QWEN % ("text", ""), {"text": ""}),
         ("qwen3_coder", "<tool_call>\n" + QWEN % ("count", "1E999"), {"count": float("inf")}),
-        ("qwen3_coder", "<tool_call>\n" + QWEN % ("items", "[1] or so"), {"items": [1]}),
+        ("hermes", '{"name": "f", "arguments": {"count": 1}}\n</tool_call>', {"count": 1}),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": {"text": "a "b" c"}}',
+            {"text": 'a "b" c'},
+        ),
+        ("glm", "f<arg_key>count</arg_key><arg_value>1</arg_value></tool_call>", {"count": 1}),
         ("qwen3_coder", "<tool_call>\n" + QWEN % ("input", '{"count": 1}'), {"count": 1}),
         ("qwen3_coder", "<tool_call>\n" + QWEN % ("input", '{"x": 1}'), {"input": {"x": 1}}),
         ("deepseek_dsml", DSML % ("text", "true", "2"), {"text": "2"}),
@@ -75,9 +81,45 @@ def test_slips_with_one_reading(name, output, arguments):
     assert parsed("Aye.\n" + output, name) == ("Aye.", [arguments])
 
 
-def test_a_call_without_its_opener_is_text_in_a_code_fence():
-    text = f"Like so:\n```xml\n{QWEN % ('text', 'a')}\n```"
-    assert parsed(text, "qwen3_coder") == (text, [])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", f"Like so:\n```xml\n{QWEN % ('text', 'a')}\n```"),
+        ("qwen3_coder", f"Like so:\n~~~\n{QWEN % ('text', 'a')}\n~~~"),
+        ("qwen3_coder", "Like `<function=f></function>` here."),
+        ("gemma4", "Usage:\ncall:f{} runs it"),
+        ("hermes", '{"name": "f", "arguments": {}}'),
+    ],
+)
+def test_a_call_without_its_opener_may_be_only_a_mention(name, text):
+    assert parsed(text, name) == (text, [])
+
+
+GOOD = '{"name": "f", "arguments": {"count": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "unread"),
+    [
+        ("lfm2", "<|tool_call_start|>[f(count=2*3), f(count=1)]<|tool_call_end|>", "*3)"),
+        ("mistral", f"[TOOL_CALLS][{GOOD.replace('1', '')}, {GOOD}]", "}}"),
+        ("gemma4", gemma("{text:12:30}") + gemma("{count:1}"), ":30}"),
+        (
+            "qwen3_coder",
+            f"<tool_call>{QWEN % ('items', '[1] or so')}<tool_call>{QWEN % ('count', 1)}",
+            "or so",
+        ),
+    ],
+)
+def test_broken_arguments_say_so_and_the_next_call_is_read(name, output, unread):
+    content, (broken, good) = parsed(output, name)
+    assert (content, broken["incomplete_arguments"], good) == (None, unread, {"count": 1})
+
+
+@pytest.mark.parametrize("key", ["dc:title", "http://x.y/z?q", "a=b,c", "a b"])
+def test_gemma_keys_that_a_tool_declares_may_hold_anything(key):
+    tools = [tool("f", **{"a": {}, key: {"type": "integer"}})]
+    assert parsed(gemma(f"{{{key}:1}}"), "gemma4", tools=tools) == (None, [{key: 1}])
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
@@ -104,6 +146,7 @@ NEXT = "<|end|><|start|>assistant"
         (f"<|channel|>commentary to=assistant{NEXT}", None),
         (f"<|channel|>analysis Let me see.{NEXT}", "Let me see."),
         (f"<|channel|>analysis?<|message|>Hm.{NEXT}", "Hm."),
+        ("<|channel|>analysis<|message|>Hm.<|start|>assistant", "Hm."),
         (f"<|channel|>??<|message|>Hm.{NEXT}", "Hm."),
     ],
 )

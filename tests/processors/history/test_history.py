@@ -12,6 +12,8 @@ from support.models import THINKING_TEMPLATE, prepare, render, served, variant
 from support.shared import NO_MESSAGES, template_names, template_source
 from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.processors.formats.detection import reasoning_format_of
+from tokenlane.processors.history.schemas import fit_tools
+from tokenlane.processors.templates.profile import Profile
 
 NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 
@@ -73,6 +75,7 @@ def rounds():
     yield [system("mark-system"), *loop]
     yield [developer, system("mark-system"), *loop, assistant("mark-answer"), user("mark-more")]
     yield [*loop, user("mark-interruption")]
+    yield [*loop[:2], system("mark-between"), results[0], developer, results[1]]
     yield [*loop, assistant("mark-second", tool_calls=calls[:1]), results[0]]
     yield [system("mark-alone")]
     yield [user("mark-question"), assistant("mark-preamble", tool_calls=calls[:1]), results[0]]
@@ -170,7 +173,14 @@ def test_a_past_call_beside_text_stays(load, name):
 def test_a_mention_of_a_reasoning_marker_cuts_nothing(load, name):
     reasoning = reasoning_format_of(load(name).info)
     opener, closer = (reasoning.open, reasoning.close) if reasoning else ("<think>", "</think>")
-    for said in (f"mark-a ends at {closer} as a rule.", f"mark-a: `{opener}`, `{closer}`."):
+    for mention in (
+        " at {1} as a rule.",
+        ": `{0}`, `{1}`.",
+        " **{1}**",
+        "是{1}，然后",
+        "\n```\n{1}\n```",
+    ):
+        said = "mark-a" + mention.format(opener, closer)
         for extra in ({}, {"reasoning": "Hm."}):
             assert said in render(load(name), [user("a"), assistant(said, **extra), user("b")])
 
@@ -200,7 +210,23 @@ def test_references_and_unions_hide_no_parameter(load, name):
     if "draught" in shown(properties={"boat": BOAT}):
         for boat in (BOAT_REFERENCE, {"anyOf": [BOAT_REFERENCE, {"type": "null"}]}):
             assert "draught" in shown(properties={"boat": boat})
+        boats = {"type": "array", "items": BOAT}
+        for other in (QUAY, {"type": "string", "enum": ["quaylen"]}):
+            for union, first in product(("anyOf", "oneOf"), (BOAT, boats)):
+                if "draught" in shown(properties={"boat": first}):
+                    prompt = shown(properties={"boat": {union: [first, other]}})
+                    assert "draught" in prompt and "quaylen" in prompt
     assert "kin" in shown(properties={"kin": {"$ref": "#"}})
+
+
+def test_references_that_fan_out_are_written_out_only_so_far():
+    def level(n):
+        return {"type": "object", "properties": {x: {"$ref": f"#/$defs/{n + 1}"} for x in "abcde"}}
+
+    parameters = level(0) | {"$defs": {str(n): level(n) for n in range(1, 200)}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    fitted = json.dumps(fit_tools(tools, Profile(follows_references=False)))
+    assert "$ref" not in fitted and len(fitted) < 5 * len(json.dumps(tools))
 
 
 def test_the_grammar_keeps_the_schema_that_the_prompt_flattens(smol):
