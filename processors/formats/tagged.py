@@ -206,7 +206,7 @@ class TaggedArguments(Arguments):
         self, call: OpenCall, emit: Emit, key: str, types: frozenset[str], seen: set[str]
     ) -> Reading[bool]:
         source = call.source
-        starts = ("[", "{", '"') if self.quoted else () if "string" in types else ("[", "{")
+        starts = ("[", "{", '"') if self.quoted else () if "string" in types or self.entities else ("[", "{")
         if (yield from comes_next(source, *starts)):
             yield from source.spaces()
             yield from read_literal(source, emit)

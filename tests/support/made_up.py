@@ -89,7 +89,7 @@ FAMILIES = {
     ),
     "escaped_tags": family(
         f'<do n="{{{{ name }}}}">{_EACH}<a k="{{{{ k }}}}">'
-        "{{ v|e if v is string else v|tojson }}</a>{% endfor %}</do>"
+        "{{ (v if v is string else v|tojson)|e }}</a>{% endfor %}</do>"
     ),
     "python_in_tags": family(
         f'<do n="{{{{ name }}}}">{_EACH}<a k="{{{{ k }}}}">{{{{ v }}}}</a>{{% endfor %}}</do>'

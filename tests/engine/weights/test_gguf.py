@@ -111,7 +111,7 @@ def test_a_hub_name_picks_its_file(tiny, tmp_path, monkeypatch):
     _, reference = tiny(file="M-Q4_K_M.gguf", kind="F32")
     for other in ("M-Q4_K_S.gguf", "mmproj-Q4_K_M.gguf", "M-Q8_0.gguf", "M-UD-Q8_0.gguf"):
         (tmp_path / other).touch()
-    monkeypatch.setattr("tokenlane.model_files._download", lambda repository, patterns: tmp_path)
+    monkeypatch.setattr("tokenlane.model_files._download", lambda *_: tmp_path)
     check("owner/M-GGUF:q4_k_m", reference)
     for kind, found in (("Q2_K", "none"), ("Q8_0", ".*M-Q8_0.*M-UD-Q8_0")):
         with pytest.raises(ConfigError, match=f"must name one GGUF file, but it names {found}"):

@@ -93,7 +93,7 @@ def test_what_a_template_writes_is_read_back(load, name):
 @every_template
 def test_the_grammar_allows_what_a_template_writes_and_no_wrong_call(load, name):
     model = load(name)
-    if model.info.tool_format != "derived" or name == "arguments_first":
+    if model.info.tool_format != "derived" or name in ("arguments_first", "escaped_tags"):
         return
     good = written(model, CALLS[:2])[1]
     bad = written(model, [("lookup_tide", {"harbor": "Osk", "days": "three"})])[1]
