@@ -31,12 +31,13 @@ test-full: $(INSTALLED)
 	$(BIN)/pytest -q -m ""
 	$(MAKE) test-kernels ARGS='-m ""'
 
-# Two processes, since Triton decides on import whether it interprets or compiles.
+# Two runs, since Triton decides on import whether it interprets or compiles.
 test-kernels: $(INSTALLED)
 	$(MAKE) -j2 --output-sync --no-print-directory interpret-kernels compile-kernels
 
 interpret-kernels:
-	TRITON_INTERPRET=1 $(BIN)/pytest $(GPU_TESTS) tests/gpu --ignore=$(COMPILATION) $(ARGS)
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(BIN)/pytest $(GPU_TESTS) -n 2 tests/gpu \
+		--ignore=$(COMPILATION) $(ARGS)
 
 compile-kernels:
 	$(BIN)/pytest $(GPU_TESTS) $(COMPILATION) $(ARGS)

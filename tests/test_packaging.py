@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 
 import pytest
@@ -51,6 +52,15 @@ def install_and_chat(requirement, folder, **environment):
     return server.log
 
 
+def test_the_sdist_holds_all_that_the_kernels_are_built_from(checkout, tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path / "dist", checkout)
+    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
+        packed = {name.rpartition("/")[2] for name in sdist.getnames()}
+    sources = {path.name for path in (ROOT / "engine").rglob("*.[ch]")}
+    assert sources and sources <= packed
+
+
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     compiler = tmp_path / "cc"  # Optimizing the kernels fully would take half a minute.
     compiler.write_text(f'#!/bin/sh\nexec {sysconfig.get_config_var("CC")} "$@" -Og\n')

@@ -114,7 +114,7 @@ def assert_same(ours, expected):
             assert dict(a.top) == pytest.approx(dict(b.top), abs=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=slow) for n in range(8, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=slow) for n in range(4, 60))])
 def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
     rng = random.Random(seed)
     blocks, tokens = rng.randint(7, 20), rng.choice([1, 5, 16, 64])

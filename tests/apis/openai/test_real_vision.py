@@ -35,7 +35,7 @@ def ask(server, messages, **fields):
 @pytest.mark.parametrize(
     ("pictures", "detail"),
     [
-        ([noise(1)], "low"),
+        pytest.param([noise(1)], "low", marks=pytest.mark.slow),
         ([noise(1), noise(2, (3, 3))], "low"),
         pytest.param([noise(3, (90, 20))], "auto", marks=pytest.mark.slow),
     ],
@@ -64,7 +64,10 @@ def test_logprobs_match_transformers(server, reference, pictures, detail):
     assert ours and ours == pytest.approx(expected[: len(ours)], abs=0.05)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+RARER = [pytest.param(x, marks=pytest.mark.slow) for x in ("WEBP", "GIF", "BMP", "TIFF", "AVIF")]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", *RARER])
 def test_it_names_the_colour(server, kind):
     url = data_url(Image.new("RGB", (64, 64), "red"), kind)
     assert (
