@@ -206,7 +206,8 @@ class TaggedArguments(Arguments):
         self, call: OpenCall, emit: Emit, key: str, types: frozenset[str], seen: set[str]
     ) -> Reading[bool]:
         source = call.source
-        starts = ("[", "{", '"') if self.quoted else () if "string" in types or self.entities else ("[", "{")
+        is_text = "string" in types or self.entities
+        starts = ("[", "{", '"') if self.quoted else () if is_text else ("[", "{")
         if (yield from comes_next(source, *starts)):
             yield from source.spaces()
             yield from read_literal(source, emit)
