@@ -8,7 +8,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from support.conversations import tool, user
+from support.conversations import system, tool, user
 from support.servers import launched
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,8 @@ MODEL = "HuggingFaceTB/SmolLM3-3B"
 WEATHER = tool("get_weather", "Get the current weather in a city.", city={"type": "string"})
 SCHEMA = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
 SUM = {"type": "json_schema", "json_schema": {"name": "sum", "schema": SCHEMA}}
-QUESTION = [{"role": "system", "content": "Think very briefly."}, user("What is 7 + 4?")]
+# Told only to be brief, and shown a schema, it writes an empty thought.
+QUESTION = [system("Think it through first, in two sentences."), user("What is 7 + 4?")]
 
 
 @pytest.fixture(scope="module")
