@@ -90,7 +90,10 @@ class JsonArguments(Arguments):
             call.emit("{}")
             return True
         yield from call.source.spaces()
-        return (yield from read_literal(call.source, call.emit, self.dialect))
+        return (yield from self._read_object(call))
+
+    def _read_object(self, call: OpenCall) -> Reading[bool]:
+        return read_literal(call.source, call.emit, self.dialect)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tokenlane.processors.formats.literals import escape
 from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema
 from tokenlane.processors.formats.source import Emit
 
+ANY_KEY = regex(r"[\w-]{1,64}")
 STRING = frozenset({"string"})
 _DECIDING_LENGTH = 64
 

@@ -10,7 +10,7 @@ from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import ToolCall
-from tokenlane.processors.formats.derivation.frames import ONE_CALL, Frames
+from tokenlane.processors.formats.derivation.frames import Frames
 from tokenlane.processors.formats.derivation.layouts import derive_tool_format
 from tokenlane.processors.formats.derivation.readback import misread
 from tokenlane.processors.formats.derivation.reasoning import (
@@ -18,7 +18,7 @@ from tokenlane.processors.formats.derivation.reasoning import (
     around_reasoning,
     derive_reasoning,
 )
-from tokenlane.processors.formats.derivation.turns import IDS, VALUE, Turns
+from tokenlane.processors.formats.derivation.turns import IDS, ONE_CALL, VALUE, Turns
 from tokenlane.processors.formats.descriptions import DESCRIBED, from_description
 from tokenlane.processors.formats.framing import words
 from tokenlane.processors.formats.harmony import Harmony
@@ -82,6 +82,11 @@ def opens_reasoning(model: ModelInfo, reasoning: ReasoningFormat) -> bool:
     return bool(frames and reasoning.state_after(frames.turns.prompt(), None) == "open")
 
 
+@lru_cache(maxsize=64)
+def _turns(probed: ProbedTemplate) -> Turns:
+    return Turns(probed)
+
+
 def _frames_of(model: ModelInfo) -> Frames | None:
     probed = ModelTemplates(model).for_tools
     ends = frozenset(filter(None, map(model.tokenizer.id_to_token, model.end_token_ids)))
@@ -92,7 +97,7 @@ def _frames_of(model: ModelInfo) -> Frames | None:
 def _frames(
     probed: ProbedTemplate, reasoning: ReasoningFormat | None, ends: frozenset[str]
 ) -> Frames:
-    return Frames(Turns(probed), reasoning, ends)
+    return Frames(_turns(probed), reasoning, ends)
 
 
 @lru_cache(maxsize=64)
@@ -100,7 +105,7 @@ def _detect_reasoning(
     templates: tuple[ProbedTemplate, ...], installed: tuple[str, ...]
 ) -> Detected[ReasoningFormat]:
     text = "".join(each.template.source + "".join(each.samples) for each in templates)
-    turns = list(map(Turns, templates))
+    turns = list(map(_turns, templates))
     written = ["".join(found) for found in map(around_reasoning, turns) if found]
     for group in _candidates(ReasoningFormat, installed):
         for each in group:

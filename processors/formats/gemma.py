@@ -6,14 +6,17 @@ from typing import Any
 
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats.arguments import JsonArguments, OpenCall, dump, fixed
-from tokenlane.processors.formats.bare_values import bare_strings, is_plain_list, other_values
-from tokenlane.processors.formats.framing import comes_next
+from tokenlane.processors.formats.bare_values import (
+    ANY_KEY,
+    bare_strings,
+    is_plain_list,
+    other_values,
+)
 from tokenlane.processors.formats.grammar import (
     Grammar,
     json_value,
     one_of,
     optional,
-    regex,
     repeated,
     sequence,
 )
@@ -60,16 +63,9 @@ class GemmaArguments(JsonArguments):
         else:
             yield Span(dump(arguments))
 
-    def read(self, call: OpenCall) -> Reading[bool]:
-        if not (yield from comes_next(call.source, "{")):
-            return (yield from super().read(call))
-        yield from call.source.spaces()
+    def _read_object(self, call: OpenCall) -> Reading[bool]:
         keys = sorted(set(_declared_keys(call.parameters)), key=len, reverse=True)
-        return (
-            yield from read_literal(
-                call.source, call.emit, self.dialect, Delimited(self.quote, keys)
-            )
-        )
+        return read_literal(call.source, call.emit, self.dialect, Delimited(self.quote, keys))
 
     def grammar(self, schema: Schema, ends: tuple[str, ...]) -> Grammar:
         if self.quote == GEMMA_QUOTE:  # the only one that xgrammar knows
@@ -78,7 +74,7 @@ class GemmaArguments(JsonArguments):
 
     def _object(self, schema: Schema, depth: int) -> Grammar:
         def member(name: str | None, values: list[Schema]) -> Grammar:
-            key = regex(r"[\w-]{1,64}") if name is None else name
+            key = ANY_KEY if name is None else name
             return sequence(key, ":", self._value(values, depth + 1))
 
         return sequence("{", parameter_list(schema, member, ","), "}")

@@ -11,7 +11,13 @@ import msgspec
 from tokenlane.pipeline.prompt import Span
 from tokenlane.processors.formats import value_types
 from tokenlane.processors.formats.arguments import Arguments, OpenCall, dump, fixed, unread_member
-from tokenlane.processors.formats.bare_values import STRING, BareValue, bare_strings, other_values
+from tokenlane.processors.formats.bare_values import (
+    ANY_KEY,
+    STRING,
+    BareValue,
+    bare_strings,
+    other_values,
+)
 from tokenlane.processors.formats.framing import (
     SLOT,
     accept,
@@ -20,14 +26,13 @@ from tokenlane.processors.formats.framing import (
     read_framing,
     words,
 )
-from tokenlane.processors.formats.grammar import Grammar, json_value, one_of, regex, sequence
+from tokenlane.processors.formats.grammar import Grammar, json_value, one_of, sequence
 from tokenlane.processors.formats.literals import Prefixed, escape, read_literal
 from tokenlane.processors.formats.parameters import Schema, parameter_list
 from tokenlane.processors.formats.python_values import python_containers
 from tokenlane.processors.formats.source import Emit, Reading, Source, all_but
 
 KEY = "{key}"  # in `after_value`, where the closing tag repeats the key
-ANY_KEY = regex(r"[\w-]{1,64}")
 _CDATA = ("<![CDATA[", "]]>")
 _ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#34;", "&#39;", "&#x27;")
 _WRAPPERS = ("arguments", "parameters", "input")
@@ -99,10 +104,10 @@ class TaggedArguments(Arguments):
         closer = self.after_value.partition(KEY)[0] if name is None else self._closer(name)
         closers = [closer or self._until_next]
         closers += [y for x in (self.before_key, *ends[:1]) if self.padding for y in words(x)[:1]]
+        closers += [_CDATA[0]] if self.cdata else []
         strings = [x for value in values for x in bare_strings(value, closers)]
         if self.cdata:
             held = (x for value in values for x in bare_strings(value, [_CDATA[1]]))
-            strings = [x for value in values for x in bare_strings(value, [*closers, _CDATA[0]])]
             strings += (sequence(_CDATA[0], x, _CDATA[1]) for x in held)
         others = [
             x for value in values for x in other_values(value, flagged=bool(self.before_json))
@@ -127,11 +132,9 @@ class TaggedArguments(Arguments):
 
         if (yield from comes_next(call.source, self.open + self.before_key, *call.ends)):
             return True
-        if not any(map(words, call.ends)):  # Nothing marks the end of a call without arguments.
-            return bool(words(self.before_key)) or (
-                yield from call.source.attempt(head(), keep=False)
-            )
-        return not words(self.before_key) and (yield from call.source.attempt(head(), keep=False))
+        if not words(self.before_key):
+            return (yield from call.source.attempt(head(), keep=False))
+        return not any(map(words, call.ends))  # Nothing marks the end of a call without arguments.
 
     def read(self, call: OpenCall) -> Reading[bool]:
         source, seen, comma, closed = call.source, set[str](), "", True

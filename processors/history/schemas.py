@@ -1,7 +1,7 @@
 """Tools' schemas, for templates that walk them and know only the plainest keywords."""
 
 import json
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from tokenlane.processors.formats.arguments import dump
@@ -40,7 +40,12 @@ class _Flattener:
     """Writes references out, and merges unions of objects into one that lists all their keys."""
 
     def __init__(self, root: dict[str, Any], profile: Profile) -> None:
-        self._root, self._profile, self._room = root, profile, _GROWTH * len(dump(root)) + _SPARE
+        self._root, self._profile = root, profile
+
+    @cached_property
+    def _room(self) -> int:
+        """Most tools have no references, and are not measured."""
+        return _GROWTH * len(dump(self._root)) + _SPARE
 
     def flatten(
         self, schema: Any, within: tuple[str, ...], *, top: bool = False, merging: bool = False

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tokenlane.apis.http.body import invalid, unsupported
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
-from tokenlane.apis.openai.common.content import read_part
+from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.common.thinking import read_answer
 from tokenlane.pipeline.request import Message, Role, ToolCall
 
@@ -48,7 +48,7 @@ class WireMessage(Struct):
         if isinstance(content, list) and self.role == "assistant":
             content, reasoning = read_answer(content, f"{at}.content", reasoning)
         elif isinstance(content, list):
-            content = [read_part(part, f"{at}.content[{i}]") for i, part in enumerate(content)]
+            content = read_parts(content, f"{at}.content")
         return Message(
             role=self.role,
             content=content,

@@ -33,6 +33,10 @@ def read_image(value: Any, at: str, detail: Detail | None = None) -> ImagePart:
     return ImagePart(given.url, at, low_detail=(given.detail or detail) == "low")
 
 
+def read_parts(values: list[Any], at: str) -> list[TextPart | ImagePart]:
+    return [read_part(value, f"{at}[{index}]") for index, value in enumerate(values)]
+
+
 def read_part(value: Any, at: str) -> TextPart | ImagePart:
     if isinstance(value, str):
         return TextPart(value)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
-from tokenlane.apis.openai.common.content import read_part
+from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.responses.foreign_items import translate
 from tokenlane.apis.openai.responses.items import TRIGGER, is_foreign
 from tokenlane.apis.openai.responses.sealing import Sealer
@@ -117,11 +117,7 @@ def _arguments(call: Item) -> str | dict[str, Any]:
 
 
 def _content(value: str | list[Item], at: str) -> Any:
-    return (
-        value
-        if isinstance(value, str)
-        else [read_part(x, f"{at}[{i}]") for i, x in enumerate(value)]
-    )
+    return value if isinstance(value, str) else read_parts(value, at)
 
 
 def _reasoning_text(item: Item, sealer: Sealer) -> str:

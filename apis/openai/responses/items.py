@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tokenlane.apis.http.body import convert, invalid
-from tokenlane.apis.openai.common.content import read_part
+from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.common.generation import Effort
 from tokenlane.apis.openai.common.thinking import read_answer
 from tokenlane.apis.openai.responses.store.chains import Item
@@ -146,7 +146,7 @@ def _read_item(given: dict[str, Any], at: str) -> Item:
     elif isinstance(read, _SearchCall | _SearchOutput):
         item["execution"] = "server" if given.get("execution") == "server" else "client"
     elif isinstance(item.get("output"), list):
-        item["output"] = _stored_parts(_read_parts(item["output"], f"{at}.output"), False)
+        item["output"] = _stored_parts(read_parts(item["output"], f"{at}.output"), False)
     if isinstance(read, _Tools | _SearchOutput):
         item["tools"] = list(map(_stored_tool, read.tools))
     status = "incomplete" if given.get("status") == "incomplete" else "completed"
@@ -157,7 +157,7 @@ def _message_content(message: Item, reasoning: Any, at: str) -> Item:
     content = message["content"]
     given = [content] if isinstance(content, str) else content
     if message["role"] != "assistant":
-        return {"content": _stored_parts(_read_parts(given, at), False)}
+        return {"content": _stored_parts(read_parts(given, at), False)}
     parts, thought = read_answer(given, at, reasoning if isinstance(reasoning, str) else None)
     return {"content": _stored_parts(parts, True)} | (
         {"reasoning_content": thought} if thought else {}
@@ -169,10 +169,6 @@ def _stored_tool(tool: Item) -> Item:
     if tool.get("type") == "namespace":
         return tool | {"description": tool.get("description") or ""}
     return {"type": "function"} | tool
-
-
-def _read_parts(given: list[Any], at: str) -> Iterable[TextPart | ImagePart]:
-    return (read_part(part, f"{at}[{index}]") for index, part in enumerate(given))
 
 
 def _stored_parts(parts: Iterable[TextPart | ImagePart], is_answer: bool) -> list[Item]:

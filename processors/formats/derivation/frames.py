@@ -5,11 +5,9 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from tokenlane.processors.formats.derivation.atoms import is_marker, shared_end, units
-from tokenlane.processors.formats.derivation.turns import NAME, TEXT, VALUE, Call, Turns
+from tokenlane.processors.formats.derivation.turns import NAME, ONE_CALL, TEXT, VALUE, Call, Turns
 from tokenlane.processors.formats.harmony import Harmony
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
-
-ONE_CALL: list[Call] = [(NAME, {"probe_a": VALUE})]
 
 _MOST_CLOSERS = 3
 _SIDES = re.compile(r"begin|start|open|prefix|end|stop|close|suffix|[\W_]", re.IGNORECASE)

@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenlane.processors.formats.derivation.atoms import is_marker, split_between
 from tokenlane.processors.formats.derivation.bodies import guess_bodies
-from tokenlane.processors.formats.derivation.frames import ONE_CALL, Frames
+from tokenlane.processors.formats.derivation.frames import Frames
 from tokenlane.processors.formats.derivation.readback import misread
 from tokenlane.processors.formats.derivation.reasoning import DERIVED
-from tokenlane.processors.formats.derivation.turns import IDS, NAME, Call
+from tokenlane.processors.formats.derivation.turns import IDS, NAME, ONE_CALL, Call
 from tokenlane.processors.formats.framing import SLOT, words
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat
 

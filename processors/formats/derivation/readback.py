@@ -11,8 +11,16 @@ from tokenlane.pipeline.request import ToolCall
 from tokenlane.processors.formats.arguments import KeywordArguments
 from tokenlane.processors.formats.bodies import NamedBody
 from tokenlane.processors.formats.call_parser import AnswerParser
-from tokenlane.processors.formats.derivation.frames import ONE_CALL, Frames
-from tokenlane.processors.formats.derivation.turns import IDS, NAME, OTHER_NAME, TOOLS, VALUE, Call
+from tokenlane.processors.formats.derivation.frames import Frames
+from tokenlane.processors.formats.derivation.turns import (
+    IDS,
+    NAME,
+    ONE_CALL,
+    OTHER_NAME,
+    TOOLS,
+    VALUE,
+    Call,
+)
 from tokenlane.processors.formats.harmony import Harmony
 from tokenlane.processors.formats.source import Source, finish
 from tokenlane.processors.formats.tool_format import ToolFormat

@@ -3,7 +3,13 @@
 import re
 
 from tokenlane.processors.formats.derivation.atoms import is_marker, units
-from tokenlane.processors.formats.derivation.turns import NAME, TEXT, THOUGHT, VALUE, Turns
+from tokenlane.processors.formats.derivation.turns import (
+    NAME,
+    ONE_CALL,
+    TEXT,
+    THOUGHT,
+    Turns,
+)
 from tokenlane.processors.formats.reasoning_format import ReasoningFormat
 
 DERIVED = "derived"
@@ -15,7 +21,7 @@ def around_reasoning(turns: Turns) -> tuple[str, str] | None:
     """What a turn has before its reasoning, and between that and its text or call."""
     for turn, follows in (
         (turns.turn(TEXT, reasoning=THOUGHT), TEXT),
-        (turns.turn("", [(NAME, {"probe_a": VALUE})], THOUGHT), NAME),
+        (turns.turn("", ONE_CALL, THOUGHT), NAME),
     ):
         before, _, rest = turn.partition(THOUGHT)
         if follows in rest:

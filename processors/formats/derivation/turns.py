@@ -35,6 +35,7 @@ TOOLS = [
 ]
 
 Call = tuple[str, dict[str, Any]]
+ONE_CALL: list[Call] = [(NAME, {"probe_a": VALUE})]
 
 
 class Turns:
@@ -74,7 +75,7 @@ class Turns:
     def header(self) -> list[str]:
         """The atoms, without whitespace, with which the prompt and every kind of turn begin."""
         prompt, plain = _solid(self.prompt()), self._with(TEXT, (), None)
-        others = [self._with(TEXT, (), THOUGHT), self._with("", [(NAME, {"probe_a": VALUE})], None)]
+        others = [self._with(TEXT, (), THOUGHT), self._with("", ONE_CALL, None)]
         before = header = _solid(plain.partition(TEXT)[0])
         for other in filter(None, others):
             header = shared_start(header, _solid(other))

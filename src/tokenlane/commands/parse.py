@@ -1,7 +1,6 @@
 """tokenlane parse"""
 
 from argparse import Namespace
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,7 +19,7 @@ from tokenlane.pipeline.events import (
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.output_chain import OpenChain, Stream
 from tokenlane.pipeline.request import ReasoningState
-from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.pipeline.selection import select_model
 from tokenlane.processors.formats.detection import (
     F,
     detect_tool_format,
@@ -46,29 +45,22 @@ class _Case(Struct):
 
 
 def run(options: Namespace) -> int:
-    if options.model or options.config:
-        with gc_paused():
-            models = build_models(deployment_of(options), options.config)
-        model = next((each for each in models if each.info.task == "generate"), None)
-        if model is None:
-            raise ConfigError("`parse` needs a model that generates")
-        peers = model.peers
-        return answer_lines(
-            lambda x: replay(x, _named(x, peers, model).info), strict=options.strict
-        )
-    if options.chat_template:
-        raise ConfigError("`--chat-template` needs a MODEL, for its tokens")
-    return answer_lines(replay, strict=options.strict)
+    if not (options.model or options.config):
+        if options.chat_template:
+            raise ConfigError("`--chat-template` needs a MODEL, for its tokens")
+        return answer_lines(replay, strict=options.strict)
+    with gc_paused():
+        models = build_models(deployment_of(options), options.config)
+    first = next((each for each in models if each.info.task == "generate"), None)
+    if first is None:
+        raise ConfigError("`parse` needs a model that generates")
 
+    def answer(fields: dict[str, Any]) -> dict[str, Any]:
+        named = "model" in fields and len(models) > 1
+        model = select_model(models, str(fields["model"])) if named else first
+        return replay(fields, model.info)
 
-def _named(
-    fields: dict[str, Any], models: Mapping[str, ServedModel], first: ServedModel
-) -> ServedModel:
-    if (name := fields.get("model")) is None or len(models) == 1:
-        return first
-    if not isinstance(name, str) or name not in models:
-        raise RequestError(f"There is no model `{name}`.", param="model")
-    return models[name]
+    return answer_lines(answer, strict=options.strict)
 
 
 def replay(fields: dict[str, Any], model: ModelInfo | None = None) -> dict[str, Any]:
