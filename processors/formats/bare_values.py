@@ -37,6 +37,9 @@ def bare_strings(schema: Schema, closers: list[str]) -> list[Grammar]:
         return [regex(schema[BARE_PATTERN])]
     start = regex(schema[BARE_START]) if BARE_START in schema else None
     most = schema["maxLength"] - schema.get("minLength", 0) if "maxLength" in schema else None
+    if most is not None and all(most < len(closer) for closer in closers):
+        # No closer fits, so a pattern will do. Free text would not count bytes that are no UTF-8.
+        return [sequence(start, regex(rf"[\s\S]{{0,{most}}}") if most else None)]
     return [sequence(start, any_text(closers, max_chars=most))]
 
 

@@ -71,10 +71,7 @@ def test_random_walks_are_valid_calls(smol, name):
         result = replay({"output": text, "tool_format": name, "tools": TOOLS})
         assert (result["content"], result["finish_reason"]) == (None, "tool_calls"), text
         for call in result["tool_calls"]:
-            arguments = json.loads(call["arguments"])
-            if "\ufffd" in arguments.get("short", ""):  # xgrammar does not count a stray byte.
-                del arguments["short"]
-            jsonschema.validate(arguments, SCHEMAS[call["name"]])
+            jsonschema.validate(json.loads(call["arguments"]), SCHEMAS[call["name"]])
             called.add(call["name"])
     assert called == SCHEMAS.keys()
 
