@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from litestar import Litestar
 from litestar.datastructures import State
 
+from tokenlane.apis.anthropic.dialect import AnthropicDialect
+from tokenlane.apis.anthropic.routes import messages_router
 from tokenlane.apis.extensions.home import PageDialect, home
 from tokenlane.apis.extensions.inspect.recent import RecentRequests
 from tokenlane.apis.extensions.inspect.routes import inspect_router
@@ -20,25 +22,29 @@ from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.errors import error_response
 from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.apis.openai.audio.routes import audio_router
 from tokenlane.apis.openai.chat.route import create_chat_completion
 from tokenlane.apis.openai.completions.route import create_completion
+from tokenlane.apis.openai.conversations.routes import conversations_router
 from tokenlane.apis.openai.dialect import OpenAiDialect
 from tokenlane.apis.openai.embeddings import create_embeddings
 from tokenlane.apis.openai.models import list_models, retrieve_model
 from tokenlane.apis.openai.responses.background import BackgroundResponses
 from tokenlane.apis.openai.responses.routes import responses_router
 from tokenlane.apis.openai.responses.sealing import Sealer
-from tokenlane.apis.openai.responses.store.store import Store
+from tokenlane.apis.openai.store.store import Store
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.pipeline.served_model import ServedModel
 
 _THREADS = 256
 _POLL_SECONDS = 0.1
 _UNLIMITED = 1 << 62  # `read_json` applies the limit, and names it.
-_OPENAI, _PAGES = OpenAiDialect(), PageDialect()
+_OPENAI, _ANTHROPIC, _PAGES = OpenAiDialect(), AnthropicDialect(), PageDialect()
 
 
 def dialect_for(path: str) -> Dialect:
+    if path.startswith("/v1/messages"):
+        return _ANTHROPIC
     return _PAGES if path in ("/", "/inspect") else _OPENAI
 
 
@@ -79,6 +85,9 @@ def create_app(
             create_chat_completion,
             create_completion,
             responses_router(),
+            conversations_router(),
+            messages_router(),
+            audio_router(),
             create_embeddings,
             score,
             rerank,
@@ -101,9 +110,16 @@ def create_app(
         logging_config=None,
     )
     admission = AdmissionMiddleware(
-        app, dialect_for, models, settings, measured, store.encryption_key, background
+        app,
+        dialect_for,
+        models,
+        settings,
+        measured,
+        store.encryption_key,
+        background,
+        store.files.read,
     )
-    admission.on_close = recent.keep
+    admission.on_close, app.state.admission = recent.keep, admission
     return admission
 
 

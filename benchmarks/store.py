@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 from sqlalchemy import create_engine, insert
 
-from tokenlane.apis.openai.responses.store import chains, schema
-from tokenlane.apis.openai.responses.store.database import resolve_url
-from tokenlane.apis.openai.responses.store.store import Store
+from tokenlane.apis.openai.store import chains, schema
+from tokenlane.apis.openai.store.database import resolve_url
+from tokenlane.apis.openai.store.store import Store
 from tokenlane.deployment import StoreConfig
 from tokenlane.wiring import open_store
 

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tokenlane.pipeline import registry
+from tokenlane.pipeline.attachment import Attachment
 from tokenlane.pipeline.changes import changes, snapshot
 from tokenlane.pipeline.errors import ConfigError, PluginMistake, RequestError, ServerError
 from tokenlane.pipeline.image import Image
@@ -24,6 +25,8 @@ from tokenlane.pipeline.processor import (
 from tokenlane.pipeline.request import InputRequest, Timing
 
 logger = logging.getLogger(__name__)
+
+_READERS = {"file": "read_files", "audio": "transcribe_audio"}
 
 
 class StepSpec(NamedTuple):
@@ -52,10 +55,26 @@ class InputChain:
             [(name, processor.stage) for name, processor in self.steps],
             required={InputStage.RENDER: renderer, InputStage.TOKENIZE: "tokenize"},
         )
+        self._readers = sum(step.stage is InputStage.ATTACHMENTS for _, step in self.steps)
 
-    def run(self, request: InputRequest, start: int = 0, *, explain: bool = False) -> None:
+    def read_attachments(self, request: InputRequest, *, explain: bool = False) -> None:
+        """The first stage. It refuses what none of its steps has read."""
+        self._run(self.steps[: self._readers], request, explain)
+        for part in request.parts():
+            if isinstance(part, Attachment):
+                lack = f"its chain has no `{_READERS[part.kind]}`"
+                message = f"This model cannot take `{part.param}`: {lack}."
+                raise RequestError(message, param=part.param, code="unsupported_parameter")
+
+    def run(self, request: InputRequest, *, explain: bool = False) -> None:
+        """The other stages."""
+        self._run(self.steps[self._readers :], request, explain)
+
+    def _run(
+        self, steps: Sequence[tuple[str, InputProcessor]], request: InputRequest, explain: bool
+    ) -> None:
         suspect = None  # the first step after which the request was in no shape for ours
-        for name, processor in self.steps[start:]:
+        for name, processor in steps:
             try:
                 run_processor(name, processor, request, explain=explain)
             except ServerError:
@@ -67,7 +86,7 @@ class InputChain:
 
     def _count_tokens(self, start: int, request: InputRequest) -> int:
         (trial := request.copy()).trial = True
-        self.run(trial, start)
+        self._run(self.steps[start:], trial, False)
         ids, measure = trial.token_ids or (), self.prompt_length
         return measure(ids, trial.images) if measure and trial.images else len(ids)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tokenlane.pipeline.attachment import Attachment
 from tokenlane.pipeline.image import Image, ImagePart
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.prompt import MarkedText
@@ -18,6 +19,8 @@ def snapshot(value: Any) -> Any:
     match value:
         case ImagePart():
             return {"image": snapshot(value.image) or "not decoded"}
+        case Attachment():
+            return {value.kind: value.name or value.file_id or "not read"}
         case Image():
             return f"{value.width}×{value.height}"
         case MarkedText():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
@@ -39,6 +39,8 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()  # one for each placeholder, which is not yet expanded
     cache_salt: str = ""  # Requests with different ones must share no cached prefix.
     adapter: str = ""  # the name of one of `ModelInfo.adapters`. It keeps prefixes apart too.
+    background: bool = False  # Nobody waits for it, so others should go first.
+    engine_fields: dict[str, Any] = {}  # only those that `Capabilities` names
 
 
 class EncodingRequest(Struct, frozen=True, kw_only=True):
@@ -68,6 +70,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     grammars: bool = False
     images: bool = False
     embedding_size: int = 0
+    engine_fields: tuple[str, ...] = ()  # of a request's body, which it passes on to its engine
 
 
 class Statistics(Struct, frozen=True, tag=True):

@@ -12,6 +12,7 @@ def explain(model: ServedModel, request: InputRequest) -> Json:
     """Prepares the request as a trial, here rather than in the preprocess pool."""
     request.trial = True
     model.apply_caller_settings(request)
+    model.read_attachments(request, explain=True)
     model.chain_for(request).run(request, explain=True)
     run_processor("constrain", model.constrain, request, explain=True)
     constraint = request.constraint and msgspec.json.decode(request.constraint.grammars[0])

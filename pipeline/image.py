@@ -20,3 +20,4 @@ class ImagePart(Struct, tag="image"):
     param: str  # its place in the request, for errors
     low_detail: bool = False
     image: Image | None = None  # `decode_images` fills this in
+    file_id: str = ""  # of an upload, from which `url` is filled in

@@ -7,6 +7,7 @@ from typing import get_args
 
 import msgspec
 
+from tokenlane.pipeline.attachment import Attachment
 from tokenlane.pipeline.errors import PluginMistake, RequestError, ServerError
 from tokenlane.pipeline.events import (
     Annotation,
@@ -79,7 +80,7 @@ def fault_in(request: InputRequest) -> str | None:
     if not (isinstance(messages, list | tuple) and _all(messages, Message)):
         return "`request.chat.messages` must be a list of `Message`"
     for content in (message.content for message in messages):
-        parts = isinstance(content, list) and _all(content, TextPart, ImagePart)
+        parts = isinstance(content, list) and _all(content, TextPart, ImagePart, Attachment)
         if not (parts or isinstance(content, str | MarkedText | None)):
             return "a message's `content` must be a `str`, a `MarkedText` or a list of `TextPart`"
     return None

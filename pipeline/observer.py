@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenlane.pipeline.attachment import StoredFile
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Event, Token, Usage
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import Caller, InputRequest, Timing
@@ -37,6 +39,10 @@ class RequestObserver:
     def for_model(self, name: str) -> "RequestObserver":
         """For the same request, where middleware takes it to another model."""
         return self
+
+    def read_file(self, file_id: str, param: str) -> StoredFile:
+        """One of the caller's uploads. Called in a thread."""
+        raise RequestError(f"`{param}` names an upload, and only a server has those.", param=param)
 
     def log(self, model: str, info: ModelInfo, request: InputRequest) -> GenerationLog | None:
         """A log to fill in, if one is wanted."""

@@ -49,6 +49,7 @@ class Plugin(Component):
 class InputStage(IntEnum):
     """A chain runs them in this order, with exactly one step to render and one to tokenize."""
 
+    ATTACHMENTS = 0  # In the server's own process, and before any middleware.
     MESSAGES = 1
     RENDER = 2
     TEXT = 3

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from tokenlane.pipeline.attachment import Attachment, AttachmentKind
 from tokenlane.pipeline.constraint import Check, Constraint
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.image import Image, ImagePart
@@ -25,6 +26,9 @@ class TextPart(Struct, frozen=True, tag="text"):
     text: str
 
 
+Part = TextPart | ImagePart | Attachment
+
+
 class ToolCall(Struct, kw_only=True):
     """A call in a past assistant turn."""
 
@@ -35,7 +39,7 @@ class ToolCall(Struct, kw_only=True):
 
 class Message(Struct, kw_only=True):
     role: Role
-    content: str | MarkedText | list[TextPart | ImagePart] | None = None
+    content: str | MarkedText | list[Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -168,6 +172,7 @@ class Caller(Struct, frozen=True):
     name: str | None = None  # of its API key; None if that has none, or no keys are set
     request_id: str = ""
     api: str = ""  # such as `chat`, `completions`, `responses` or `score`
+    batch: str = ""  # the id of the batch that it is a line of
 
 
 class InputRequest(Struct, kw_only=True):
@@ -177,6 +182,7 @@ class InputRequest(Struct, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     output: OutputOptions = field(default_factory=OutputOptions)
     extra: dict[str, Any] = {}  # the body's fields that the API does not know
+    engine_fields: dict[str, Any] = {}  # those that only some executors take, as they came
     state: dict[str, Any] = {}  # from input processors to output processors; it must pickle
     cache_salt: str = ""  # Requests share what is cached only if this is equal.
     context_length: int | None = None  # the running executor's: it may be less than the model's
@@ -236,6 +242,18 @@ class InputRequest(Struct, kw_only=True):
             return [part for message in self.payload.messages for part in message.image_parts()]
         image = self.payload.image if isinstance(self.payload, Embedding) else None
         return [image] if image else []
+
+    def parts(self) -> list[Part]:
+        """Of the messages whose content is still a list."""
+        messages = self.payload.messages if isinstance(self.payload, Chat) else ()
+        return [part for x in messages if isinstance(x.content, list) for part in x.content]
+
+    def replace_attachments(self, kind: AttachmentKind, read: Callable[[Attachment], Part]) -> None:
+        for message in self.chat.messages:
+            if isinstance(parts := message.content, list):
+                message.content = [
+                    read(x) if isinstance(x, Attachment) and x.kind == kind else x for x in parts
+                ]
 
     def decoded_images(self, takes_images: bool) -> list[Image]:
         """Refuses the request if any would be lost."""

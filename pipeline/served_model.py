@@ -8,18 +8,20 @@ from itertools import count
 
 import msgspec
 
+from tokenlane.pipeline.attachment import Attachment, data_url
 from tokenlane.pipeline.chain import InputChain, run_processor
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.events import Refusal, Token, Usage
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
 from tokenlane.pipeline.hooks import started
+from tokenlane.pipeline.image import ImagePart
 from tokenlane.pipeline.middleware_choice import MiddlewareChoice, Place
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.observer import GenerationLog, RequestObserver
 from tokenlane.pipeline.output_chain import OpenChain, OutputChain
 from tokenlane.pipeline.processor import ChainKind, Ending, InputProcessor, Plugin
 from tokenlane.pipeline.reply import AnyChoice, Choice, Reply, tell_ending
-from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
+from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest, TextPart
 from tokenlane.pipeline.resolve import resolve, resolve_encoding
 from tokenlane.pipeline.stack import Layers, MiddlewareStack
 from tokenlane.pipeline.truncation import drop_oldest_turns
@@ -73,12 +75,30 @@ class ServedModel:
     def prepare(self, request: InputRequest, *, explain: bool = False) -> None:
         """Run the input chain. It may be slow, so never call it on the event loop."""
         self.apply_caller_settings(request)
-        chain = self.chain_for(request)
+        self.read_attachments(request, explain=explain)
         if self.preprocess:
             self.preprocess(self.name, request, explain)
         else:
-            chain.run(request, explain=explain)
+            self.chain_for(request).run(request, explain=explain)
         self.observer.prepared(request.timings, request.prompt or request.token_ids)
+
+    def read_attachments(self, request: InputRequest, *, explain: bool = False) -> None:
+        """The chain's first stage, once the uploads that parts name have been looked up."""
+        for part in request.parts():
+            if not isinstance(part, TextPart) and part.file_id and not part.url:
+                stored = self.observer.read_file(part.file_id, part.param)
+                part.url = data_url(stored.data)
+                if isinstance(part, Attachment):
+                    part.name = part.name or stored.name
+        self.chain_for(request).read_attachments(request, explain=explain)
+
+    def read_ahead(self, request: InputRequest) -> None:
+        """So that middleware sees what attachments hold, and copies do not read them again."""
+        if _has_attachments(request):
+            self.apply_caller_settings(request)
+            self.read_attachments(request)
+            self.observer.prepared(request.timings, None)
+            request.timings = []  # With any, it would count as used up.
 
     def apply_caller_settings(self, request: InputRequest) -> None:
         request.caller, request.cache_salt = self.observer.caller, self.observer.cache_salt
@@ -99,6 +119,7 @@ class ServedModel:
     def truncate(self, request: InputRequest) -> None:
         """Drops the oldest turns of a chat that asks for it, and does not fit."""
         if isinstance(request.payload, Chat) and request.payload.truncate:
+            self.read_ahead(request)
             context = self.executor.capabilities.context_length
             drop_oldest_turns(request, context, lambda each: self.count_tokens(each.copy()))
 
@@ -126,6 +147,8 @@ class ServedModel:
             return await self._start(requests, range(n), confirm=confirm)
         for request in requests:
             self.apply_caller_settings(request)
+            if _has_attachments(request):
+                await asyncio.to_thread(self.read_ahead, request)
         copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
         choices = [
             MiddlewareChoice(self, layers, request, Place(index % n, count()))
@@ -225,6 +248,13 @@ class ServedModel:
         return (
             output.open(request) if output.inline else await asyncio.to_thread(output.open, request)
         )
+
+
+def _has_attachments(request: InputRequest) -> bool:
+    return any(
+        isinstance(part, Attachment) or (isinstance(part, ImagePart) and not part.url)
+        for part in request.parts()
+    )
 
 
 def _copies(requests: Sequence[InputRequest], n: int) -> list[InputRequest]:

@@ -11,7 +11,7 @@ import msgspec
 from litestar.types import ASGIApp
 
 from tokenlane.apis.http.auth import ApiKeys
-from tokenlane.apis.http.context import RequestContext
+from tokenlane.apis.http.context import ReadUpload, RequestContext
 from tokenlane.apis.http.cors import cors_headers
 from tokenlane.apis.http.dialect import Dialect, HeaderList, Headers
 from tokenlane.apis.http.settings import HttpSettings
@@ -23,6 +23,7 @@ from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.served_model import ServedModel
 
 ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
+BATCH_LINE = "batch_line"  # There too: the owner and the batch's id, for a line of a batch.
 
 _CLIENTS_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _API = re.compile(r"/*(?:v\d+/+)?([^/]*)")  # The first word of a path names it.
@@ -42,10 +43,12 @@ class AdmissionMiddleware:
         metrics: Metrics,
         secret: bytes,
         background: Sized,
+        read_upload: ReadUpload,
     ) -> None:
         """`dialect_for` takes a path. `background` is work that holds places in the queue."""
         self.app, self.dialect_for = app, dialect_for
         self._metrics, self._secret, self._background = metrics, secret, background
+        self._read_upload = read_upload
         self._reporter = RequestReporter(settings, metrics)
         self.configure(models, settings)
         self.on_close: Callable[[RequestContext, str], None] = lambda context, route: None
@@ -69,6 +72,23 @@ class AdmissionMiddleware:
 
     def seconds_to_drain(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._deadline)
+
+    @property
+    def models(self) -> Sequence[ServedModel]:
+        return self._models
+
+    @property
+    def owners(self) -> Sequence[str]:
+        """Of the keys that are valid now. Empty if none is needed."""
+        return self._keys.owners
+
+    def live_models(self) -> set[str]:
+        """The names of those that some client is waiting for."""
+        return {context.model_name for context in self._queued}
 
     def is_open(self, context: RequestContext) -> bool:
         return context in self._open
@@ -94,7 +114,7 @@ class AdmissionMiddleware:
         try:
             if preflight and self.settings.cors_origins:  # Browsers send these without the key.
                 await _answer(scope, send_with_headers, 204, [], b"")
-            elif refusal := self._admit(context, method, scope["path"], headers):
+            elif refusal := self._admit(context, scope, headers):
                 context.failure, extra = refusal
                 body = msgspec.json.encode(context.dialect.error_body(context.failure))
                 extra += [
@@ -118,7 +138,7 @@ class AdmissionMiddleware:
         logs.request_id.set(request_id)
         dialect, state = self.dialect_for(scope["path"]), scope.setdefault("state", {})
         context = state["context"] = RequestContext(
-            request_id, dialect, self._models, self.settings, self._metrics, send
+            request_id, dialect, self._models, self.settings, self._metrics, send, self._read_upload
         )
         if on_open := state.pop(ON_OPEN, None):
             on_open(context)
@@ -126,18 +146,23 @@ class AdmissionMiddleware:
         return context
 
     def _admit(
-        self, context: RequestContext, method: str | None, path: str, headers: Headers
+        self, context: RequestContext, scope: Any, headers: Headers
     ) -> tuple[RequestError, HeaderList] | None:
+        dialect, method, path = context.dialect, scope.get("method"), scope["path"]
         if method and path == "/health":
             return None
-        dialect = context.dialect
-        if (owner := self._keys.owner(dialect.offered_keys(method, headers))) is None:
+        owner, batch = scope["state"].get(BATCH_LINE) or (None, "")
+        owner = owner if batch else self._keys.owner(dialect.offered_keys(method, headers))
+        if owner is None:
             message = f"A valid API key is needed, as {dialect.key_hint}."
             refusal = RequestError(message, code="invalid_api_key", status=401)
             return refusal, [(b"www-authenticate", dialect.challenge)]
         api = _API.findall(path)[0]
-        context.owner, context.caller = owner, Caller(self._keys.names.get(owner), context.id, api)
-        if dialect.counts_against_queue(method, path):
+        context.owner, context.caller = (
+            owner,
+            Caller(self._keys.names.get(owner), context.id, api, batch),
+        )
+        if not batch and dialect.counts_against_queue(method, path):
             if len(self._queued) + len(self._background) >= (most := context.limits.queue):
                 message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."
                 refusal = RequestError(message, code="queue_full", status=429)

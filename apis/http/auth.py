@@ -14,17 +14,17 @@ class ApiKeys:
 
     def __init__(self, keys: Sequence[str | NamedKey], secret: bytes) -> None:
         self._secret = secret
-        self._owners = [self._hash((x if isinstance(x, str) else x.key).encode()) for x in keys]
-        pairs = zip(self._owners, keys, strict=True)
+        self.owners = [self._hash((x if isinstance(x, str) else x.key).encode()) for x in keys]
+        pairs = zip(self.owners, keys, strict=True)
         self.names = {owner: key.name for owner, key in pairs if isinstance(key, NamedKey)}
 
     def owner(self, offered: Iterable[bytes]) -> str | None:
         """Empty if no keys are set. None if the request offers none of them."""
-        if not self._owners:
+        if not self.owners:
             return ""
         for given in map(self._hash, offered):
             # Against all, and on hashes of one length, so that the time tells nothing.
-            if sum(hmac.compare_digest(given, owner) for owner in self._owners):
+            if sum(hmac.compare_digest(given, owner) for owner in self.owners):
                 return given
         return None
 

@@ -1,7 +1,7 @@
 """Reading a JSON body into a wire type, with errors that name the field."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,10 +9,9 @@ from litestar import Request
 from litestar.exceptions import InternalServerException
 
 from tokenlane.apis.http.context import context_of
-from tokenlane.apis.http.limits import Limits
+from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.sizes import format_size
 
 T = TypeVar("T")
 HttpRequest = Request[Any, Any, Any]
@@ -25,10 +24,8 @@ async def read_json(request: HttpRequest) -> dict[str, Any]:
     """The top-level fields, within the limits on a body's size and depth."""
     context = context_of(request)
     limits = context.limits
-    try:
-        body = await _read_body(request, limits)
-    except InternalServerException:  # Litestar's word for a client that hung up.
-        raise context.failure or RequestError("The request body is incomplete.") from None
+    refusal = too_large("The request body", most := limits.body_bytes(), "body_size")
+    body = b"".join([chunk async for chunk in body_chunks(request, most, refusal)])
 
     def parse(body: bytes) -> dict[str, Any]:
         limits.check_json(body)
@@ -40,18 +37,21 @@ async def read_json(request: HttpRequest) -> dict[str, Any]:
     return fields
 
 
-async def _read_body(request: HttpRequest, limits: Limits) -> bytes:
-    most, chunks, size = limits.body_bytes(), [], 0
-    if (request.content_length or 0) <= most:
+async def body_chunks(
+    request: HttpRequest, most: int, refusal: RequestError
+) -> AsyncIterator[bytes]:
+    """Raises `refusal` as soon as it is plain that there are more bytes than that."""
+    if (request.content_length or 0) > most:
+        raise refusal
+    size = 0
+    try:
         async for chunk in request.stream():
             if (size := size + len(chunk)) > most:
-                break
-            chunks.append(chunk)
-        else:
-            return b"".join(chunks)
-    shown = format_size(most).replace(".0 ", " ")
-    message = f"The request body is over the limit of {shown} (`limits.body_size`)."
-    raise RequestError(message, code="limit_exceeded", status=413)
+                raise refusal
+            yield chunk
+    except InternalServerException:  # Litestar's word for a client that hung up.
+        failure = context_of(request).failure
+        raise failure or RequestError("The request body is incomplete.") from None
 
 
 def parse_fields(body: bytes) -> dict[str, Any]:

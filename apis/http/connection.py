@@ -17,6 +17,7 @@ from tokenlane.pipeline.errors import RequestError
 
 _MOST_HEADER_BYTES = 256 << 10
 _UNSENT_BYTES = 128 << 10  # The kernel would hold megabytes, and hide a client that has stopped.
+_EARNS_TIME_BYTES = 8 << 20  # Each such piece of a body has `send_seconds` of its own.
 _HEAD = (
     "HTTP/1.1 {0.value} {0.phrase}\r\n"
     "content-type: application/json\r\nconnection: close\r\ncontent-length: {1}\r\n\r\n"
@@ -37,6 +38,7 @@ class LimitedConnection(asyncio.Protocol):
         self._sending: asyncio.TimerHandle | None = None
         self._reading: asyncio.TimerHandle | None = None
         self._header_bytes: int | None = 0  # None while a body comes
+        self._body_bytes = 0
         self._target = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -79,7 +81,14 @@ class LimitedConnection(asyncio.Protocol):
         self._target += piece
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
+        self._header_bytes, self._body_bytes = None, 0
+
+    def on_body(self, piece: bytes) -> None:
+        self._body_bytes += len(piece)
+        if self._body_bytes >= _EARNS_TIME_BYTES:
+            _cancel(self._sending)
+            self._sending, self._body_bytes = None, 0
+            self._await_request()
 
     def on_message_complete(self) -> None:
         _cancel(self._sending)

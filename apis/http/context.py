@@ -10,10 +10,12 @@ from litestar.connection import ASGIConnection
 from litestar.types import Send
 
 from tokenlane.apis.http.dialect import Dialect
+from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.record import ModelObserver, RequestRecord
-from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.attachment import StoredFile
+from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.selection import select_adapter, select_model
@@ -21,6 +23,9 @@ from tokenlane.pipeline.served_model import ServedModel
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Takes an id, its owner and a number of bytes. It blocks, and reads little more than those.
+ReadUpload = Callable[[str, str, int], StoredFile | None]
 
 _INLINE_BYTES = 64 << 10  # A body this small is read sooner than a thread wakes.
 
@@ -39,6 +44,7 @@ class RequestContext(RequestRecord):
         settings: HttpSettings,
         metrics: Metrics,
         send: Send,
+        read_upload: ReadUpload,
     ) -> None:
         super().__init__(request_id, metrics, log_prompts=settings.log_prompts)
         self.send = send  # straight to the connection, for the chunks of a stream
@@ -48,6 +54,7 @@ class RequestContext(RequestRecord):
         self.body_bytes = 0
         self.work: asyncio.Task[None] | None = None
         self.models = models
+        self._read_upload, self._upload_bytes = read_upload, 0
 
     def add_salt(self, given: str) -> None:
         # A lone key has nobody to hide from, and for some engines a salt means no cache at all.
@@ -69,6 +76,18 @@ class RequestContext(RequestRecord):
         observer.token_limit = self.limits.counted_tokens
         observer.most_generations = self.limits.generations
         return replace(model, observer=observer)
+
+    def read_file(self, file_id: str, param: str) -> StoredFile:
+        """The uploads that a request names may be as large together as its body."""
+        most = self.limits.body_bytes()
+        room = most - self._upload_bytes
+        if (stored := self._read_upload(file_id, self.owner, room)) is None:
+            message = f"The file `{file_id:.80}` was not found."
+            raise RequestError(message, param=param, code="file_not_found", status=404)
+        if len(stored.data) > room:
+            raise too_large(f"With `{param}`, the size of the files", most, "body_size")
+        self._upload_bytes += len(stored.data)
+        return stored
 
     async def read(self, reader: Callable[[T], R], value: T) -> R:
         """Off the event loop, if the body is large."""

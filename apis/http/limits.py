@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.processor import Options
-from tokenlane.pipeline.sizes import parse_size
+from tokenlane.pipeline.sizes import format_size, parse_size
 
 Positive = Annotated[int, Meta(ge=1, le=1 << 40)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -22,6 +22,9 @@ class Limits(Options, frozen=True, kw_only=True):
     """`server.limits`. A check that fails raises a `RequestError` that names the limit."""
 
     body_size: int | str = "32MiB"
+    file_size: int | str = "200MiB"
+    batch_lines: Positive = 50_000
+    audio_seconds: Seconds = 7200
     json_depth: Positive = 256
     json_values: Positive = 2_000_000
     fields: Positive = 256
@@ -42,6 +45,9 @@ class Limits(Options, frozen=True, kw_only=True):
 
     def body_bytes(self) -> int:
         return parse_size(self.body_size, "server.limits.body_size")
+
+    def file_bytes(self) -> int:
+        return parse_size(self.file_size, "server.limits.file_size")
 
     def check(self, limit: str, amount: float, param: str | None) -> None:
         if amount > (most := getattr(self, limit)):
@@ -67,8 +73,16 @@ class Limits(Options, frozen=True, kw_only=True):
             self.check("json_values", values, None)
 
 
+def too_large(what: str, most: int, limit: str) -> RequestError:
+    shown = format_size(most).replace(".0 ", " ")
+    message = f"{what} is over the limit of {shown} (`limits.{limit}`)."
+    return RequestError(message, code="limit_exceeded", status=413)
+
+
 _UNITS = {
     "fields": "fields",
+    "batch_lines": "requests",
+    "audio_seconds": "seconds",
     "schema_size": "bytes",
     "listed_tokens": "tokens, counting each choice",
     "json_depth": "levels: it is nested too deeply",

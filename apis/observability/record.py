@@ -2,11 +2,13 @@
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
 
 from tokenlane.apis.observability.logs import log_fields
 from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.pipeline.attachment import StoredFile
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Event, Finished, Usage
 from tokenlane.pipeline.model import ModelInfo
@@ -18,7 +20,7 @@ logger = logging.getLogger("tokenlane.requests")
 _MOST_LOGS = 32
 
 
-class RequestRecord:
+class RequestRecord(ABC):
     """What is kept for the log line, the trace and the inspector."""
 
     def __init__(self, request_id: str, metrics: Metrics, *, log_prompts: bool) -> None:
@@ -37,6 +39,9 @@ class RequestRecord:
         self.reply: list[Event] = []  # from middleware
         self.on_progress: Callable[[], None] = lambda: None  # A generation or the reply has ended.
 
+    @abstractmethod
+    def read_file(self, file_id: str, param: str) -> StoredFile: ...
+
     @property
     def outcome(self) -> str:
         if self.failure:
@@ -54,6 +59,9 @@ class ModelObserver(RequestObserver):
         other = copy(self)
         other._measured = self._record.metrics.of(name)
         return other
+
+    def read_file(self, file_id: str, param: str) -> StoredFile:
+        return self._record.read_file(file_id, param)
 
     def log(self, model: str, info: ModelInfo, request: InputRequest) -> GenerationLog | None:
         if not self._record.detailed or len(self._record.generations) >= _MOST_LOGS:

@@ -9,17 +9,14 @@ import PIL.Image
 from PIL import ImageFile, ImageOps
 
 from tokenlane.pipeline.image import Image
+from tokenlane.processors.media.errors import BadMedia
 
 # Pillow has other decoders, some of which run programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-class BadImage(Exception):
-    """The message completes "Invalid `part`: ..."."""
-
-
 def decode_image(data: bytes, max_pixels: int) -> Image:
-    too_large = BadImage(f"it has more than the limit of {max_pixels} pixels (`max_pixels`)")
+    too_large = BadMedia(f"it has more than the limit of {max_pixels} pixels (`max_pixels`)")
     try:
         with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
             if opened.width * opened.height > max_pixels:  # Only the header has been read.
@@ -29,14 +26,14 @@ def decode_image(data: bytes, max_pixels: int) -> Image:
             with suppress(Exception):  # A broken EXIF block does not spoil the picture.
                 ImageOps.exif_transpose(opened, in_place=True)
             picture = _as_rgb(opened)
-    except BadImage:
+    except BadMedia:
         raise
     except PIL.Image.DecompressionBombError:
         raise too_large from None
     except PIL.UnidentifiedImageError:
-        raise BadImage(f"it is not an image in one of {', '.join(_FORMATS)}") from None
+        raise BadMedia(f"it is not an image in one of {', '.join(_FORMATS)}") from None
     except Exception as error:
-        raise BadImage(f"the image is damaged ({error})") from None
+        raise BadMedia(f"the image is damaged ({error})") from None
     rgb = picture.tobytes()
     return Image(
         *picture.size, rgb, blake2b(rgb, digest_size=20, salt=picture.width.to_bytes(8)).digest()

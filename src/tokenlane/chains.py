@@ -31,7 +31,8 @@ def default_inputs(info: ModelInfo) -> dict[ChainKind, list[str]]:
         return {"embedding": images + _RAW}
     tools = ["describe_tools"] if ignores_tools(info) else []
     messages = ["normalize_text", "describe_schema", "adapt_history", *tools]
-    return {"chat": [*images, *messages, "chat_template", "tokenize"], "completion": _RAW}
+    chat = ["read_files", *images, *messages, "chat_template", "tokenize"]
+    return {"chat": chat, "completion": _RAW}
 
 
 def as_specs(chain: Chain) -> list[StepSpec]:

@@ -38,10 +38,14 @@ class StoreConfig(Options, frozen=True):
     url: Name | None = None
     max_age_days: Annotated[float, Meta(gt=0)] = 30
     max_size: int | str = "1GiB"
+    max_files_size: int | str = "4GiB"  # for each API key
     encryption_key: Annotated[str, Meta(min_length=32)] | None = None
 
     def max_bytes(self) -> int:
         return parse_size(self.max_size, "store.max_size")
+
+    def max_files_bytes(self) -> int:
+        return parse_size(self.max_files_size, "store.max_files_size")
 
 
 class InputChains(Options, frozen=True):
@@ -161,7 +165,9 @@ def _validate(deployment: Deployment) -> None:
     if other := next((key for key in named if names_by_key[key.key] != key.name), None):
         raise ConfigError(f"`{other.name}` and `{names_by_key[other.key]}` have the same API key")
     deployment.store.max_bytes()
+    deployment.store.max_files_bytes()
     deployment.server.limits.body_bytes()
+    deployment.server.limits.file_bytes()
     _anchor_store(deployment.store, Path())
 
 
@@ -178,7 +184,7 @@ def _anchor_store(store: StoreConfig, base: Path) -> StoreConfig:
     if store.url is None:
         return store
     # SQLAlchemy is slow to import.
-    from tokenlane.apis.openai.responses.store.database import resolve_url
+    from tokenlane.apis.openai.store.database import resolve_url
 
     return replace(store, url=resolve_url(store.url, base).render_as_string(hide_password=False))
 

@@ -25,7 +25,7 @@ from tokenlane.processors.output.parse_tools import ParseTools
 from tokenlane.sharing import Executors
 
 if TYPE_CHECKING:
-    from tokenlane.apis.openai.responses.store.store import Store
+    from tokenlane.apis.openai.store.store import Store
 
 
 def read_models(deployment: Deployment, file: Path | None = None) -> list[ModelInfo]:
@@ -146,8 +146,12 @@ def _count_images(chains: Mapping[ChainKind, InputChain], executor: Executor) ->
 
 def open_store(config: StoreConfig) -> "Store":
     # Imported late, since only `serve` needs SQLAlchemy.
-    from tokenlane.apis.openai.responses.store.database import resolve_url
-    from tokenlane.apis.openai.responses.store.store import Store
+    from tokenlane.apis.openai.store.database import resolve_url
+    from tokenlane.apis.openai.store.store import Store
 
-    seconds = config.max_age_days * 24 * 3600
-    return Store(resolve_url(config.url), max_age=seconds, max_size=config.max_bytes())
+    return Store(
+        resolve_url(config.url),
+        max_age=config.max_age_days * 24 * 3600,
+        max_size=config.max_bytes(),
+        max_files_size=config.max_files_bytes(),
+    )

@@ -32,7 +32,7 @@ def names(chain):
 )
 def test_in_an_input_chain(smol, written, messages):
     chain = served(smol, input={"chat": written}).input["chat"]
-    assert names(chain) == [*messages, "chat_template", "tokenize"]
+    assert names(chain) == ["read_files", *messages, "chat_template", "tokenize"]
 
 
 def test_in_the_output_chain(smol):

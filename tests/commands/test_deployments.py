@@ -20,7 +20,7 @@ from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.apis.openai.responses.items import read_items
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.request import read_body
-from tokenlane.apis.openai.responses.store.chains import extend
+from tokenlane.apis.openai.store.chains import extend
 from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.pipeline.errors import ConfigError, RequestError

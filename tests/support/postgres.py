@@ -7,7 +7,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import sqlalchemy
+
 from support.servers import missing
+from tokenlane.apis.openai.store.database import resolve_url
 
 
 @contextmanager
@@ -34,3 +37,12 @@ def postgres():
             yield f"postgresql://test@/{{}}?host={folder}"
         finally:
             run("pg_ctl", "stop", "-m", "immediate")
+
+
+def sql(url, statement):
+    engine = sqlalchemy.create_engine(
+        resolve_url(url), isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
+    )
+    with engine.connect() as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.scalar() if result.returns_rows else None

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenlane.apis.openai.common.content import read_part
-from tokenlane.pipeline.image import ImagePart
-from tokenlane.pipeline.request import TextPart
+from tokenlane.pipeline.request import Part
 
 logger = logging.getLogger(__name__)
 
@@ -14,9 +13,7 @@ _TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 _TEXT_KEYS = ("thinking", "reasoning", "text", "content", "summary")  # The first with any wins.
 
 
-def read_answer(
-    parts: list[Any], at: str, reasoning: str | None
-) -> tuple[list[TextPart | ImagePart], str | None]:
+def read_answer(parts: list[Any], at: str, reasoning: str | None) -> tuple[list[Part], str | None]:
     """Its content, and its reasoning. Some clients also send the same in a `reasoning` field."""
     content, thoughts = [], []
     for index, part in enumerate(parts):

@@ -13,8 +13,8 @@ from tokenlane.apis.http.replies import Start
 from tokenlane.apis.openai.dialect import error_body
 from tokenlane.apis.openai.responses.foreground import named_events
 from tokenlane.apis.openai.responses.job import ResponseJob
-from tokenlane.apis.openai.responses.store.store import LEASE_SECONDS, UNFINISHED, Store
 from tokenlane.apis.openai.responses.writer import ResponseWriter, failure_events
+from tokenlane.apis.openai.store.store import LEASE_SECONDS, UNFINISHED, Store
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply

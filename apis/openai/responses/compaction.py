@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from tokenlane.apis.openai.responses.items import read_items
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.sealing import Sealer
-from tokenlane.apis.openai.responses.store.chains import Item
 from tokenlane.apis.openai.responses.tools import FOUND_TOOLS
 from tokenlane.apis.openai.responses.writer import ResponseWriter, usage_object
 from tokenlane.apis.openai.settings import ReasoningEvents
+from tokenlane.apis.openai.store.chains import Item
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.events import Event, Finished, Refusal

@@ -11,8 +11,8 @@ from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.responses.foreign_items import translate
 from tokenlane.apis.openai.responses.items import TRIGGER, is_foreign
 from tokenlane.apis.openai.responses.sealing import Sealer
-from tokenlane.apis.openai.responses.store.chains import Item
 from tokenlane.apis.openai.responses.tools import SEARCH, flat_name, tool_names
+from tokenlane.apis.openai.store.chains import Item
 from tokenlane.pipeline.prompt import join_texts
 from tokenlane.pipeline.request import Message, ToolCall
 

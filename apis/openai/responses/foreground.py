@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 from tokenlane.apis.http.sse import sse
 from tokenlane.apis.openai.responses.job import ResponseJob
-from tokenlane.apis.openai.responses.store.store import Store
 from tokenlane.apis.openai.responses.writer import ResponseWriter
+from tokenlane.apis.openai.store.store import Store
 from tokenlane.pipeline.events import Finished
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenlane.apis.openai.responses.store.chains import Item
+from tokenlane.apis.openai.store.chains import Item
 
 
 class _Call(NamedTuple):

@@ -10,11 +10,12 @@ from tokenlane.apis.http.body import convert, invalid
 from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.common.generation import Effort
 from tokenlane.apis.openai.common.thinking import read_answer
-from tokenlane.apis.openai.responses.store.chains import Item
 from tokenlane.apis.openai.responses.tools import ToolUpdate
+from tokenlane.apis.openai.store.chains import Item
+from tokenlane.pipeline.attachment import Attachment
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.image import ImagePart
-from tokenlane.pipeline.request import TextPart
+from tokenlane.pipeline.request import Part, TextPart
 
 TRIGGER = "compaction_trigger"
 
@@ -171,18 +172,23 @@ def _stored_tool(tool: Item) -> Item:
     return {"type": "function"} | tool
 
 
-def _stored_parts(parts: Iterable[TextPart | ImagePart], is_answer: bool) -> list[Item]:
+def _stored_parts(parts: Iterable[Part], is_answer: bool) -> list[Item]:
     shape = {"type": "output_text", "annotations": []} if is_answer else {"type": "input_text"}
     return [
-        shape | {"text": part.text}
-        if isinstance(part, TextPart)
-        else {
-            "type": "input_image",
-            "image_url": part.url,
-            "detail": "low" if part.low_detail else "auto",
-        }
+        shape | {"text": part.text} if isinstance(part, TextPart) else _stored_media(part)
         for part in parts
     ]
+
+
+def _stored_media(part: ImagePart | Attachment) -> Item:
+    uploaded = {"file_id": part.file_id} if part.file_id else None
+    if isinstance(part, ImagePart):
+        source = uploaded or {"image_url": part.url}
+        return {"type": "input_image", **source, "detail": "low" if part.low_detail else "auto"}
+    if part.kind == "audio":
+        return {"type": "audio_url", "audio_url": {"url": part.url}}
+    source = uploaded or {"file_data" if part.url.startswith("data:") else "file_url": part.url}
+    return {"type": "input_file", **source} | ({"filename": part.name} if part.name else {})
 
 
 def ids_to_look_up(items: Sequence[Item]) -> list[str]:

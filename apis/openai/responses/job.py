@@ -8,10 +8,10 @@ from tokenlane.apis.http.body import extra_fields, invalid
 from tokenlane.apis.openai.responses import conversation, items
 from tokenlane.apis.openai.responses.request import ResponseBody
 from tokenlane.apis.openai.responses.sealing import Sealer
-from tokenlane.apis.openai.responses.store import chains
-from tokenlane.apis.openai.responses.store.chains import ChainNode, Item
-from tokenlane.apis.openai.responses.store.store import UNFINISHED, Store
 from tokenlane.apis.openai.responses.tools import Tools
+from tokenlane.apis.openai.store import chains
+from tokenlane.apis.openai.store.chains import ChainNode, Item
+from tokenlane.apis.openai.store.store import UNFINISHED, Store
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply

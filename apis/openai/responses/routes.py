@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated
 
 from litestar import Router, delete, get, post
 from litestar.datastructures import State
@@ -19,6 +19,7 @@ from tokenlane.apis.http.replies import (
     respond_with_stream,
 )
 from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.common.paging import PageQuery, list_object
 from tokenlane.apis.openai.responses.background import StoredEventStream
 from tokenlane.apis.openai.responses.compaction import (
     CompactionWriter,
@@ -29,8 +30,8 @@ from tokenlane.apis.openai.responses.conversation import listed
 from tokenlane.apis.openai.responses.foreground import ForegroundEncoder
 from tokenlane.apis.openai.responses.job import ResponseJob, load_inputs
 from tokenlane.apis.openai.responses.request import ResponseBody, read_body
-from tokenlane.apis.openai.responses.store.store import Store, StoredResponse
 from tokenlane.apis.openai.responses.writer import ResponseWriter
+from tokenlane.apis.openai.store.store import Store, StoredResponse
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 
@@ -40,13 +41,6 @@ _TAKES_A_BODY = {"body": ResponseBody}
 class _RetrieveQuery(Struct):
     stream: bool = False
     starting_after: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
-
-
-class _PageQuery(Struct):
-    limit: Annotated[int, Meta(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
-    after: str | None = None
-    before: str | None = None
 
 
 async def read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
@@ -122,9 +116,9 @@ async def cancel(response_id: FromPath[str], request: HttpRequest, state: State)
     return (await _find(state.store, response_id, request)).response
 
 
-@get("/{response_id:str}/input_items", opt={"query": _PageQuery})
+@get("/{response_id:str}/input_items", opt={"query": PageQuery})
 async def list_input_items(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
-    query = convert(dict(request.query_params), _PageQuery, strict=False)
+    query = convert(dict(request.query_params), PageQuery, strict=False)
     stored = await _find(state.store, response_id, request)
     items = await asyncio.to_thread(listed, [node.item for node in stored.inputs])
     items = items if query.order == "asc" else items[::-1]
@@ -134,14 +128,7 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
             raise invalid(name, "this response has no such input item")
     rest = items[places[query.after] + 1 if query.after else 0 : places.get(query.before)]
     page = rest[-query.limit :] if query.before and not query.after else rest[: query.limit]
-    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-    return {
-        "object": "list",
-        "data": page,
-        "first_id": first,
-        "last_id": last,
-        "has_more": len(rest) > len(page),
-    }
+    return list_object(page, has_more=len(rest) > len(page))
 
 
 @post("/input_tokens", status_code=200, opt=_TAKES_A_BODY)

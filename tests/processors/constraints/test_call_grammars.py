@@ -12,7 +12,7 @@ from support.walks import Walker, accepts_deferred
 from tokenlane.apis.openai.responses.items import read_items
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.request import read_body
-from tokenlane.apis.openai.responses.store.chains import extend
+from tokenlane.apis.openai.store.chains import extend
 from tokenlane.commands.parse import replay
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import RequestError

@@ -18,7 +18,7 @@ from support.steered import EXECUTOR
 from tokenlane import InputProcessor, RequestError
 from tokenlane.deployment import InputChains, ModelConfig
 from tokenlane.processors.images.decoding import decode_image
-from tokenlane.processors.images.fetching import AddressPolicy
+from tokenlane.processors.media.fetching import AddressPolicy
 from tokenlane.wiring import build_model
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)

@@ -2,56 +2,23 @@
 
 import json
 import re
-import secrets
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
 import pytest
-import sqlalchemy
 
 from support.conversations import user
 from support.paths import DATA
-from support.postgres import postgres
+from support.postgres import sql
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
 from support.servers import in_thread, launched, wait_for
 from support.steered import EXECUTOR, HANG
-from tokenlane.apis.openai.responses.store import schema
-from tokenlane.apis.openai.responses.store.database import resolve_url
+from tokenlane.apis.openai.store import migrations
 from tokenlane.deployment import StoreConfig
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.wiring import open_store
-
-
-def sql(url, statement):
-    engine = sqlalchemy.create_engine(
-        resolve_url(url), isolation_level="AUTOCOMMIT", poolclass=sqlalchemy.NullPool
-    )
-    with engine.connect() as connection:
-        result = connection.exec_driver_sql(statement)
-        return result.scalar() if result.returns_rows else None
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with postgres() as url:
-        yield url
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/new folder/store.db"
-    cluster, name = request.getfixturevalue("cluster"), f"test_{secrets.token_hex(4)}"
-    sql(cluster.format("postgres"), f"CREATE DATABASE {name}")
-    return cluster.format(name)
-
-
-@pytest.fixture
-def serve(thinking_model, url):
-    thinking_model.executor.reset()
-    return lambda **store: in_thread(thinking_model, store={"url": url, **store})
 
 
 def status(server, response):
@@ -218,9 +185,9 @@ def test_migrations_run_in_order_and_a_newer_store_is_refused(url, monkeypatch):
     open_store(config).close()
     with monkeypatch.context() as patch:
         patch.setattr(
-            schema,
+            migrations,
             "MIGRATIONS",
-            [*schema.MIGRATIONS, lambda _: ran.append(1), lambda _: ran.append(2)],
+            [*migrations.MIGRATIONS, lambda _: ran.append(1), lambda _: ran.append(2)],
         )
         for _ in range(2):
             open_store(config).close()

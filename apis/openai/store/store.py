@@ -12,10 +12,12 @@ from typing import Any
 import msgspec
 from sqlalchemy import URL, Connection, delete, func, insert, select, update
 
-from tokenlane.apis.openai.responses.store import chains
-from tokenlane.apis.openai.responses.store.chains import ChainNode, Item
-from tokenlane.apis.openai.responses.store.database import Database
-from tokenlane.apis.openai.responses.store.schema import events, items, responses
+from tokenlane.apis.openai.store import chains
+from tokenlane.apis.openai.store.batches import Batches
+from tokenlane.apis.openai.store.chains import ChainNode, Item
+from tokenlane.apis.openai.store.database import Database
+from tokenlane.apis.openai.store.files import Files
+from tokenlane.apis.openai.store.schema import events, items, responses
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 
@@ -37,10 +39,12 @@ class StoredResponse:
 class Store:
     """Any number of servers may share one. An owner finds only its own, and those with none."""
 
-    def __init__(self, url: URL, *, max_age: float, max_size: int) -> None:
+    def __init__(self, url: URL, *, max_age: float, max_size: int, max_files_size: int) -> None:
         """In seconds and in bytes."""
         self._database = Database(url)
         self.encryption_key = self._database.encryption_key
+        self.files = Files(self._database, max_age=max_age, max_size=max_files_size)
+        self.batches = Batches(self._database, self.files, max_age=max_age)
         self._max_age, self._max_size = max_age, max_size
         self._written = 0  # bytes, since the last sweep
         self._sweep_due = asyncio.Event()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, exists, insert, literal, select
 
-from tokenlane.apis.openai.responses.store.schema import items, responses
+from tokenlane.apis.openai.store.schema import items, responses
 
 Item = dict[str, Any]
 

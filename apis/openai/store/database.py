@@ -14,7 +14,7 @@ import platformdirs
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError, SQLAlchemyError
 
-from tokenlane.apis.openai.responses.store.schema import migrate
+from tokenlane.apis.openai.store.migrations import migrate
 from tokenlane.pipeline.errors import ConfigError, ServerError
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,9 @@ class Database:
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await asyncio.wrap_future(self._reads.submit(self._run, self._engine, work))
+
+    def read_blocking(self, work: Callable[[Connection], T]) -> T:
+        return self._run(self._engine, work)
 
     async def write(self, work: Callable[[Connection], T]) -> T:
         """Returns once the transaction is committed."""

@@ -1,4 +1,4 @@
-"""Fetching a picture without letting a client reach what the operator has not listed."""
+"""Fetching a URL without letting a client reach what the operator has not listed."""
 
 import asyncio
 import ipaddress
@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 import httpx
 
-from tokenlane.processors.images.decoding import BadImage
+from tokenlane.processors.media.errors import BadMedia
 
 _MOST_REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -57,9 +57,9 @@ def fetch(url: str, policy: AddressPolicy, max_bytes: int, seconds: float) -> by
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, following).result()
     except TimeoutError:
-        raise BadImage(f"it was not fetched within {seconds:g} seconds (`fetch_seconds`)") from None
+        raise BadMedia(f"it was not fetched within {seconds:g} seconds (`fetch_seconds`)") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
-        raise BadImage(f"it cannot be fetched ({type(error).__name__})") from None
+        raise BadMedia(f"it cannot be fetched ({type(error).__name__})") from None
 
 
 async def _follow(url: httpx.URL, policy: AddressPolicy, max_bytes: int) -> bytes:
@@ -83,19 +83,19 @@ async def _follow(url: httpx.URL, policy: AddressPolicy, max_bytes: int) -> byte
                 url = url.join(response.headers["location"])
                 continue
             if response.status_code != 200:
-                raise BadImage(f"its server answered {response.status_code}")
+                raise BadMedia(f"its server answered {response.status_code}")
             data = bytearray()
             async for chunk in response.aiter_raw():
                 data += chunk
                 if len(data) > max_bytes:
                     break
             return bytes(data)
-    raise BadImage(f"it redirects more than {_MOST_REDIRECTS} times")
+    raise BadMedia(f"it redirects more than {_MOST_REDIRECTS} times")
 
 
 async def _checked_address(url: httpx.URL, policy: AddressPolicy) -> str:
     if url.scheme not in ("http", "https") or not policy.allows_host(url.host):
-        raise BadImage(
+        raise BadMedia(
             f"the host `{url.host:.100}` is not in this server's `allowed_media_domains`"
         )
     found = await asyncio.get_running_loop().getaddrinfo(
@@ -106,4 +106,4 @@ async def _checked_address(url: httpx.URL, policy: AddressPolicy) -> str:
     ]  # IPv4 first
     if allowed := list(filter(policy.allows_address, addresses)):
         return allowed[0]
-    raise BadImage("its address is private, and not in this server's `allowed_media_domains`")
+    raise BadMedia("its address is private, and not in this server's `allowed_media_domains`")

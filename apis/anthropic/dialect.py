@@ -1,0 +1,7 @@
+"""Anthropic's manners."""
+
+from tokenlane.apis.openai.dialect import OpenAiDialect
+
+
+class AnthropicDialect(OpenAiDialect):
+    """For the Messages API."""

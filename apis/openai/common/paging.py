@@ -1,0 +1,28 @@
+"""Lists that clients read a page at a time."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tokenlane.pipeline.json_object import Json
+
+
+class PageQuery(Struct):
+    """`after` and `before` are ids in the list."""
+
+    limit: Annotated[int, Meta(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+    after: str | None = None
+    before: str | None = None
+
+
+def list_object(page: Sequence[Json], *, has_more: bool) -> Json:
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    return {
+        "object": "list",
+        "data": page,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }

@@ -1,1 +1,0 @@
-"""Where responses are kept: SQLite or PostgreSQL, through SQLAlchemy."""

@@ -1,0 +1,1 @@
+"""Where responses, conversations, files and batches are kept: SQLite or PostgreSQL."""

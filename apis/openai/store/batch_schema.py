@@ -1,0 +1,5 @@
+"""The tables of files and batches."""
+
+from tokenlane.apis.openai.store.schema import metadata
+
+__all__ = ["metadata"]

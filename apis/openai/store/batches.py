@@ -1,0 +1,3 @@
+class Batches:
+    def __init__(self, database, files, *, max_age):
+        pass

@@ -1,0 +1,1 @@
+"""Where the pictures, sounds and files of a request may come from."""
