@@ -100,8 +100,9 @@ class AdmissionMiddleware:
         headers: Headers = dict(scope["headers"])
         context, method = self._open_context(scope, headers, send), scope.get("method")
         preflight = method == "OPTIONS" and b"access-control-request-method" in headers
-        added = cors_headers(self.settings.cors_origins, headers, preflight=preflight)
-        added.append((b"x-request-id", context.id.encode()))
+        names = context.dialect.id_headers
+        added = cors_headers(self.settings.cors_origins, headers, names, preflight=preflight)
+        added += [(name, context.id.encode()) for name in names]
 
         def send_with_headers(message: Any) -> Any:
             if message["type"] in _STARTS:

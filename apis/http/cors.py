@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from tokenlane.apis.http.dialect import HeaderList, Headers
 
 
-def cors_headers(origins: Sequence[str], headers: Headers, *, preflight: bool) -> HeaderList:
+def cors_headers(
+    origins: Sequence[str], headers: Headers, exposed: Sequence[bytes], *, preflight: bool
+) -> HeaderList:
     if not origins:
         return []
     origin, answer = headers.get(b"origin"), [(b"vary", b"origin")]
@@ -13,7 +15,7 @@ def cors_headers(origins: Sequence[str], headers: Headers, *, preflight: bool) -
         return answer
     answer.append((b"access-control-allow-origin", b"*" if "*" in origins else origin))
     if not preflight:
-        return [*answer, (b"access-control-expose-headers", b"x-request-id, retry-after")]
+        return [*answer, (b"access-control-expose-headers", b", ".join([*exposed, b"retry-after"]))]
     return [
         *answer,
         (b"access-control-allow-methods", b"GET, POST, DELETE"),

@@ -15,6 +15,7 @@ class Dialect(ABC):
 
     key_hint: str  # tells a client that has none where to put its key
     challenge = b"Bearer"  # for `WWW-Authenticate`
+    id_headers: tuple[bytes, ...] = (b"x-request-id",)  # each carries a reply's request id
     keep_alive = b": keep-alive\n\n"  # sent into a stream that has been quiet
     stream_end = b""  # closes every stream, also one that failed
 
