@@ -101,6 +101,7 @@ class Finished(Struct, frozen=True):
 
     reason: FinishReason
     usage: Usage = Usage()
+    stop_string: str | None = None  # the one of the request's that ended the reply
 
 
 Event = (

@@ -89,7 +89,7 @@ class MiddlewareChoice:
         if type(last := events[-1]) is Finished:
             self.finished = True
             self._end_calls()
-            events[-1] = Finished(last.reason, self.usage)
+            events[-1] = Finished(last.reason, self.usage, last.stop_string)
         if not (self._place.index or self._place.depth):
             self._model.observer.replied(events)
         return events

@@ -14,7 +14,6 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import (
     Event,
     Finished,
-    FinishReason,
     PromptLogprobs,
     Reasoning,
     Refusal,
@@ -119,15 +118,15 @@ class Choice:
         if self.request.check:
             self._to_check += events
         if events and isinstance(last := events[-1], Finished):
-            events[-1] = await self._finish(last.reason)
+            events[-1] = await self._finish(last)
         return events
 
     def close(self) -> None:
         self._steps.close()
         self._report("abort")
 
-    async def _finish(self, reason: FinishReason) -> Finished:
-        self.finished = True
+    async def _finish(self, end: Finished) -> Finished:
+        self.finished, reason = True, end.reason
         self._steps.close()  # A processor may have ended it before the executor did.
         refused = any(isinstance(event, Refusal) for event in self._to_check)
         if self.request.check and reason == "stop" and not refused:
@@ -138,7 +137,7 @@ class Choice:
                 raise
         reason = "tool_calls" if self._called and reason == "stop" else reason
         await self._end(reason)
-        return Finished(reason, self.usage)
+        return Finished(reason, self.usage, end.stop_string)
 
     async def _end(self, ending: Ending) -> None:
         if telling := self._report(ending):

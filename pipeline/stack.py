@@ -160,7 +160,7 @@ class Layer:
         reason = end.reason
         if reason in ("stop", "tool_calls"):
             reason = "tool_calls" if calls.count else "stop"
-        end = Finished(reason, sum((call.usage for call in self._made), Usage()))
+        end = Finished(reason, sum((call.usage for call in self._made), Usage()), end.stop_string)
         if self._outer:
             self._outer._received.append(end)
         yield end

@@ -33,7 +33,8 @@ class _Matching(OutputStream):
     """Holds whole events back, so that a token's logprobs never run ahead of its text."""
 
     def __init__(self, request: InputRequest, ends: tuple[str, ...]) -> None:
-        self._look_for([*request.output.stop, *ends])
+        self._asked = request.output.stop
+        self._look_for([*self._asked, *ends])
         self._after_calls = [end.lstrip() for end in ends]  # Their parser drops whitespace.
         self._keep = request.output.keep_stop
         self._protected_tokens = request.sampling.min_tokens
@@ -67,7 +68,9 @@ class _Matching(OutputStream):
         text = self._tail + event.text
         if not protected and (match := self._first_match(text)):
             end, start = match
-            return (*self._cut(len(text) - (end if self._keep else start)), Finished("stop"))
+            found = text[start:end]
+            finished = Finished("stop", stop_string=found if found in self._asked else None)
+            return (*self._cut(len(text) - (end if self._keep else start)), finished)
         self._tail = max((open_end(text, stop) for stop in self._stops), key=len)
         return tuple(self._release(keeping=len(self._tail)))
 
