@@ -1,4 +1,4 @@
-"""A body's top-level fields, held to the limits under the names that OpenAI's APIs give them."""
+"""A body's top-level fields, held to the limits under the names that the APIs give them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +10,16 @@ from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.limits import Limits
 from tokenlane.pipeline.json_object import Json
 
-_ARRAYS = {"messages": "messages", "tools": "tools", "stop": "stop_strings"} | dict.fromkeys(
-    ("items", "documents", "label_token_ids"), "batch_inputs"
-)
+_STOPS = ("stop", "stop_sequences")
+_ARRAYS = {
+    **{"messages": "messages", "tools": "tools", "functions": "tools"},
+    **dict.fromkeys(_STOPS, "stop_strings"),
+    **dict.fromkeys(("items", "documents", "label_token_ids"), "batch_inputs"),
+}
 _NUMBERS = {"n": "n"} | dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), "logprobs")
 _FORMATS = {"response_format", "text", "structured_outputs", "structural_tag", "json_schema"} | {
-    *("regex", "ebnf", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+    *("regex", "ebnf", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("output_config", "output_format"),
 }
 
 
@@ -37,9 +41,10 @@ def _check_limits(limits: Limits, fields: Mapping[str, Any], *, conversation: bo
     for param, limit in _NUMBERS.items():
         if isinstance(value := fields.get(param), int):
             limits.check(limit, value, param)
-    stop, prompt, n = fields.get("stop"), fields.get("prompt"), fields.get("n", 1)
-    for each in stop if isinstance(stop, list) else [stop]:
-        limits.check("stop_length", len(each) if isinstance(each, str) else 0, "stop")
+    for param in _STOPS:
+        for each in stop if isinstance(stop := fields.get(param), list) else [stop]:
+            limits.check("stop_length", len(each) if isinstance(each, str) else 0, param)
+    prompt, n = fields.get("prompt"), fields.get("n", 1)
     sequences = n if isinstance(n, int) else 1
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         limits.check("batch_inputs", sequences := sequences * len(prompt), "prompt")
