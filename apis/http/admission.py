@@ -12,7 +12,7 @@ from litestar.types import ASGIApp
 
 from tokenlane.apis.http.auth import ApiKeys
 from tokenlane.apis.http.context import ReadUpload, RequestContext
-from tokenlane.apis.http.cors import cors_headers
+from tokenlane.apis.http.cors import cors_headers, may_open_socket
 from tokenlane.apis.http.dialect import Dialect, HeaderList, Headers
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.observability import logs
@@ -24,11 +24,13 @@ from tokenlane.pipeline.served_model import ServedModel
 
 ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
 BATCH_LINE = "batch_line"  # There too: the owner and the batch's id, for a line of a batch.
+SOCKET_ID = "socket_id"  # And the request id of its socket, for a frame.
+
+Refusal = tuple[RequestError, HeaderList]
 
 _CLIENTS_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _API = re.compile(r"/*(?:v\d+/+)?([^/]*)")  # The first word of a path names it.
 _STARTS = ("http.response.start", "websocket.http.response.start")
-_SOCKET_STATUS = {"websocket.accept": 101, "websocket.close": 403}
 
 
 class AdmissionMiddleware:
@@ -54,7 +56,9 @@ class AdmissionMiddleware:
         self.on_close: Callable[[RequestContext, str], None] = lambda context, route: None
         self._open: set[RequestContext] = set()
         self._queued: set[RequestContext] = set()
+        self._sockets: set[RequestContext] = set()
         self._deadline = 0.0
+        self.drain_begun = asyncio.Event()
 
     def configure(self, models: Sequence[ServedModel], settings: HttpSettings) -> None:
         """For the requests from now on."""
@@ -68,6 +72,7 @@ class AdmissionMiddleware:
     def drain(self, seconds: float) -> None:
         """What is still open after that time ends in an error."""
         self._deadline = time.monotonic() + seconds
+        self.drain_begun.set()
         asyncio.get_running_loop().call_later(seconds, self._interrupt)
 
     def seconds_to_drain(self) -> float:
@@ -108,26 +113,27 @@ class AdmissionMiddleware:
             if message["type"] in _STARTS:
                 context.status = message["status"]
                 message = message | {"headers": [*message["headers"], *added]}
-            elif not context.status:
-                context.status = _SOCKET_STATUS.get(message["type"], 0)
+            elif message["type"] == "websocket.accept":
+                context.status = 101
+                message = message | {"headers": [*message.get("headers", ()), *added]}
+            elif message["type"] == "websocket.close" and not context.status:
+                context.status = 403
+                if not context.failure:  # It is Litestar's answer where it has no route.
+                    missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
+                    return _refuse(scope, send_with_headers, context, missing, [])
             return send(message)
 
         try:
             if preflight and self.settings.cors_origins:  # Browsers send these without the key.
                 await _answer(scope, send_with_headers, 204, [], b"")
             elif refusal := self._admit(context, scope, headers):
-                context.failure, extra = refusal
-                body = msgspec.json.encode(context.dialect.error_body(context.failure))
-                extra += [
-                    (b"content-type", b"application/json"),
-                    (b"content-length", b"%d" % len(body)),
-                ]
-                await _answer(scope, send_with_headers, context.failure.status, extra, body)
+                await _refuse(scope, send_with_headers, context, *refusal)
             else:
                 await self.app(scope, receive, send_with_headers)
         finally:
             self._open.discard(context)
             self._queued.discard(context)
+            self._sockets.discard(context)
             # The template, since a path may hold anything that a client likes.
             route = scope.get("path_template", "other")
             self._reporter.report(context, method or "GET", route, headers)
@@ -138,17 +144,18 @@ class AdmissionMiddleware:
         request_id = given[0].decode() if given else f"req_{secrets.token_hex(12)}"
         logs.request_id.set(request_id)
         dialect, state = self.dialect_for(scope["path"]), scope.setdefault("state", {})
+        # A socket must not keep retired models running. Each of its frames gets the current ones.
+        models = self._models if scope["type"] == "http" else []
         context = state["context"] = RequestContext(
-            request_id, dialect, self._models, self.settings, self._metrics, send, self._read_upload
+            request_id, dialect, models, self.settings, self._metrics, send, self._read_upload
         )
+        context.socket_id = state.get(SOCKET_ID)
         if on_open := state.pop(ON_OPEN, None):
             on_open(context)
         self._open.add(context)
         return context
 
-    def _admit(
-        self, context: RequestContext, scope: Any, headers: Headers
-    ) -> tuple[RequestError, HeaderList] | None:
+    def _admit(self, context: RequestContext, scope: Any, headers: Headers) -> Refusal | None:
         dialect, method, path = context.dialect, scope.get("method"), scope["path"]
         if method and path == "/health":
             return None
@@ -163,17 +170,40 @@ class AdmissionMiddleware:
             owner,
             Caller(self._keys.names.get(owner), context.id, api, batch),
         )
+        if not method:
+            return self._admit_socket(context, headers)
         if not batch and dialect.counts_against_queue(method, path):
             if len(self._queued) + len(self._background) >= (most := context.limits.queue):
-                message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."
-                refusal = RequestError(message, code="queue_full", status=429)
-                return refusal, [(b"retry-after", b"1")]
+                return _full(
+                    f"The queue is full, at its limit of {most} requests (`limits.queue`)."
+                )
             self._queued.add(context)
         return None
 
+    def _admit_socket(self, context: RequestContext, headers: Headers) -> Refusal | None:
+        if not may_open_socket(self.settings.cors_origins, headers):
+            message = "A page of this origin may not open a socket (`server.cors_origins`)."
+            return RequestError(message, code="origin_not_allowed", status=403), []
+        if len(self._sockets) >= (most := context.limits.sockets):
+            return _full(f"The server is at its limit of {most} sockets (`limits.sockets`).")
+        self._sockets.add(context)
+        return None
+
     def _interrupt(self) -> None:
-        for context in self._open:
+        for context in self._open - self._sockets:
             context.interrupt()
+
+
+def _full(message: str) -> Refusal:
+    return RequestError(message, code="queue_full", status=429), [(b"retry-after", b"1")]
+
+
+async def _refuse(
+    scope: Any, send: Any, context: RequestContext, error: RequestError, headers: HeaderList
+) -> None:
+    context.failure, body = error, msgspec.json.encode(context.dialect.error_body(error))
+    about = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await _answer(scope, send, error.status, [*headers, *about], body)
 
 
 async def _answer(scope: Any, send: Any, status: int, headers: HeaderList, body: bytes) -> None:

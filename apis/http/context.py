@@ -89,15 +89,19 @@ class RequestContext(RequestRecord):
         self._upload_bytes += len(stored.data)
         return stored
 
-    async def read(self, reader: Callable[[T], R], value: T) -> R:
-        """Off the event loop, if the body is large."""
-        small = self.body_bytes <= _INLINE_BYTES
+    async def read(self, reader: Callable[[T], R], value: T, size: int = 0) -> R:
+        """Off the event loop, if the body is large, or `size` is."""
+        small = max(self.body_bytes, size) <= _INLINE_BYTES
         return reader(value) if small else await asyncio.to_thread(reader, value)
 
     def interrupt(self) -> None:
-        self.failure = ServerError("The server is shutting down.", code="shutting_down", status=503)
+        self.failure = shutting_down()
         if self.work:
             self.work.cancel()
+
+
+def shutting_down() -> ServerError:
+    return ServerError("The server is shutting down.", code="shutting_down", status=503)
 
 
 def context_of(connection: ASGIConnection[Any, Any, Any, Any]) -> RequestContext:

@@ -26,5 +26,9 @@ class Dialect(ABC):
     @abstractmethod
     def error_body(self, error: RequestError) -> Json: ...
 
+    def socket_error(self, error: RequestError) -> Json:
+        """The event that stands for an error reply on an open socket."""
+        return {"type": "error", "status": error.status, **self.error_body(error)}
+
     def counts_against_queue(self, method: str | None, path: str) -> bool:
         return method == "POST"

@@ -23,6 +23,7 @@ class Limits(Options, frozen=True, kw_only=True):
 
     body_size: int | str = "32MiB"
     file_size: int | str = "200MiB"
+    conversation_size: int | str = "128MiB"
     batch_lines: Positive = 50_000
     audio_seconds: Seconds = 7200
     json_depth: Positive = 256
@@ -42,12 +43,25 @@ class Limits(Options, frozen=True, kw_only=True):
     queue: Positive = 1000
     send_seconds: Seconds = 60
     read_seconds: Seconds = 15
+    sockets: Positive = 1000
+    socket_seconds: Seconds = 3600
+    socket_memory: int | str = "256MiB"
+
+    def __post_init__(self) -> None:
+        self.conversation_bytes()
+        self.socket_bytes()
 
     def body_bytes(self) -> int:
         return parse_size(self.body_size, "server.limits.body_size")
 
     def file_bytes(self) -> int:
         return parse_size(self.file_size, "server.limits.file_size")
+
+    def conversation_bytes(self) -> int:
+        return parse_size(self.conversation_size, "server.limits.conversation_size")
+
+    def socket_bytes(self) -> int:
+        return parse_size(self.socket_memory, "server.limits.socket_memory")
 
     def check(self, limit: str, amount: float, param: str | None) -> None:
         if amount > (most := getattr(self, limit)):

@@ -8,6 +8,7 @@ import uvicorn
 
 from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.http.connection import LimitedConnection
+from tokenlane.apis.http.socket_connection import LimitedSocket
 
 _INTERRUPTED_SECONDS = 1  # After Ctrl-C, somebody is waiting at the terminal.
 _GRACE_SECONDS = 2
@@ -21,7 +22,7 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 admission,
                 http=LimitedConnection,
-                ws="none",
+                ws=LimitedSocket,
                 lifespan="on",
                 log_config=None,
                 access_log=False,

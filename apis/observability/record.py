@@ -28,6 +28,7 @@ class RequestRecord(ABC):
         self.metrics, self.log_prompts = metrics, log_prompts
         self.owner = ""  # stands for its API key
         self.model_name = ""
+        self.socket_id: str | None = None  # that of the handshake, if it came as a frame
         self.status = 0  # once the headers are sent
         self.failure: RequestError | None = None
         self.hung_up = False

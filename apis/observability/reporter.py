@@ -34,6 +34,7 @@ class RequestReporter:
             fields = log_fields(
                 method=method,
                 route=route,
+                socket=record.socket_id,
                 status=record.status or None,
                 outcome=record.outcome,
                 error=record.failure and record.failure.code,

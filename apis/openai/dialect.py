@@ -21,6 +21,12 @@ class OpenAiDialect(Dialect):
     def error_body(self, error: RequestError) -> Json:
         return error_body(error)
 
+    def socket_error(self, error: RequestError) -> Json:
+        """Open Responses requires a code."""
+        event = super().socket_error(error)
+        event["error"]["code"] = error.code or event["error"]["type"]
+        return event
+
     def counts_against_queue(self, method: str | None, path: str) -> bool:
         """Cancelling frees a place, so it must work when there is none."""
         return super().counts_against_queue(method, path) and not path.endswith("/cancel")

@@ -68,7 +68,9 @@ class BackgroundResponses:
                 response = writer.response
                 unsaved += writer.take()
                 try:
-                    still_ours = await self._store.advance(response, job.inputs, unsaved, job.owner)
+                    still_ours = await self._store.advance(
+                        response, job.inputs, unsaved, job.owner, job.addition
+                    )
                 except ServerError:  # The store may come back while the lease lasts.
                     await asyncio.sleep(_INTERVAL_SECONDS)
                     continue

@@ -10,6 +10,7 @@ from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.responses.foreign_items import translate
 from tokenlane.apis.openai.responses.items import TRIGGER, is_foreign
+from tokenlane.apis.openai.responses.pairing import OUTPUT_TYPES, paired
 from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.tools import SEARCH, flat_name, tool_names
 from tokenlane.apis.openai.store.chains import Item
@@ -20,9 +21,6 @@ logger = logging.getLogger(__name__)
 
 Placed = tuple[str, Item]  # with the field of the request that it came through
 
-_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
-
 
 def listed(items: Sequence[Item]) -> list[Item]:
     """In the types that clients can read."""
@@ -30,10 +28,10 @@ def listed(items: Sequence[Item]) -> list[Item]:
     return [item for each in shown for item in each if item["type"] != TRIGGER]
 
 
-def unpack(items: Sequence[Item], sealer: Sealer, given: int) -> list[Placed]:
+def unpack(items: Sequence[Item], sealer: Sealer, given: int, history: str) -> list[Placed]:
     """With compactions opened and foreign items translated.
 
-    The last `given` items are the request's own `input`.
+    The last `given` items are the request's own `input`. The rest came through the field `history`.
     """
     placed: list[Placed] = []
     skipped, last = set(), ""
@@ -48,7 +46,7 @@ def unpack(items: Sequence[Item], sealer: Sealer, given: int) -> list[Placed]:
             held = [x for x in held if x["type"] != "message" or _words(x) not in said]
         if not held and index >= 0:
             skipped.add(kind)
-        at = f"input[{index}]" if index >= 0 else "previous_response_id"
+        at = f"input[{index}]" if index >= 0 else history
         placed += [(at, each) for each in held or () if kind != TRIGGER]
         last = kind
     if skipped:
@@ -70,7 +68,7 @@ def as_messages(placed: Sequence[Placed], sealer: Sealer) -> list[Message]:
     """The reasoning, text and calls of one model turn are separate items, and one message."""
     messages: list[Message] = []
     reasoning = ""
-    for at, item in placed:
+    for (at, _), item in zip(placed, paired([item for _, item in placed]), strict=True):
         kind, last = item["type"], messages[-1] if messages else None
         turn = last if last and last.role == "assistant" else None
         if kind == "reasoning":
@@ -84,14 +82,15 @@ def as_messages(placed: Sequence[Placed], sealer: Sealer) -> list[Message]:
                 turn.content = join_texts("\n", turn.text, message.text)
             else:
                 messages.append(message)
-        elif kind in _OUTPUTS:
+        elif kind in OUTPUT_TYPES.values():
             output = _found(item) if "tools" in item else _content(item["output"], f"{at}.output")
-            messages.append(Message(role="tool", content=output, tool_call_id=item.get("call_id")))
-        elif kind in _CALLS:
+            answered = item.get("call_id") or None
+            messages.append(Message(role="tool", content=output, tool_call_id=answered))
+        elif kind in OUTPUT_TYPES:
             if turn is None:
                 messages.append(turn := Message(role="assistant"))
             name = flat_name(item.get("name", SEARCH), item.get("namespace"))
-            call = ToolCall(id=item.get("call_id", ""), name=name, arguments=_arguments(item))
+            call = ToolCall(id=item["call_id"], name=name, arguments=_arguments(item))
             turn.tool_calls = [*(turn.tool_calls or ()), call]
         if reasoning and messages and messages[-1].role == "assistant":
             messages[-1].reasoning = str(join_texts("\n", messages[-1].reasoning, reasoning))

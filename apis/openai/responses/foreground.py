@@ -1,13 +1,13 @@
 """A response that is generated while its client waits."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 
 from tokenlane.apis.http.sse import sse
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.writer import ResponseWriter
 from tokenlane.apis.openai.store.store import Store
-from tokenlane.pipeline.events import Finished
+from tokenlane.pipeline.events import Event, Finished
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply
 
@@ -24,14 +24,18 @@ class ForegroundEncoder:
     ) -> None:
         self._job, self._reply, self._writer, self._store = job, reply, writer, store
 
+    @property
+    def response(self) -> Json:
+        return self._writer.response
+
     async def whole(self) -> Json:
-        async with aclosing(self._batches()) as batches:
+        async with aclosing(self.batches()) as batches:
             async for _ in batches:
                 pass
         return self._writer.response
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._batches()) as batches:
+        async with aclosing(self.batches()) as batches:
             async for events in batches:
                 if events:
                     yield named_events(events)
@@ -40,7 +44,10 @@ class ForegroundEncoder:
         self._writer.fail(error["error"])
         return named_events(self._writer.take())
 
-    async def _batches(self) -> AsyncGenerator[list[Json], None]:
+    async def batches(
+        self, stops: Callable[[Sequence[Event]], bool] = lambda events: False
+    ) -> AsyncGenerator[list[Json], None]:
+        """`stops` may end it after a step, unless it has called a tool."""
         writer = self._writer
         writer.begin()
         yield writer.take()
@@ -49,7 +56,20 @@ class ForegroundEncoder:
                 for event in events:
                     writer.feed(event)
                 if events and isinstance(events[-1], Finished):
-                    if self._job.body.store:
-                        await self._store.create(writer.response, self._job.inputs, self._job.owner)
-                    writer.announce()
+                    break
+                if stops(events) and not writer.has_calls:
+                    self._reply.close()
+                    writer.cut_short(self._reply.usage)
+                    break
                 yield writer.take()
+        await self._save()
+        writer.announce()
+        yield writer.take()
+
+    async def _save(self) -> None:
+        job, addition = self._job, self._job.addition
+        if job.body.store:
+            await self._store.create(self.response, job.inputs, job.owner, addition)
+        elif addition:
+            turn = [*addition.inputs, *self.response["output"]]
+            await self._store.conversations.add(addition.conversation, turn, job.owner)

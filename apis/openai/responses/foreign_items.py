@@ -69,7 +69,8 @@ def _call(item: Item, shape: _Call) -> list[Item]:
 
 def _output(item: Item, result: Any) -> Item:
     text = _as_text(result or "")
-    return {"type": "function_call_output", "call_id": _call_id(item), "output": text}
+    call_id = "" if item.get("call_id") == "" and item["type"] in _OUTPUTS else _call_id(item)
+    return {"type": "function_call_output", "call_id": call_id, "output": text}
 
 
 def _message(role: str, texts: list[Any]) -> list[Item]:

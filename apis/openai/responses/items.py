@@ -61,6 +61,11 @@ class _Output(_Item, kw_only=True):
     output: str | list[Any]
 
 
+class _FunctionOutput(_Output, kw_only=True):
+    name: str | None = None  # With no `call_id`, this tells which call it answers.
+    namespace: str | None = None
+
+
 class _SearchCall(_Item, kw_only=True):
     arguments: Any
     call_id: str | None = None
@@ -103,7 +108,7 @@ _TYPES: dict[str, type[Struct]] = {
     "reasoning": _Reasoning,
     "function_call": _FunctionCall,
     "custom_tool_call": _CustomCall,
-    "function_call_output": _Output,
+    "function_call_output": _FunctionOutput,
     "custom_tool_call_output": _Output,
     "tool_search_call": _SearchCall,
     "tool_search_output": _SearchOutput,
@@ -122,9 +127,9 @@ def is_foreign(item: Item) -> bool:
     return item["type"] not in _TYPES
 
 
-def read_items(given: str | list[dict[str, Any]]) -> list[Item]:
+def read_items(given: str | list[dict[str, Any]], at: str = "input") -> list[Item]:
     listed = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return [_read_item(item, f"input[{index}]") for index, item in enumerate(listed)]
+    return [_read_item(item, f"{at}[{index}]") for index, item in enumerate(listed)]
 
 
 def _read_item(given: dict[str, Any], at: str) -> Item:
@@ -135,7 +140,7 @@ def _read_item(given: dict[str, Any], at: str) -> Item:
         kind = "compaction"
     read = convert(given, _TYPES.get(kind, _Item), at)
     if kind not in _TYPES:
-        return given
+        return _stored_foreign(given)
     item: Item = {"type": kind, **msgspec.to_builtins(read)}
     if kind == "message":
         item |= _message_content(item, given.get("reasoning_content"), f"{at}.content")
@@ -148,10 +153,22 @@ def _read_item(given: dict[str, Any], at: str) -> Item:
         item["execution"] = "server" if given.get("execution") == "server" else "client"
     elif isinstance(item.get("output"), list):
         item["output"] = _stored_parts(read_parts(item["output"], f"{at}.output"), False)
+    if kind == "custom_tool_call_output":  # The SDK's type for a listed one requires it.
+        item.setdefault("call_id", "")
     if isinstance(read, _Tools | _SearchOutput):
         item["tools"] = list(map(_stored_tool, read.tools))
     status = "incomplete" if given.get("status") == "incomplete" else "completed"
     return item | ({"status": status} if isinstance(read, _WITH_STATUS) else {})
+
+
+def _stored_foreign(item: Item) -> Item:
+    """With what is optional in a request, and required of a listed item."""
+    if not item["type"].endswith(("_call", "_call_output")):
+        return item
+    filled = item | {"status": item.get("status") or "completed"}
+    if item["type"].endswith("_output") and not item.get("call_id"):
+        filled["call_id"] = item.get("id") or ""  # Its `id` is replaced if it is the call's.
+    return filled
 
 
 def _message_content(message: Item, reasoning: Any, at: str) -> Item:
@@ -205,14 +222,16 @@ def ids_to_look_up(items: Sequence[Item]) -> list[str]:
     ]
 
 
-def resolve_references(items: Sequence[Item], found: dict[str, Item]) -> list[Item]:
+def resolve_references(
+    items: Sequence[Item], found: dict[str, Item], at: str = "input"
+) -> list[Item]:
     wanted, resolved = set(ids_to_look_up(items)), []
     for index, item in enumerate(items):
         stored = found.get(item["id"]) if item.get("id") in wanted else None
         if item["type"] == "item_reference" and stored is None:
             raise RequestError(
                 f"The item `{item['id']}` was not found. Items are kept only with `store: true`.",
-                param=f"input[{index}].id",
+                param=f"{at}[{index}].id",
                 code="item_not_found",
                 status=404,
             )

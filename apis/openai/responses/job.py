@@ -1,6 +1,5 @@
 """One request in its conversation: from the body and the stored history to an `InputRequest`."""
 
-import asyncio
 import secrets
 import time
 
@@ -9,34 +8,13 @@ from tokenlane.apis.openai.responses import conversation, items
 from tokenlane.apis.openai.responses.request import ResponseBody
 from tokenlane.apis.openai.responses.sealing import Sealer
 from tokenlane.apis.openai.responses.tools import Tools
-from tokenlane.apis.openai.store import chains
 from tokenlane.apis.openai.store.chains import ChainNode, Item
-from tokenlane.apis.openai.store.store import UNFINISHED, Store
+from tokenlane.apis.openai.store.conversations import Addition
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Chat, InputRequest, Message
 from tokenlane.pipeline.served_model import ServedModel
-
-
-async def load_inputs(body: ResponseBody, store: Store, owner: str) -> list[ChainNode]:
-    earlier: list[ChainNode] = []
-    if previous := body.previous_response_id:
-        stored = await store.get(previous, owner)
-        if stored is None:
-            raise RequestError(
-                f"The previous response `{previous:.80}` was not found.",
-                param="previous_response_id",
-                code="previous_response_not_found",
-            )
-        if stored.response["status"] in UNFINISHED:
-            raise invalid("previous_response_id", "that response has not finished yet")
-        earlier = stored.chain
-    given = await asyncio.to_thread(items.read_items, body.input)
-    resolved = items.resolve_references(
-        given, await store.find_items(items.ids_to_look_up(given), owner)
-    )
-    return await asyncio.to_thread(chains.extend, earlier, resolved, owner)
 
 
 class ResponseJob:
@@ -53,8 +31,13 @@ class ResponseJob:
     ) -> None:
         self.model, self.body, self.inputs, self.owner = model, body, inputs, owner
         given = 1 if isinstance(body.input, str) else len(body.input)
-        self.compacts = bool(given) and inputs[-1].item["type"] == items.TRIGGER
-        placed = conversation.unpack([node.item for node in inputs], sealer, given)
+        own = [node.item for node in inputs[len(inputs) - given :]]
+        self.compacts = body.generates and bool(own) and own[-1]["type"] == items.TRIGGER
+        # After a warm-up, the same input comes again.
+        joined = body.conversation_id if body.generates else None
+        self.addition = Addition(joined, own) if joined else None
+        history = "conversation" if body.conversation_id else "previous_response_id"
+        placed = conversation.unpack([node.item for node in inputs], sealer, given, history)
         self.items: list[Item] = [item for _, item in placed]
         self.tools = Tools(body.tools, self.items)
         messages = conversation.as_messages(placed, sealer)
@@ -62,6 +45,8 @@ class ResponseJob:
         text_format = conversation.updated(self.items, "text", "format")
         if body.instructions:
             messages.insert(0, Message(role="system", content=body.instructions))
+        if not (messages or body.generates):  # Its tools are still worth computing.
+            messages.append(Message(role="user", content=""))
         if not messages:
             raise invalid("input", "it holds no message")
         functions = self.tools.functions
@@ -74,6 +59,8 @@ class ResponseJob:
         )
         sampling = body.sampling(logprobs=body.top_logprobs if body.wants_logprobs else None)
         sampling.max_tokens = body.max_output_tokens or sampling.max_tokens
+        if not body.generates:
+            sampling.max_tokens = sampling.min_tokens = 0
         output = body.output(fields, ("text.format", text_format or body.text.format or {}))
         output.parallel_tool_calls = body.parallel_tool_calls
         output.max_tool_calls = body.max_tool_calls
@@ -124,6 +111,7 @@ class ResponseJob:
             "temperature": defaults.temperature if body.temperature is None else body.temperature,
             "top_p": defaults.top_p if body.top_p is None else body.top_p,
             "service_tier": "default",
+            **({"conversation": {"id": body.conversation_id}} if body.conversation_id else {}),
             **{name: getattr(body, name) for name in _ECHOED},
         }
 

@@ -13,15 +13,24 @@ from tokenlane.apis.openai.common.generation import (
 )
 
 _UNSUPPORTED = UNSUPPORTED | {
-    "conversation": "use `previous_response_id`",
     "prompt": "this server stores no prompt templates",
     "context_management": "call /v1/responses/compact yourself, or set `truncation`",
-    "moderation": "this server has no moderation model",
     "prompt_logprobs": "a response has no place for them",
     "response_format": "in this API it is `text.format`",
     "messages": "in this API they are `input`",
 }
-_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
+
+
+class ConversationReference(Struct):
+    id: str
+
+
+class PromptCacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ReasoningOptions(Struct):
@@ -38,10 +47,13 @@ class ResponseBody(GenerationBody, kw_only=True):
     input: str | list[dict[str, Any]] = []
     instructions: str | None = None
     previous_response_id: str | None = None
+    conversation: str | ConversationReference | None = None
+    generate: bool = True
+    prompt_cache_options: PromptCacheOptions = field(default_factory=PromptCacheOptions)
     store: bool = True
     background: bool = False
     include: list[str] = []
-    metadata: Annotated[_Metadata, Meta(max_length=16)] = {}
+    metadata: Metadata = {}
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_tool_calls: int | None = None  # counts only the calls that the server runs
     top_logprobs: Alternatives = 0
@@ -55,6 +67,16 @@ class ResponseBody(GenerationBody, kw_only=True):
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None
+
+    @property
+    def conversation_id(self) -> str | None:
+        given = self.conversation
+        return given.id if isinstance(given, ConversationReference) else given
+
+    @property
+    def generates(self) -> bool:
+        """If not, the prompt is only computed, for the prefix cache."""
+        return self.generate and not self.prompt_cache_options.prewarm
 
     @property
     def wants_logprobs(self) -> bool:
@@ -72,4 +94,6 @@ def read_body(fields: dict[str, Any]) -> ResponseBody:
         raise invalid("n", "a response has one output")
     if body.background and not body.store:
         raise invalid("background", "it needs `store: true`")
+    if body.conversation_id and body.previous_response_id:
+        raise invalid("conversation", "it cannot go with `previous_response_id`")
     return body

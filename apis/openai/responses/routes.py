@@ -6,6 +6,7 @@ from typing import Annotated
 
 from litestar import Router, delete, get, post
 from litestar.datastructures import State
+from litestar.exceptions import HTTPException
 from litestar.params import FromPath
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
@@ -28,12 +29,16 @@ from tokenlane.apis.openai.responses.compaction import (
 )
 from tokenlane.apis.openai.responses.conversation import listed
 from tokenlane.apis.openai.responses.foreground import ForegroundEncoder
-from tokenlane.apis.openai.responses.job import ResponseJob, load_inputs
+from tokenlane.apis.openai.responses.inputs import Recall, load_inputs
+from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.request import ResponseBody, read_body
-from tokenlane.apis.openai.responses.writer import ResponseWriter
+from tokenlane.apis.openai.responses.socket.session import socket_route
+from tokenlane.apis.openai.responses.socket.turn import SOCKET_TURN, Turn
+from tokenlane.apis.openai.responses.writer import ResponseWriter, WarmUpWriter
 from tokenlane.apis.openai.store.store import Store, StoredResponse
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.reply import Reply
 
 _TAKES_A_BODY = {"body": ResponseBody}
 
@@ -43,10 +48,12 @@ class _RetrieveQuery(Struct):
     starting_after: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
 
 
-async def read_job(fields: Json, context: RequestContext, state: State) -> ResponseJob:
+async def read_job(
+    fields: Json, context: RequestContext, state: State, recall: Recall | None = None
+) -> ResponseJob:
     body = await context.read(read_body, fields)
     model = context.model(body.model, "generate", body.lora_path)
-    inputs = await load_inputs(body, state.store, context.owner)
+    inputs = await load_inputs(body, state.store, context, recall)
     job = await asyncio.to_thread(
         ResponseJob, model, body, fields, inputs, state.sealer, context.owner
     )
@@ -67,21 +74,36 @@ def _not_found(response_id: str) -> RequestError:
 
 @post("/", status_code=200, opt=_TAKES_A_BODY)
 async def create(request: HttpRequest, state: State) -> ASGIApp:
-    job = await read_job(await read_fields(request), context_of(request), state)
+    fields, context = await read_fields(request), context_of(request)
+    turn: Turn | None = request.scope["state"].get(SOCKET_TURN)
+    job = await read_job(
+        turn.read(fields) if turn else fields, context, state, turn.recall if turn else None
+    )
     start = partial(start_compaction if job.compacts else ResponseJob.start, job)
-    writer_type = CompactionWriter if job.compacts else ResponseWriter
+    usual = ResponseWriter if job.body.generates else WarmUpWriter
+    writer_type = CompactionWriter if job.compacts else usual
     writer = writer_type(job, state.sealer, state.settings.reasoning_events)
+
+    def encoder(reply: Reply) -> ForegroundEncoder:
+        return ForegroundEncoder(job, reply, writer, state.store)
+
+    if turn:
+        return respond_with_result(start, lambda reply: turn.deliver(job, encoder(reply)))
     if not job.body.background:
-        return respond(
-            start,
-            lambda reply: ForegroundEncoder(job, reply, writer, state.store),
-            stream=job.body.stream,
-        )
+        return respond(start, encoder, stream=job.body.stream)
     queued = writer.response
     await state.background.start(job, start, writer)
     if job.body.stream:
         return respond_with_stream(StoredEventStream(state.store, queued, -1, job.owner))
     return respond_with_json(queued)
+
+
+@get("/")
+async def open_socket() -> None:
+    """Upgrade to a WebSocket, whose frames are bodies with `"type": "response.create"`."""
+    # As when a proxy has dropped the upgrade. On this status, Codex falls back to HTTP at once.
+    detail = "This takes a WebSocket upgrade, or a POST"
+    raise HTTPException(detail, status_code=426, headers={"upgrade": "websocket"})
 
 
 @get("/{response_id:str}", opt={"query": _RetrieveQuery})
@@ -154,4 +176,4 @@ async def compact(request: HttpRequest, state: State) -> ASGIApp:
 
 def responses_router() -> Router:
     handlers = [create, retrieve, remove, cancel, list_input_items, count_input_tokens, compact]
-    return Router("/v1/responses", route_handlers=handlers)
+    return Router("/v1/responses", route_handlers=[*handlers, open_socket, socket_route()])

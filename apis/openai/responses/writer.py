@@ -128,7 +128,15 @@ class ResponseWriter:
                 is_custom = self._item["type"] == "custom_tool_call"
                 self._add_arguments(self._custom.feed(event.text) if is_custom else event.text)
             case Finished():
-                self._finish(event)
+                self._finish(event.usage, _CUT.get(event.reason))
+
+    @property
+    def has_calls(self) -> bool:
+        return any("call_id" in item for item in (*self._output, self._item))
+
+    def cut_short(self, usage: Usage) -> None:
+        """Ends it for a user who has steered it."""
+        self._finish(usage, "steered")
 
     def announce(self) -> None:
         """The final event. It is separate so that the response can be stored first."""
@@ -148,18 +156,18 @@ class ResponseWriter:
         self.response = self.response | failed
         self._events += failure_events(self.response, error, self._number)
 
-    def _finish(self, finished: Finished) -> None:
+    def _finish(self, usage: Usage, cut: str | None) -> None:
         no_text = not self._texts and self._part != "output_text"
-        if not (self._item or self._output) or (self._citations and no_text):
+        empty = not (self._item or self._output) and self._job.body.generates
+        if empty or (self._citations and no_text):
             self._open_message(_text_part("", [], []))
-        cut = _CUT.get(finished.reason)
         self._close(status := "incomplete" if cut else "completed", last=True)
         for citation in self._citations:
             self._cite_late(citation)
         self.response = self.response | {
             "status": status,
             "output": self._output,
-            "usage": usage_object(finished.usage),
+            "usage": usage_object(usage),
             "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": cut} if cut else None,
             **plugin_data(self._annotations),
@@ -294,6 +302,14 @@ class ResponseWriter:
         if not body.store or "reasoning.encrypted_content" in body.include:
             done["encrypted_content"] = self._sealer.seal("reasoning", text)
         return done
+
+
+class WarmUpWriter(ResponseWriter):
+    """Answers `generate: false` with no output, whatever middleware may say."""
+
+    def feed(self, event: Event) -> None:
+        if isinstance(event, Finished):
+            super().feed(Finished("stop", event.usage))
 
 
 def _decoded(arguments: str) -> Any:

@@ -34,11 +34,14 @@ def extend(
         content = msgspec.json.encode(item, order="sorted")
         key = blake2b((parent or b"") + content, digest_size=20, key=owner.encode()).digest()
         if not item.get("id") or item["id"] in taken:
-            prefix = "msg" if item.get("type") == "message" else "item"
-            item = item | {"id": f"{prefix}_{key.hex()}"}
+            item = item | {"id": f"{id_prefix(item)}_{key.hex()}"}
         taken.add(item["id"])
         nodes.append(ChainNode(key, parent, item, generated, owner))
     return nodes
+
+
+def id_prefix(item: Item) -> str:
+    return "msg" if item.get("type") == "message" else "item"
 
 
 def _ancestors() -> Any:

@@ -11,6 +11,7 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    UniqueConstraint,
 )
 
 metadata = MetaData()
@@ -59,4 +60,35 @@ events = Table(
     ),
     Column("last_number", Integer, primary_key=True),
     Column("body", LargeBinary, nullable=False),  # a JSON array
+)
+
+conversations = Table(
+    "tokenlane_conversations",
+    metadata,
+    Column("id", String(64), primary_key=True),
+    Column("owner", String(64), nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False, index=True),  # Its age counts from here.
+    Column("length", Integer, nullable=False, default=0),
+    Column("next_position", BigInteger, nullable=False, default=0),
+    Column("size", BigInteger, nullable=False),  # with its items
+    Column("body", LargeBinary, nullable=False),  # its metadata, as JSON
+)
+
+# Not chains, because any item can be deleted and a page is read without the rest.
+conversation_items = Table(
+    "tokenlane_conversation_items",
+    metadata,
+    Column(
+        "conversation_id",
+        String(64),
+        ForeignKey(conversations.c.id, ondelete="CASCADE"),
+        primary_key=True,
+    ),
+    Column("position", BigInteger, primary_key=True),
+    Column("id", LargeBinary, nullable=False),
+    Column("listed", Boolean, nullable=False),
+    # JSON. A deleted item has none, and stays as a cursor until the next is added.
+    Column("body", LargeBinary),
+    UniqueConstraint("id", "conversation_id"),
 )

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +15,10 @@ from sqlalchemy import URL, Connection, delete, func, insert, select, update
 from tokenlane.apis.openai.store import chains
 from tokenlane.apis.openai.store.batches import Batches
 from tokenlane.apis.openai.store.chains import ChainNode, Item
+from tokenlane.apis.openai.store.conversations import Addition, Conversations
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.files import Files
-from tokenlane.apis.openai.store.schema import events, items, responses
+from tokenlane.apis.openai.store.schema import conversations, events, items, responses
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 
@@ -45,6 +46,7 @@ class Store:
         self.encryption_key = self._database.encryption_key
         self.files = Files(self._database, max_age=max_age, max_size=max_files_size)
         self.batches = Batches(self._database, self.files, max_age=max_age)
+        self.conversations = Conversations(self._database, max_age, self._count)
         self._max_age, self._max_size = max_age, max_size
         self._written = 0  # bytes, since the last sweep
         self._sweep_due = asyncio.Event()
@@ -52,7 +54,13 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
-    async def create(self, response: Json, inputs: list[ChainNode], owner: str = "") -> None:
+    async def create(
+        self,
+        response: Json,
+        inputs: list[ChainNode],
+        owner: str = "",
+        addition: Addition | None = None,
+    ) -> None:
         """One that is unfinished is leased to this server, which must keep calling `advance`."""
 
         def work(connection: Connection) -> int:
@@ -60,12 +68,17 @@ class Store:
             connection.execute(
                 insert(responses).values(id=response["id"], created_at=time.time(), **values)
             )
-            return size
+            return size + self._add(connection, response, addition, owner)
 
         self._count(await self._database.write(work))
 
     async def advance(
-        self, response: Json, inputs: list[ChainNode], new_events: Sequence[Json], owner: str = ""
+        self,
+        response: Json,
+        inputs: list[ChainNode],
+        new_events: Sequence[Json],
+        owner: str = "",
+        addition: Addition | None = None,
     ) -> bool:
         """Records background work and renews its lease. False: it is no longer ours."""
 
@@ -93,7 +106,7 @@ class Store:
             connection.execute(
                 update(responses).where(responses.c.id == response["id"]).values(values)
             )
-            return len(body) + size
+            return len(body) + size + self._add(connection, response, addition, owner)
 
         written = await self._database.write(work)
         self._count(written or 0)
@@ -149,11 +162,11 @@ class Store:
         return await self._database.read(work)
 
     async def find_items(self, ids: Sequence[str], owner: str = "") -> dict[str, Item]:
-        return (
-            await self._database.read(lambda connection: chains.find(connection, ids, owner))
-            if ids
-            else {}
-        )
+        def work(connection: Connection) -> dict[str, Item]:
+            found = chains.find(connection, ids, owner)
+            return found | self.conversations.find(connection, set(ids).difference(found), owner)
+
+        return await self._database.read(work) if ids else {}
 
     async def cancel(self, response_id: str) -> None:
         await self._end(response_id, "cancelled")
@@ -179,28 +192,30 @@ class Store:
         """Removes what is too old, then the oldest until the rest fits. In short transactions."""
 
         def total(connection: Connection) -> int:
-            return sum(
-                int(connection.scalar(select(func.sum(t.c.size))) or 0) for t in (items, responses)
-            )
+            tables = (items, responses, conversations)
+            return sum(int(connection.scalar(select(func.sum(t.c.size))) or 0) for t in tables)
 
         def remove_some(connection: Connection, excess: int) -> int:
             now, freed = time.time(), 0
-            idle = func.coalesce(responses.c.lease_until, 0) < now
-            oldest = (
-                select(responses.c.id, responses.c.created_at)
-                .where(idle)
-                .order_by(responses.c.created_at)
-            )
-            for row in connection.execute(oldest.limit(_SWEEP_BATCH)).all():
-                if freed >= excess and row.created_at >= now - self._max_age:
+            for since, remove in _oldest(connection, now):
+                if freed >= excess and since >= now - self._max_age:
                     break
-                freed += _remove(connection, row.id)
+                freed += remove()
             return freed
 
         self._written = 0
         excess = await self._database.read(total) - self._max_size
         while freed := await self._database.write(partial(remove_some, excess=excess)):
             excess -= freed
+
+    def _add(
+        self, connection: Connection, response: Json, addition: Addition | None, owner: str
+    ) -> int:
+        """A conversation gets a whole turn or nothing of it. Returns the bytes written."""
+        if addition is None or response["status"] not in ("completed", "incomplete"):
+            return 0
+        turn = [*addition.inputs, *response["output"]]
+        return self.conversations.append(connection, addition.conversation, turn, owner)[1]
 
     def _count(self, written: int) -> None:
         self._written += written
@@ -245,6 +260,28 @@ def _save(
         "owner": owner,
     }
     return values, len(body) + chains.save(connection, chain)
+
+
+def _oldest(connection: Connection, now: float) -> list[tuple[float, Callable[[], int]]]:
+    """Responses and conversations by age, each with the function that removes it."""
+    made, changed = responses.c.created_at, conversations.c.updated_at
+    idle = select(responses.c.id, made).where(func.coalesce(responses.c.lease_until, 0) < now)
+    found: list[tuple[float, Callable[[], int]]] = [
+        (row.created_at, partial(_remove, connection, row.id))
+        for row in connection.execute(idle.order_by(made).limit(_SWEEP_BATCH))
+    ]
+    unused = select(conversations.c.id, changed).order_by(changed)
+    found += [
+        (row.updated_at, partial(_remove_conversation, connection, row))
+        for row in connection.execute(unused.limit(_SWEEP_BATCH))
+    ]
+    return sorted(found, key=lambda each: each[0])[:_SWEEP_BATCH]
+
+
+def _remove_conversation(connection: Connection, row: Any) -> int:
+    """Unless another server has just added to it."""
+    same = (conversations.c.id == row.id) & (conversations.c.updated_at <= row.updated_at)
+    return connection.scalar(delete(conversations).where(same).returning(conversations.c.size)) or 0
 
 
 def _remove(connection: Connection, response_id: str) -> int:

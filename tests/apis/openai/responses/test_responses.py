@@ -238,7 +238,7 @@ def test_background_outlives_its_stream_until_it_is_cancelled(scripted):
         ({"previous_response_id": "resp_\0"}, 400, "previous_response_id"),
         ({"background": True, "store": False}, 400, "background"),
         ({"background": True, "max_output_tokens": 10**6}, 400, "input"),
-        ({"conversation": "conv_1"}, 400, "conversation"),
+        ({"conversation": "conv_1"}, 404, "conversation"),
         (
             {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
             400,

@@ -1,0 +1,92 @@
+"""An open WebSocket, whose frames are requests of their own.
+
+Each passes admission and runs as a POST to the socket's path, with the handshake's headers.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from litestar import WebSocket
+
+from tokenlane.apis.http.admission import SOCKET_ID, AdmissionMiddleware
+from tokenlane.apis.http.context import RequestContext, context_of
+from tokenlane.apis.http.limits import Limits
+from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.json_object import Json
+
+_SHARED = ("asgi", "http_version", "server", "client", "root_path", "path", "raw_path")
+_NOT_INHERITED = (b"x-request-id", b"content-length", b"content-type", b"content-encoding")
+
+
+class Socket:
+    """Carries JSON. Sending to a client that has left does nothing."""
+
+    def __init__(
+        self, connection: WebSocket[Any, Any, Any], admission: AdmissionMiddleware
+    ) -> None:
+        self._connection, self.admission = connection, admission
+        self.context = context_of(connection)
+        self._closed = asyncio.Event()
+        self._in_order = asyncio.Lock()
+
+    @property
+    def limits(self) -> Limits:
+        """Those in force now."""
+        return self.admission.settings.limits
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    async def frames(self) -> AsyncIterator[bytes]:
+        """Until it closes. Whoever stops reading will not notice a hang-up."""
+        receive: Any = self._connection.receive
+        try:
+            while (message := await receive())["type"] == "websocket.receive":
+                yield message.get("bytes") or (message.get("text") or "").encode()
+                await asyncio.sleep(0)  # Thousands of small ones may have come at once.
+        finally:
+            self._closed.set()
+
+    async def send(self, event: Json) -> None:
+        await self._send({"type": "websocket.send", "text": msgspec.json.encode(event).decode()})
+
+    async def close(self, code: int, reason: str) -> None:
+        await self._send({"type": "websocket.close", "code": code, "reason": reason})
+        self._closed.set()
+
+    async def request(self, body: bytes, state: dict[str, Any]) -> RequestError | None:
+        """Returns its failure. The route finds `state` in its scope, and sends its own events."""
+        handshake: Any = self._connection.scope
+        scope = {name: handshake[name] for name in _SHARED} | {
+            "type": "http",
+            "method": "POST",
+            "scheme": "https" if handshake["scheme"] == "wss" else "http",
+            "query_string": b"",
+            "headers": [each for each in handshake["headers"] if each[0] not in _NOT_INHERITED],
+            "state": state | {SOCKET_ID: self.context.id},
+        }
+        unread = [{"type": "http.request", "body": body, "more_body": False}]
+
+        async def receive() -> dict[str, Any]:
+            if unread:
+                return unread.pop()
+            await self._closed.wait()
+            return {"type": "http.disconnect"}
+
+        async def discard(message: Any) -> None:
+            pass
+
+        await self.admission(scope, receive, discard)
+        context: RequestContext = scope["state"]["context"]
+        return context.failure
+
+    async def _send(self, message: Any) -> None:
+        async with self._in_order:
+            # ASGI's word for a client that has left, and uvloop's while it is leaving.
+            with suppress(OSError, RuntimeError):
+                if not self.closed:
+                    await self._connection.send(message)
