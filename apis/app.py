@@ -23,11 +23,14 @@ from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.errors import error_response
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.openai.audio.routes import audio_router
+from tokenlane.apis.openai.batches.routes import batches_router
+from tokenlane.apis.openai.batches.runner import BatchRunner
 from tokenlane.apis.openai.chat.route import create_chat_completion
 from tokenlane.apis.openai.completions.route import create_completion
 from tokenlane.apis.openai.conversations.routes import conversations_router
 from tokenlane.apis.openai.dialect import OpenAiDialect
 from tokenlane.apis.openai.embeddings import create_embeddings
+from tokenlane.apis.openai.files import files_router
 from tokenlane.apis.openai.models import list_models, retrieve_model
 from tokenlane.apis.openai.responses.background import BackgroundResponses
 from tokenlane.apis.openai.responses.routes import responses_router
@@ -48,6 +51,11 @@ def dialect_for(path: str) -> Dialect:
     return _PAGES if path in ("/", "/inspect") else _OPENAI
 
 
+def widen_threads() -> None:
+    """Processors may block, and a few slow ones must not use up the threads."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+
+
 def create_app(
     models: Sequence[ServedModel],
     store: Store,
@@ -56,17 +64,20 @@ def create_app(
 ) -> AdmissionMiddleware:
     background, measured = BackgroundResponses(store), Metrics(models)
     recent = RecentRequests()
+    batches = BatchRunner(store.batches, store.files, settings.batch_concurrency)
     keys = [encryption_key.encode()] if encryption_key else []
 
     @asynccontextmanager
     async def lifespan(app: Litestar) -> AsyncIterator[None]:
-        # Processors may block, and a few slow ones must not use up the threads.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        widen_threads()
         sweeping = asyncio.create_task(store.keep_bounded())
+        batching = asyncio.create_task(batches.serve(admission))
         try:
             yield
         finally:
             sweeping.cancel()
+            batching.cancel()
+            await asyncio.wait([batching])
             await background.stop(admission.seconds_to_drain())
             await recent.close()
 
@@ -75,6 +86,7 @@ def create_app(
         "settings": settings,
         "store": store,
         "background": background,
+        "batches": batches,
         "metrics": measured,
         "recent": recent,
         "sealer": Sealer(*keys, store.encryption_key),
@@ -88,6 +100,8 @@ def create_app(
             conversations_router(),
             messages_router(),
             audio_router(),
+            files_router(),
+            batches_router(),
             create_embeddings,
             score,
             rerank,
@@ -128,7 +142,7 @@ def reconfigure(
 ) -> None:
     """Open requests go on with what they began with."""
     state = _state_of(admission)
-    state.settings = settings
+    state.settings, state.batches.concurrency = settings, settings.batch_concurrency
     state.metrics.watch(models)
     state.recent.trim(settings.inspect_requests)
     admission.configure(models, settings)

@@ -28,12 +28,16 @@ class PluginMistake(TypeError):
     """A plugin broke its contract. The message quotes no request, so it is always shown."""
 
 
-class PromptTooLong(RequestError):
+class ContextOverflow(RequestError):
+    """Clients such as litellm know it by its first words, so they never vary."""
+
+    def __init__(self, limit: int, cause: str, param: str | None = None) -> None:
+        message = f"This model's maximum context length is {limit} tokens, but {cause}."
+        super().__init__(message, param=param, code="context_length_exceeded")
+
+
+class PromptTooLong(ContextOverflow):
     """Found before all of it was tokenized."""
 
     def __init__(self, param: str, limit: int) -> None:
-        super().__init__(
-            f"The maximum context length is {limit} tokens, but `{param}` has far more.",
-            param=param,
-            code="context_length_exceeded",
-        )
+        super().__init__(limit, f"`{param}` has far more", param)

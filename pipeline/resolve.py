@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import TypeVar
 
-from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.errors import ContextOverflow, RequestError
 from tokenlane.pipeline.executor import Capabilities, EncodingRequest, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
@@ -38,6 +38,10 @@ def resolve(
     if constraint and constraint.essential and not able.grammars:
         message = f"`{constraint.param}` cannot be enforced: this model's executor has no grammars."
         raise RequestError(message, param=constraint.param)
+    for name in request.engine_fields:
+        if name not in able.engine_fields:
+            message = f"`{name}` is not supported: only the `sglang` executor passes it on."
+            raise RequestError(message, param=name, code="unsupported_parameter")
     end_token_ids = frozenset() if sampling.ignore_eos else model.end_token_ids
     return GenerationRequest(
         token_ids=tuple(request.token_ids),
@@ -58,6 +62,8 @@ def resolve(
         label_token_ids=tuple(sampling.label_token_ids),
         images=tuple(request.images),
         cache_salt=request.cache_salt,
+        background=bool(request.caller.batch),
+        engine_fields=request.engine_fields,
         constraint=constraint if able.grammars else None,
     )
 
@@ -70,12 +76,8 @@ def resolve_encoding(
     if not (ids or images):
         raise RequestError(f"`{param}` gives no tokens.", param=param)
     if len(ids) > able.context_length:
-        raise RequestError(
-            f"This model's maximum context length is {able.context_length} tokens, but "
-            f"`{param}` has {len(ids)}. Set `truncate_prompt_tokens` to cut it.",
-            param=param,
-            code="context_length_exceeded",
-        )
+        cause = f"`{param}` has {len(ids)}. Set `truncate_prompt_tokens` to cut it"
+        raise ContextOverflow(able.context_length, cause, param)
     check_token_ids(ids, model, param)
     if dimensions and dimensions > able.embedding_size:
         raise RequestError(
@@ -111,11 +113,7 @@ def _fit_to_context(request: InputRequest, prompt_tokens: int, context_length: i
         else f"the request needs {total}: {prompt_tokens} in the prompt and {wanted} for the "
         "reply (`max_tokens`)"
     )
-    raise RequestError(
-        f"This model's maximum context length is {context_length} tokens, but {need}.",
-        param=request.payload_field,
-        code="context_length_exceeded",
-    )
+    raise ContextOverflow(context_length, need, request.payload_field)
 
 
 def _given(value: T | None, default: T) -> T:

@@ -1,6 +1,7 @@
 """Pooled HTTP connections to an engine, and its failures in our terms."""
 
 import math
+import re
 from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -8,7 +9,7 @@ import aiohttp
 import msgspec
 from msgspec import Meta
 
-from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
+from tokenlane.pipeline.errors import ConfigError, ContextOverflow, RequestError, ServerError
 from tokenlane.pipeline.processor import Options
 
 T = TypeVar("T")
@@ -17,6 +18,9 @@ Seconds = Annotated[float, Meta(gt=0, le=86400)]
 _CONNECT_SECONDS = 5
 _IDLE_SECONDS = 4  # All three engines close an idle connection after five.
 _MOST_ERROR_BYTES = 1 << 16
+_OVERFLOW = re.compile(
+    r"(exceed|maximum|longer than).*(context|model length)|context.*(exceed|maximum)"
+)
 _MOST_MESSAGE_LENGTH = 500
 
 
@@ -73,7 +77,8 @@ class Stalled(EngineFault):
 class UpstreamClient:
     """Sends an engine its key, and keeps that key out of all that it shows."""
 
-    def __init__(self, options: RemoteOptions) -> None:
+    def __init__(self, options: RemoteOptions, context_length: int) -> None:
+        self.context_length = context_length  # until the engine has said its own
         self.url = _read_url(options.url)
         self._key = (options.api_key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -132,9 +137,9 @@ class UpstreamClient:
     def for_client(self, fault: EngineFault) -> RequestError:
         cause = self.quote(fault)
         if fault.status in (400, 413, 422):
-            too_long = "context" in cause and any(x in cause for x in ("exceed", "maximum"))
-            code = "context_length_exceeded" if too_long else None
-            return RequestError(f"The engine refused the request: {cause}.", code=code)
+            if _OVERFLOW.search(cause):
+                return ContextOverflow(self.context_length, f"the engine refused: {cause}")
+            return RequestError(f"The engine refused the request: {cause}.")
         if fault.status == 429:
             return RequestError(f"The engine is busy: {cause}.", code="engine_busy", status=429)
         codes = {503: "engine_unavailable", 504: "engine_timeout"}

@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenlane.engine.remote.background import BackgroundGate
 from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
 from tokenlane.engine.remote.grammars import Notation, Translator
 from tokenlane.engine.remote.health import HealthMonitor
@@ -49,18 +50,19 @@ class RemoteExecutor(Executor):
     notation: ClassVar[Notation] = "tag"
     takes_images: ClassVar[bool] = True
     scores_prompts: ClassVar[bool] = True
+    engine_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, options: RemoteOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
         if model.task != "generate":
             raise ConfigError(f"it only generates, and this model's task is to {model.task}")
-        self.client = UpstreamClient(options)
+        self.client = UpstreamClient(options, model.context_length)
         self._health = HealthMonitor(
             self.client, self._handshake, min(options.token_timeout, _HEALTH_SECONDS)
         )
         self._translator = Translator(model, self.notation)
-        self._context_length = model.context_length
         self._compared = False
+        self._gate = BackgroundGate()
 
     @abstractmethod
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:
@@ -80,10 +82,11 @@ class RemoteExecutor(Executor):
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            context_length=self._context_length,
+            context_length=self.client.context_length,
             prompt_logprobs=self.scores_prompts,
             grammars=True,
             images=self.takes_images and self.model.takes_images,
+            engine_fields=self.engine_fields,
         )
 
     @property
@@ -95,7 +98,7 @@ class RemoteExecutor(Executor):
         if self._health.fault:
             return [f"Waiting for {place}: {self._health.fault}. Until then, /health answers 503."]
         tokenizer = "the same tokenizer" if self._compared else "no route to compare tokenizers"
-        return [f"{place}, with a context of {self._context_length} tokens and {tokenizer}"]
+        return [f"{place}, with a context of {self.client.context_length} tokens and {tokenizer}"]
 
     async def start(self) -> None:
         await self._health.start()
@@ -114,12 +117,14 @@ class RemoteExecutor(Executor):
         encode = partial(self._encode, request, grammar)
         body = await asyncio.to_thread(encode) if request.images else encode()
         parser = partial(self.parser, request)
-        return RemoteStream(
-            self.client, self.options, self.route, body, parser, self._health.report
+        send = partial(
+            RemoteStream, self.client, self.options, self.route, body, parser, self._health.report
         )
+        return self._gate.background(send) if request.background else self._gate.live(send())
 
     async def confirm(self, steps: StepStream) -> None:
-        assert isinstance(steps, RemoteStream)
+        if not isinstance(steps, RemoteStream):  # A batch's reply is whole, so it can fail late.
+            return
         await asyncio.wait([steps.first_step], timeout=_CONFIRM_SECONDS)
         if steps.first_step.done():
             steps.first_step.result()
@@ -143,7 +148,9 @@ class RemoteExecutor(Executor):
                 raise
             lack = "it refuses the `api_key`" if self.options.api_key else "it needs an `api_key`"
             raise ConfigError(f"{lack} ({self.client.quote(fault)})") from None
-        self._context_length = min(limit or self.model.context_length, self.model.context_length)
+        self.client.context_length = min(
+            limit or self.model.context_length, self.model.context_length
+        )
         self._compared = theirs is not None
 
     async def _generate_one(self, token_ids: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tokenlane.pipeline.executor import Statistics
 _PAUSE_SECONDS = 0.04
 _LEAST_STEP_TOKENS = 32  # With fewer, reading the weights would take most of a CPU's time.
 _LEAST_PROMPT_TOKENS = 16
+_BACKGROUND_SLOWDOWN = 1.15  # how much longer a step may take for the background rows in it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,7 +39,10 @@ class Budget:
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest sequence gives up its own."""
+    """First come, first served. When blocks run out, the newest sequence gives up its own.
+
+    Background sequences stand behind all others, both among the waiting and among the running.
+    """
 
     def __init__(
         self,
@@ -62,6 +67,7 @@ class Scheduler:
         self.preemptions = 0
         self.costs = StepCosts()
         self._drafter = drafter
+        self._short_of_blocks = False  # Then this step admits nobody more.
         self._queue_seconds: list[float] = []
         self._reported_preemptions = 0
         self._prefix_caching = prefix_caching
@@ -71,7 +77,10 @@ class Scheduler:
         self._admissions = count(1)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        if self.waiting and self.waiting[-1].background and not sequence.background:
+            self.waiting.insert(_live_count(self.waiting), sequence)
+        else:
+            self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -81,17 +90,19 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Only the newest running sequence can be mid-prompt, so decoding is served first."""
+        """Only the newest sequence of a kind can be mid-prompt, so decoding is served first."""
         chunks: list[Chunk] = []
         served: list[Sequence] = []
-        tokens, logit_rows = self.budget.tokens, self.budget.logit_rows
-        running, preemptions, seen = self.running, self.preemptions, 0
-        if decoding := len(running) - (bool(running) and not running[-1].decoding):
-            timely = self.costs.rows_within(_PAUSE_SECONDS)
-            tokens = min(tokens, max(timely, _LEAST_STEP_TOKENS, decoding + _LEAST_PROMPT_TOKENS))
+        running, seen, self._short_of_blocks = self.running, 0, False
+        decoding = self._decoding()
+        tokens = budget = self._step_tokens(decoding)
+        logit_rows, in_background = self.budget.logit_rows, False
         while tokens > 0 and logit_rows > 0:
-            if seen == len(running) and (self.preemptions > preemptions or not self._admit()):
+            if (seen == len(running) or running[seen].background) and not self._reach(seen):
                 break
+            if running[seen].background and not in_background:
+                in_background = True
+                tokens = min(tokens, self._spare_rows(budget - tokens)) if chunks else tokens
             sequence, seen = running[seen], seen + 1
             pending = sequence.pending
             if sequence.awaits_grammar:
@@ -123,6 +134,37 @@ class Scheduler:
                 self._add_draft(chunks[place], served[place], draft)
         return chunks
 
+    def _decoding(self) -> int:
+        """Of those that go first: while anyone waits for a reply, no background sequence counts."""
+        running, count = self.running, len(self.running)
+        if count and running[-1].background and (self._live_waits() or not running[0].background):
+            count = _live_count(running)
+        return count - (count > 0 and not running[count - 1].decoding)
+
+    def _step_tokens(self, decoding: int) -> int:
+        if not decoding:
+            return self.budget.tokens
+        timely = self.costs.rows_within(_PAUSE_SECONDS)
+        least = max(_LEAST_STEP_TOKENS, decoding + _LEAST_PROMPT_TOKENS)
+        return min(self.budget.tokens, max(timely, least))
+
+    def _spare_rows(self, rows: int) -> int:
+        """At least one, so that a batch goes on under a steady load."""
+        return max(
+            self.costs.rows_within(self.costs.seconds(rows) * _BACKGROUND_SLOWDOWN) - rows, 1
+        )
+
+    def _live_waits(self) -> bool:
+        return bool(self.waiting) and not self.waiting[0].background
+
+    def _reach(self, place: int) -> bool:
+        """Admits a sequence there if one is due. False if none stands there even then."""
+        running = self.running
+        if not self._short_of_blocks and (place == len(running) or self._live_waits()):
+            while not self._admit(place) and place < len(running):
+                self._preempt_newest()
+        return place < len(running)
+
     def confirm(self, sequence: Sequence) -> None:
         """After sampling. The cache holds all but its newest token, and then rejected drafts."""
         if sequence.blocks:  # Or it was preempted while its step ran.
@@ -148,10 +190,11 @@ class Scheduler:
         for pool in self._pools:
             pool.forget_prefixes()
 
-    def _admit(self) -> bool:
+    def _admit(self, place: int) -> bool:
         if not self.waiting or len(self.running) >= self.budget.sequences:
             return False
-        sequence = self.waiting[0]
+        if (sequence := self.waiting[0]).pending:  # It was preempted while its step runs.
+            return False
         if len(sequence.tokens) > self._switch_length:
             sequence.use_long_rope()
         reusable = sequence.first_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
@@ -172,7 +215,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._queue_seconds.append(time.monotonic() - sequence.arrived)
-        self.running.append(self.waiting.popleft())
+        self.running.insert(place, self.waiting.popleft())
         return True
 
     def _resumable(self, sequence: Sequence, blocks: int) -> int:
@@ -195,10 +238,10 @@ class Scheduler:
         while len(sequence.blocks) < blocks_for(length):
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
-            elif self._preempt_newest() is sequence:
+            elif self._free_blocks() is sequence:
                 return False
         while self.windows and not self.windows.grow(sequence, end):
-            if self._preempt_newest() is sequence:
+            if self._free_blocks() is sequence:
                 return False
         return True
 
@@ -239,6 +282,10 @@ class Scheduler:
                 self.windows.pool.publish(sequence.window_blocks[index], sequence.block_key(index))
             sequence.published += 1
 
+    def _free_blocks(self) -> Sequence:
+        self._short_of_blocks = True
+        return self._preempt_newest()
+
     def _preempt_newest(self) -> Sequence:
         self._requeue(sequence := self.running.pop())
         self.preemptions += 1
@@ -246,7 +293,7 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.insert(_live_count(self.waiting) if sequence.background else 0, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -256,6 +303,10 @@ class Scheduler:
         sequence.computed = 0
         self._free_indexes.append(sequence.index)
         self._on_release(sequence.id)
+
+
+def _live_count(sequences: deque[Sequence] | list[Sequence]) -> int:
+    return bisect_left(sequences, True, key=lambda sequence: sequence.background)
 
 
 def _chunk(sequence: Sequence, start: int, end: int, logit_rows: int, pending: bool) -> Chunk:

@@ -29,6 +29,7 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
+        self.background = request.background
         self.arrived = time.monotonic()
         self.matcher = matcher
         self.cues: ToolCues | None = None

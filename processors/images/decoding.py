@@ -15,6 +15,17 @@ from tokenlane.processors.media.errors import BadMedia
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
+def is_image(data: bytes) -> bool:
+    """By its header. One that is damaged or too large is still an image."""
+    try:
+        PIL.Image.open(io.BytesIO(data), formats=_FORMATS).close()
+    except PIL.UnidentifiedImageError:
+        return False
+    except Exception:  # Text may begin with `BM` or `GIF89a`, but has no NUL.
+        return b"\0" in data[:64]
+    return True
+
+
 def decode_image(data: bytes, max_pixels: int) -> Image:
     too_large = BadMedia(f"it has more than the limit of {max_pixels} pixels (`max_pixels`)")
     try:

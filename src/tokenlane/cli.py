@@ -96,6 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     parse = add(
         "parse", "Read raw model output a line, and write its reasoning, content and calls."
     )
-    for each in (render, parse):
+    batch = add("batch", "Answer a file of requests in OpenAI's batch format, with no server.")
+    batch.add_argument("input", type=Path, metavar="IN.jsonl", help="a request a line")
+    batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="a result a line, in order")
+    for each in (render, parse, batch):
         each.add_argument("--strict", action="store_true", help="exit with 1 if a line fails")
     return parser

@@ -129,3 +129,10 @@ class Stamp(Middleware):
     def _note(self, hook):
         with Path(self.options.log).open("a") as log:
             print(hook, self.options.text, file=log)
+
+
+class Quote(Middleware):
+    async def run(self, request, generate):
+        yield Text(request.chat.messages[0].text)
+        async for event in generate(request):
+            yield event

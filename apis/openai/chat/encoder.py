@@ -64,7 +64,9 @@ class ChatEncoder(ChoicesEncoder):
         }
         if reasoning:
             message |= dict.fromkeys(self._reasoning_keys, reasoning)
-        if calls:
+        if calls and self._body.functions:
+            message["function_call"] = _call(*calls[0])["function"]
+        elif calls:
             message["tool_calls"] = [_call(*call) for call in calls]
         finished = events[-1]
         assert isinstance(finished, Finished)
@@ -72,7 +74,7 @@ class ChatEncoder(ChoicesEncoder):
             "index": index,
             "message": message,
             "logprobs": self._logprobs(t for e in shown if isinstance(e, Text) for t in e.tokens),
-            "finish_reason": finished.reason,
+            "finish_reason": self._reason(finished),
         }
 
     def opening_choices(self) -> Iterator[Json]:
@@ -96,10 +98,9 @@ class ChatEncoder(ChoicesEncoder):
                 if event.text or body.logprobs:
                     yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
             elif isinstance(event, ToolCallArguments):
-                fragment = {"index": event.index, "function": {"arguments": event.text}}
-                yield _chunk(index, {"tool_calls": [fragment]})
+                yield self._call_chunk(index, event.index, {"function": {"arguments": event.text}})
             elif isinstance(event, ToolCallStart):
-                yield _chunk(index, {"tool_calls": [{"index": event.index, **_call(event, "")}]})
+                yield self._call_chunk(index, event.index, _call(event, ""))
             elif isinstance(event, Refusal):
                 yield _chunk(index, {"refusal": event.text})
             elif isinstance(event, Citation | Annotation):
@@ -107,7 +108,16 @@ class ChatEncoder(ChoicesEncoder):
             elif isinstance(event, Finished):
                 if held := self._annotations.pop(index, None):
                     yield _chunk(index, annotations(held, self._written[index]))
-                yield _chunk(index, {}, finish_reason=event.reason)
+                yield _chunk(index, {}, finish_reason=self._reason(event))
+
+    def _call_chunk(self, index: int, number: int, call: Json) -> Json:
+        if self._body.functions:  # The legacy shape has room for one call.
+            return _chunk(index, {} if number else {"function_call": call["function"]})
+        return _chunk(index, {"tool_calls": [{"index": number, **call}]})
+
+    def _reason(self, finished: Finished) -> str:
+        legacy = finished.reason == "tool_calls" and self._body.functions
+        return "function_call" if legacy else finished.reason
 
     def _shown(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:

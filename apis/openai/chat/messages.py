@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenlane.apis.http.body import invalid, unsupported
+from tokenlane.apis.http.body import convert, invalid, unsupported
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.common.thinking import read_answer
@@ -35,14 +35,14 @@ class WireMessage(Struct):
     audio: Any = None
 
     def read(self, at: str) -> Message:
-        if self.role == "function":
-            raise unsupported(f"{at}.role", "the `function` role is legacy; use `tool`")
-        if self.function_call:
-            raise unsupported(f"{at}.function_call", "it is legacy; use `tool_calls`")
         if self.audio:
-            raise unsupported(f"{at}.audio", "this server takes no audio")
-        if self.tool_calls and self.role != "assistant":
-            raise invalid(f"{at}.tool_calls", "only an assistant message can have them")
+            raise unsupported(f"{at}.audio", "this server makes no audio")
+        calls = self.tool_calls
+        if self.function_call and not calls:  # Some clients send one call in both ways.
+            calls = [_Call(convert(self.function_call, _Function, f"{at}.function_call"))]
+        if calls and self.role != "assistant":
+            field = "tool_calls" if self.tool_calls else "function_call"
+            raise invalid(f"{at}.{field}", "only an assistant message can have calls")
         content = self.refusal if self.refusal and not self.content else self.content
         reasoning = self.reasoning_content or self.reasoning or None
         if isinstance(content, list) and self.role == "assistant":
@@ -50,11 +50,11 @@ class WireMessage(Struct):
         elif isinstance(content, list):
             content = read_parts(content, f"{at}.content")
         return Message(
-            role=self.role,
+            role="tool" if self.role == "function" else self.role,
             content=content,
             name=self.name,
             reasoning=reasoning,
-            tool_calls=None if self.tool_calls is None else list(map(_read_call, self.tool_calls)),
+            tool_calls=None if calls is None else list(map(_read_call, calls)),
             tool_call_id=self.tool_call_id,
         )
 

@@ -1,12 +1,18 @@
 """A Chat Completions body, and its reading into an `InputRequest`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from tokenlane.apis.http.body import convert, extra_fields, invalid, refuse_unsupported, unsupported
 from tokenlane.apis.openai.chat.messages import WireMessage
-from tokenlane.apis.openai.chat.tools import apply_tool_choice, read_tools
+from tokenlane.apis.openai.chat.tools import (
+    apply_function_call,
+    apply_tool_choice,
+    read_functions,
+    read_tools,
+)
+from tokenlane.apis.openai.common.engine_fields import engine_fields
 from tokenlane.apis.openai.common.generation import (
     UNSUPPORTED,
     Alternatives,
@@ -16,8 +22,6 @@ from tokenlane.apis.openai.common.generation import (
 from tokenlane.pipeline.request import Chat, InputRequest
 
 _UNSUPPORTED = UNSUPPORTED | {
-    "functions": "it is legacy; use `tools`",
-    "function_call": "it is legacy; use `tool_choice`",
     "audio": "this server makes no audio",
     "echo": "only /v1/completions can echo",
     "documents": "pass them in `chat_template_kwargs`",
@@ -31,6 +35,8 @@ class ChatBody(GenerationBody, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
+    functions: list[dict[str, Any]] = []
+    function_call: Literal["auto", "none"] | dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     stream_reasoning: bool = True
@@ -52,7 +58,9 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
         raise invalid("top_logprobs", "it needs `logprobs: true`")
     if body.continue_final_message and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with `add_generation_prompt: true`")
-    tools = read_tools(body.tools or [])
+    if body.functions and body.tools:
+        raise invalid("functions", "it cannot go with `tools`")
+    tools = read_functions(body.functions) or read_tools(body.tools or [])
     chat = Chat(
         messages=[message.read(f"messages[{i}]") for i, message in enumerate(body.messages)],
         tools=tools or None,
@@ -63,10 +71,19 @@ def read_chat(fields: dict[str, Any]) -> tuple[ChatBody, InputRequest]:
         continue_final_message=body.continue_final_message,
     )
     output = body.output(fields)
-    output.parallel_tool_calls = body.parallel_tool_calls
-    apply_tool_choice(body.tool_choice, tools, output)
+    output.parallel_tool_calls = body.parallel_tool_calls and not body.functions
+    if not body.function_call:
+        apply_tool_choice(body.tool_choice, tools, output)
+    elif body.tool_choice == "auto":
+        apply_function_call(body.function_call, tools, output)
+    else:
+        raise invalid("function_call", "it cannot go with `tool_choice`")
     output.separate_reasoning = body.separate_reasoning
     sampling = body.sampling(logprobs=body.top_logprobs if body.logprobs else None)
     return body, InputRequest(
-        payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)
+        payload=chat,
+        sampling=sampling,
+        output=output,
+        extra=extra_fields(fields, body),
+        engine_fields=engine_fields(fields),
     )

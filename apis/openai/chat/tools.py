@@ -73,3 +73,25 @@ def read_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
             raise invalid(f"tools[{index}].function.name", "another tool has the same name")
         functions[name] = tool if "type" in tool else {"type": "function", **tool}
     return list(functions.values())
+
+
+def read_functions(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The legacy `functions`, as tools."""
+    tools: dict[str, dict[str, Any]] = {}
+    for index, function in enumerate(functions):
+        if (name := convert(function, _Function, f"functions[{index}]").name) in tools:
+            raise invalid(f"functions[{index}].name", "another function has the same name")
+        tools[name] = {"type": "function", "function": function}
+    return list(tools.values())
+
+
+def apply_function_call(
+    choice: str | dict[str, Any], tools: list[dict[str, Any]], output: OutputOptions
+) -> None:
+    """The legacy `tool_choice`."""
+    if isinstance(choice, dict):
+        name = convert(choice, _Function, "function_call").name
+        if all(tool["function"]["name"] != name for tool in tools):
+            raise invalid("function_call", f"`functions` has no function `{name}`")
+        choice = {"function": choice}
+    apply_tool_choice(choice, tools, output)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tokenlane.apis.http.body import invalid, unsupported
+from tokenlane.apis.openai.common.engine_fields import EngineFields
 from tokenlane.apis.openai.common.output_format import read_output_format
 from tokenlane.pipeline.request import OutputOptions, Sampling
 
@@ -21,11 +22,8 @@ _SAMPLERS = ("use_beam_search", "bad_words", "allowed_token_ids", "stop_regex")
 # Fields that other servers honour. Ignoring one would change the result without a word.
 UNSUPPORTED = {
     "lora_request": "name an adapter in `model` or `lora_path`",
-    "session_params": "this server keeps no sessions",
-    **dict.fromkeys(
-        ("bootstrap_host", "bootstrap_port", "bootstrap_room", "kv_transfer_params"),
-        "this server does not split prefill from decode",
-    ),
+    "kv_transfer_params": "no executor passes it on",
+    "moderation": "there is no moderation model; an operator can add the `guard` middleware",
     **dict.fromkeys(_SAMPLERS, "the sampler has no such setting"),
     **dict.fromkeys(("logits_processors", "custom_logit_processor"), "requests cannot bring code"),
     **dict.fromkeys(
@@ -42,7 +40,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(Struct, kw_only=True):
+class GenerationBody(EngineFields, kw_only=True):
     """The fields for sampling and stopping, under OpenAI's, vLLM's and SGLang's names."""
 
     model: str | None = None

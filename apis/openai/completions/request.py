@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from tokenlane.apis.http.body import convert, extra_fields, invalid, refuse_unsupported
+from tokenlane.apis.openai.common.engine_fields import engine_fields
 from tokenlane.apis.openai.common.generation import UNSUPPORTED, Alternatives, GenerationBody
 from tokenlane.pipeline.request import Completion, InputRequest
 
@@ -32,7 +33,7 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
         raise invalid("echo", "it cannot go with `suffix`")
     prompts = _prompts(body.prompt)
     output, requests = body.output(fields), []
-    for prompt in prompts:
+    for index, prompt in enumerate(prompts):
         sampling = body.sampling(logprobs=body.alternatives, allow_no_tokens=body.echo)
         if body.echo and body.alternatives is not None:
             sampling.prompt_logprobs = max(body.alternatives, body.prompt_logprobs or 0)
@@ -47,6 +48,7 @@ def read_completion(fields: dict[str, Any]) -> tuple[CompletionBody, list[InputR
                 sampling=sampling,
                 output=copy(output),
                 extra=extra_fields(fields, body),
+                engine_fields=engine_fields(fields, index, len(prompts)),
             )
         )
     return body, requests

@@ -30,6 +30,7 @@ class SglangExecutor(RemoteExecutor):
     engine = "SGLang"
     route = "/generate"
     takes_adapters = True
+    engine_fields = ("session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")
 
     async def context_limit(self) -> int | None:
         """It refuses a request for its whole context, which is what no `max_tokens` asks for."""
@@ -63,7 +64,7 @@ class SglangExecutor(RemoteExecutor):
             body["token_ids_logprob"] = list(dict.fromkeys(request.label_token_ids))
         if request.images:
             body["image_data"] = list(map(data_url, request.images))
-        return body | salt(request)
+        return body | salt(request) | request.engine_fields
 
     def parser(self, request: GenerationRequest) -> StreamParser:
         return _Parser(request)

@@ -11,6 +11,7 @@ import pytest
 import xgrammar
 from aiohttp import web
 
+from support.batches import line, retrieve, submit
 from support.conversations import TIDE, user
 from support.models import THINKING_TEMPLATE, seeing, served, started, variant
 from support.pictures import noise, part
@@ -329,3 +330,30 @@ def test_bad_options(smol, options, message):
     with pytest.raises(ConfigError, match=message) as caught:
         served(smol, executor={"kind": "vllm", **options})
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("pair", [Vllm, Sglang], indirect=True)
+def test_only_sglang_takes_sessions_and_bootstrap_fields(upstream, server):
+    fields = {"session_params": {"id": "s"}, "bootstrap_host": "h", "bootstrap_port": 1}
+    reply = chat(server, **fields, bootstrap_room=2**63 - 1)
+    if upstream.kind != "sglang":
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "session_params")
+        return
+    assert (fields | {"bootstrap_room": 2**63 - 1}).items() <= upstream.bodies.pop().items()
+    body = {"prompt": ["a", "b"], "bootstrap_room": 7, "bootstrap_host": ["x", "y"]}
+    assert server.http.post("/v1/completions", json=body).status_code == 200
+    sent = sorted((x["bootstrap_room"], x["bootstrap_host"]) for x in upstream.bodies)
+    assert sent == [(7, "x"), (8, "y")]
+    assert "`n` must be 1" in fault(chat(server, **fields, n=2))[1]
+
+
+def test_a_batchs_lines_leave_the_engines_queue_for_a_live_request(upstream, server):
+    upstream.script = [HANG]
+    batch = submit(server, [line(str(number)) for number in range(6)])
+    wait_for(lambda: len(upstream.bodies) == 6)
+    upstream.script = ["Hello."]
+    assert content(chat(server)) == "Hello."
+    wait_for(lambda: retrieve(server, batch).request_counts.completed == 5)
+    assert (upstream.aborts, len(upstream.bodies)) == (5, 12)
+    server.client.batches.cancel(batch.id)
+    wait_for(lambda: upstream.aborts == 6)

@@ -222,3 +222,35 @@ def test_any_load_gives_the_same_tokens_and_returns_every_block(seed):
             assert best == [follower(prompt[:end]) for end in range(1, len(prompt))]
     assert engine.scheduler.pool.free == blocks
     assert max(sum(size for _, size in step) for step in engine.runner.steps) <= budget
+
+
+@pytest.mark.parametrize("scarce", [{"sequences": 4}, {"blocks": 8}, {"tokens": 8}])
+def test_a_live_request_goes_before_background_work(scarce):
+    engine = make_engine(**scarce)
+    engine.scheduler.costs = FixedCosts(per_row=0.01)
+    for number in range(10):
+        engine.add(number, request([number] * 20, 10, background=True))
+    for _ in range(4):
+        engine.step()
+    engine.add(10, request([10] * 5, 4))
+    for _ in range(4):
+        assert 10 in dict(engine.step().steps)
+    seconds = engine.scheduler.costs.seconds
+    assert all(seconds(sum(dict(x).values())) < 1.2 * seconds(1) for x in engine.runner.steps[-3:])
+
+
+def test_background_work_goes_on_beside_a_live_request():
+    engine = make_engine()
+    generate(engine, [request([1], 40), request([2] * 20, 5, background=True)])
+    assert engine.runner.steps[-1] == [(0, 1)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_background_work_that_is_preempted_gives_the_same_tokens(seed):
+    chance = random.Random(seed)
+    prompts = [[chance.randrange(3) for _ in range(chance.randint(1, 50))] for _ in range(16)]
+    requests = [request(x, 20, background=chance.random() < 0.6) for x in prompts]
+    engine = make_engine(blocks=12, sequences=4)
+    results = generate(engine, requests, stagger=2)
+    assert [result.ids for result in results] == [continuation(x, 20) for x in prompts]
+    assert engine.scheduler.pool.free == engine.scheduler.pool.capacity

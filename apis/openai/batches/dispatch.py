@@ -1,0 +1,114 @@
+"""Sends a batch's lines through the application, as a client would, but with no socket."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from tokenlane.apis.http.admission import BATCH_LINE, AdmissionMiddleware
+from tokenlane.apis.openai.batches.lines import Line, answered, unsent
+from tokenlane.apis.openai.store.batch_lease import LineResult
+from tokenlane.pipeline.executor import Executor
+
+Deliver = Callable[[LineResult], Awaitable[None]]
+
+_LINES_BESIDE_LIVE = 4  # in flight, while a client waits for the same model
+_MOST_BYTES = 16 << 20  # of the lines in flight
+_PAGE_LINES, _PAGE_BYTES = 64, 1 << 20
+_PASSING_FAULTS = (429, 502, 503, 504)
+_PAUSES_SECONDS = (0.5, 1, 2, 4)  # before each further try
+_POLL_SECONDS = 0.1
+
+
+class Dispatcher:
+    """Runs one batch's lines, `concurrency` at a time, and fewer beside live traffic."""
+
+    def __init__(
+        self, app: AdmissionMiddleware, owner: str, batch_id: str, concurrency: int
+    ) -> None:
+        self._app, self._batch, self._concurrency = app, (owner, batch_id), concurrency
+        self._lines = self._bytes = 0  # in flight
+        self._freed = asyncio.Event()
+
+    async def run(self, lines: Iterator[Line], deliver: Deliver) -> None:
+        """Each line is delivered once, as it ends. `lines` may block."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while page := await asyncio.to_thread(next_page, lines):
+                    for line in page:
+                        await self._wait_for_room(line)
+                        self._lines, self._bytes = self._lines + 1, self._bytes + len(line.body)
+                        tasks.create_task(self._answer(line, deliver))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _wait_for_room(self, line: Line) -> None:
+        while self._lines >= self._most_lines(line) or self._bytes > _MOST_BYTES:
+            self._freed.clear()
+            with suppress(TimeoutError):  # The live requests may have ended.
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._freed.wait()
+
+    def _most_lines(self, line: Line) -> int:
+        live, executors = self._app.live_models(), self._executors(line)
+        shared = any(x.name in live and x.executor in executors for x in self._app.models)
+        return min(self._concurrency, _LINES_BESIDE_LIVE) if shared else self._concurrency
+
+    def _executors(self, line: Line) -> list[Executor]:
+        return [model.executor for model in self._app.models if line.model in (None, model.name)]
+
+    async def _answer(self, line: Line, deliver: Deliver) -> None:
+        try:
+            await deliver(unsent(line, line.fault) if line.fault else await self._try(line))
+        finally:
+            self._lines, self._bytes = self._lines - 1, self._bytes - len(line.body)
+            self._freed.set()
+
+    async def _try(self, line: Line) -> LineResult:
+        """An engine that restarts, or a server that shuts down, must not use up the lines."""
+        for pause in (*_PAUSES_SECONDS, None):
+            while self._app.draining or self._is_down(line):
+                await asyncio.sleep(_POLL_SECONDS)
+            request_id, status, body = await self._send(line)
+            if status not in _PASSING_FAULTS or pause is None:
+                break
+            await asyncio.sleep(pause)
+        return answered(line, request_id, status, body)
+
+    def _is_down(self, line: Line) -> bool:
+        executors = self._executors(line)
+        return bool(executors) and not any(executor.healthy for executor in executors)
+
+    async def _send(self, line: Line) -> tuple[str, int, bytes]:
+        unread, sent = [{"type": "http.request", "body": line.body}], list[Any]()
+
+        async def receive() -> Any:
+            return unread.pop() if unread else await asyncio.Future()  # It never hangs up.
+
+        async def send(message: Any) -> None:
+            sent.append(message)
+
+        scope = {
+            "type": "http",
+            "method": "POST",
+            "scheme": "http",
+            "path": line.url,
+            "raw_path": line.url.encode(),
+            "query_string": b"",
+            "headers": [(b"content-type", b"application/json")],
+            "state": {BATCH_LINE: self._batch},
+        }
+        await self._app(scope, receive, send)
+        start, *pieces = sent
+        request_id = dict(start["headers"])[b"x-request-id"].decode()
+        return request_id, start["status"], b"".join(piece["body"] for piece in pieces)
+
+
+def next_page(lines: Iterator[Line]) -> list[Line]:
+    """Enough to be worth a trip to a thread. Empty at the end."""
+    page, size = [], 0
+    for line in lines:
+        page.append(line)
+        if len(page) == _PAGE_LINES or (size := size + len(line.body)) >= _PAGE_BYTES:
+            break
+    return page
