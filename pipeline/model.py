@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from tokenlane.pipeline.vocabulary import Vocabulary
 
-Task = Literal["generate", "embed", "rerank", "classify"]
+Task = Literal["generate", "embed", "rerank", "classify", "transcribe"]
 
 
 class SamplingDefaults(Struct, frozen=True, kw_only=True):
@@ -40,6 +40,8 @@ class ModelInfo:
     end_strings: tuple[str, ...] = ()  # end a chat's reply, where the vocabulary has no such token
     task: Task = "generate"
     labels: tuple[str, ...] = ()  # of a classifier's scores
+    # That a speech model tells apart: their names, by code. One for English alone has none.
+    languages: Mapping[str, str] = field(default_factory=dict)
     takes_images: bool = False
     trust_remote_code: bool = False  # whether Python files in `folder` may run
     image_token_id: int | None = None  # what a chat template writes for an image

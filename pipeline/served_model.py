@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -22,6 +23,7 @@ from tokenlane.pipeline.output_chain import OpenChain, OutputChain
 from tokenlane.pipeline.processor import ChainKind, Ending, InputProcessor, Plugin
 from tokenlane.pipeline.reply import AnyChoice, Choice, Reply, tell_ending
 from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest, TextPart
+from tokenlane.pipeline.request_thread import current_observer, in_thread
 from tokenlane.pipeline.resolve import resolve, resolve_encoding
 from tokenlane.pipeline.stack import Layers, MiddlewareStack
 from tokenlane.pipeline.truncation import drop_oldest_turns
@@ -90,6 +92,7 @@ class ServedModel:
                 part.url = data_url(stored.data)
                 if isinstance(part, Attachment):
                     part.name = part.name or stored.name
+        current_observer.set(self.observer)
         self.chain_for(request).read_attachments(request, explain=explain)
 
     def read_ahead(self, request: InputRequest) -> None:
@@ -105,6 +108,9 @@ class ServedModel:
         request.token_limit = request.token_limit or self.observer.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:
+        if self.info.task == "transcribe":
+            message = f"The model `{self.name}` takes no text: its task is to transcribe."
+            raise RequestError(message, param="model", code="unsupported_route")
         if (kind := _CHAINS[type(request.payload)]) not in self.input:
             wanted = "chats" if kind == "chat" else "raw prompts"
             message = f"The model `{self.name}` takes no {wanted} (`input.{kind}` is off)."
@@ -148,7 +154,7 @@ class ServedModel:
         for request in requests:
             self.apply_caller_settings(request)
             if _has_attachments(request):
-                await asyncio.to_thread(self.read_ahead, request)
+                await in_thread(partial(self.read_ahead, request))
         copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
         choices = [
             MiddlewareChoice(self, layers, request, Place(index % n, count()))
@@ -196,7 +202,7 @@ class ServedModel:
         self, requests: Sequence[InputRequest], indexes: Sequence[int], *, confirm: bool
     ) -> Reply:
         logs = [self._log(request) for request in requests]
-        resolved = await asyncio.to_thread(lambda: list(map(self._resolve, requests, logs)))
+        resolved = await in_thread(lambda: list(map(self._resolve, requests, logs)))
         reply, streams = Reply(len(indexes)), []
         try:
             for request, log, (generation, length) in zip(requests, logs, resolved, strict=True):

@@ -33,6 +33,7 @@ _TASKS = {
     "embed": "Embeds",
     "rerank": "Reranks",
     "classify": "Classifies",
+    "transcribe": "Transcribes speech",
 }
 
 
@@ -66,6 +67,10 @@ async def home(request: HttpRequest) -> Response[str]:
 
 def sample_request(model: ServedModel, origin: str, *, keyed: bool) -> str:
     """As a shell command."""
+    key = " -H 'Authorization: Bearer KEY'" if keyed else ""
+    if model.info.task == "transcribe":
+        url, name = map(shlex.quote, (f"{origin}/v1/audio/transcriptions", f"model={model.name}"))
+        return f"curl {url}{key} \\\n  --form-string {name} -F file=@speech.wav"
     body: dict[str, Any]
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 32}
     if model.info.task == "embed":
@@ -77,5 +82,4 @@ def sample_request(model: ServedModel, origin: str, *, keyed: bool) -> str:
     elif model.info.chat_templates:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     url, data = map(shlex.quote, (f"{origin}/v1/{route}", json.dumps({"model": model.name} | body)))
-    key = " -H 'Authorization: Bearer KEY'" if keyed else ""
     return f"curl {url} -H 'Content-Type: application/json'{key} \\\n  -d {data}"

@@ -10,11 +10,13 @@ import msgspec
 
 from tokenlane.engine.local.messages import Abort, Load, LoadFailed, Outputs, Ready, Unframer, frame
 from tokenlane.engine.local.process import WorkerProcess
+from tokenlane.pipeline.audio.window import WindowTokens
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import Statistics, Step
 
 WorkerMessage = Ready | LoadFailed | Outputs | Statistics
-Results = asyncio.Queue[Step | bytes | RequestError]
+Result = Step | bytes | WindowTokens | RequestError
+Results = asyncio.Queue[Result]
 
 _WATCH_SECONDS = 1
 _FROZEN_SECONDS = 10  # with work to do, and no CPU time used
@@ -105,6 +107,8 @@ class WorkerClient(asyncio.Protocol):
                     self._deliver(work_id, step, last=bool(step.finish_reason))
                 for work_id, vector in message.vectors:
                     self._deliver(work_id, vector)
+                for work_id, tokens in message.windows:
+                    self._deliver(work_id, tokens)
                 for work_id, reason in message.failures:
                     self._deliver(work_id, ServerError(f"Generation failed: {reason}."))
                 for work_id, names in message.wanted_tools:
@@ -122,9 +126,7 @@ class WorkerClient(asyncio.Protocol):
         for work_id in list(self._open):
             self._deliver(work_id, gone())
 
-    def _deliver(
-        self, work_id: int, result: Step | bytes | RequestError, last: bool = True
-    ) -> None:
+    def _deliver(self, work_id: int, result: Result, last: bool = True) -> None:
         if results := self._open.pop(work_id, None) if last else self._open.get(work_id):
             results.put_nowait(result)
 

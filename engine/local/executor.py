@@ -24,10 +24,12 @@ from tokenlane.engine.local.messages import (
     Placement,
     Ready,
     Submit,
+    Transcribe,
 )
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.engine.vision.server.expansion import PlaceholderExpander
+from tokenlane.pipeline.audio.window import Window, WindowExecutor, WindowTokens
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import (
     Capabilities,
@@ -46,7 +48,7 @@ logger = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 
 
-class LocalExecutor(Executor):
+class LocalExecutor(Executor, WindowExecutor):
     """Restarts a worker that dies or hangs. Until one is ready, requests get a 503."""
 
     options_type = LocalOptions
@@ -90,6 +92,7 @@ class LocalExecutor(Executor):
         return self._ready.notes
 
     async def start(self) -> None:
+        self.loop = asyncio.get_running_loop()
         await self._start_worker()
         self._keeper = asyncio.create_task(self._keep_running())
 
@@ -122,6 +125,8 @@ class LocalExecutor(Executor):
             images=model.takes_images,
             trust_remote_code=model.trust_remote_code,
             adapters={name: str(folder) for name, folder in model.adapters.items()},
+            languages=list(model.languages),
+            control_tokens=_control_tokens(model) if model.task == "transcribe" else {},
         )
         self._ready = await worker.start(load)
         self.report(Statistics(fallbacks=self._ready.fallbacks))
@@ -235,6 +240,20 @@ class LocalExecutor(Executor):
         finally:
             for work_id, _ in opened:
                 worker.abort(work_id)
+
+    async def transcribe(self, window: Window) -> WindowTokens:
+        worker = self._running_worker()
+        work_id, results = worker.open()
+        try:
+            worker.send(Transcribe(work_id, window))
+            tokens: WindowTokens = await _next(results)
+            return tokens
+        finally:
+            worker.abort(work_id)
+
+
+def _control_tokens(model: ModelInfo) -> dict[str, int]:
+    return {token.content: i for i, token in model.tokenizer.get_added_tokens_decoder().items()}
 
 
 async def _next(results: Results) -> Any:

@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenlane.pipeline.audio.window import Window, WindowTokens
 from tokenlane.pipeline.executor import Fallback, GenerationRequest, Step
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
@@ -84,6 +85,9 @@ class Load(Struct, tag=True, kw_only=True):
     images: bool = False
     trust_remote_code: bool = False
     adapters: dict[str, str] = {}  # their folders, by name
+    # Of a speech model: its languages' codes, and its control tokens' ids by their text.
+    languages: list[str] = []
+    control_tokens: dict[str, int] = {}
 
 
 class Array(Struct):
@@ -118,6 +122,13 @@ class Encode(Struct, tag=True):
     type_ids: list[int] = []
     image: dict[str, Array] = {}
     dimensions: int | None = None
+
+
+class Transcribe(Struct, tag=True):
+    """Its tokens come in `Outputs`, under its id."""
+
+    id: int
+    window: Window
 
 
 class Submit(Struct, tag=True):
@@ -158,6 +169,7 @@ class Outputs(Struct, tag=True):
     vectors: list[tuple[int, bytes]] = []
     failures: list[tuple[int, str]] = []
     wanted_tools: list[tuple[int, list[str]]] = []  # Each of these waits for a `NextGrammar`.
+    windows: list[tuple[int, WindowTokens]] = []
 
 
 def frame(message: Struct) -> bytes:

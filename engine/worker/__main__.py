@@ -27,6 +27,7 @@ from tokenlane.engine.local.messages import (
     NextGrammar,
     Ready,
     Submit,
+    Transcribe,
     Unframer,
     frame,
 )
@@ -34,12 +35,14 @@ from tokenlane.pipeline.errors import ConfigError
 
 if TYPE_CHECKING:
     from tokenlane.engine.pooling.engine import PoolingEngine
+    from tokenlane.engine.transcription.engine import TranscriptionEngine
     from tokenlane.engine.worker.loop import Engine
 
 ServerMessage = (
     Load
     | Submit
     | Encode
+    | Transcribe
     | Abort
     | Compiling
     | NewImage
@@ -75,7 +78,11 @@ class _ServerConnection:
 
 def _load(
     load: Load, server: _ServerConnection, compilations: socket.socket
-) -> "tuple[Engine | PoolingEngine, Ready]":
+) -> "tuple[Engine | PoolingEngine | TranscriptionEngine, Ready]":
+    if load.task == "transcribe":
+        from tokenlane.engine.transcription.loader import load_transcription_engine
+
+        return load_transcription_engine(load)
     if load.vocabulary is None:
         from tokenlane.engine.pooling.engine import load_pooling_engine
 
@@ -113,7 +120,7 @@ def _serve(server: _ServerConnection, compilations: socket.socket) -> None:
         if not engine.busy or time.monotonic() - reported > _REPORT_SECONDS:
             news.append(engine.take_statistics())
             reported = time.monotonic()
-        if outputs.steps or outputs.vectors or outputs.failures:
+        if outputs.steps or outputs.vectors or outputs.windows or outputs.failures:
             news.append(outputs)
         if news:
             server.send(*news)

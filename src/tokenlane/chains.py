@@ -26,6 +26,8 @@ Side = type[InputProcessor] | type[OutputProcessor]
 
 
 def default_inputs(info: ModelInfo) -> dict[ChainKind, list[str]]:
+    if info.task == "transcribe":
+        return {}
     images = ["decode_images"] if info.takes_images else []
     if info.task != "generate":
         return {"embedding": images + _RAW}

@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from tokenizers import Tokenizer
 
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
 from tokenlane.named_templates import NAMES, is_named, with_named_template
@@ -29,6 +30,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TEXT_AND_IMAGE = ("clip", "siglip")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_WHISPER = "whisper"
+_MULTILINGUAL_TOKENS = 51_865  # Whisper for English alone has fewer.
 _HUB_SECONDS = 3
 _ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
 
@@ -100,8 +103,11 @@ def load_model_info(
     if takes_images and task != "generate" and whole.model_type not in _TEXT_AND_IMAGE:
         raise ConfigError(f"`{source}` cannot embed images exactly; set `images: false` on it")
     placeholder = getattr(whole, "boi_token_index", None) or getattr(whole, "image_token_id", None)
-    sentence = {} if task == "generate" else _sentence_settings(folder, wrapper.model_max_length)
+    pools = task not in ("generate", "transcribe")
+    sentence = _sentence_settings(folder, wrapper.model_max_length) if pools else {}
     limit = _context_length(config, context_length)
+    if task == "transcribe":
+        limit = _whisper_context(source, whole, context_length)
     model = ModelInfo(
         source=source,
         folder=folder,
@@ -114,6 +120,7 @@ def load_model_info(
         sampling_defaults=defaults,
         task=task,
         labels=tuple(x for _, x in sorted(whole.id2label.items())) if task == "classify" else (),
+        languages=_languages(whole, generation, tokenizer) if task == "transcribe" else {},
         takes_images=takes_images,
         trust_remote_code=trust_remote_code,
         image_token_id=placeholder if takes_images else None,
@@ -124,6 +131,8 @@ def load_model_info(
 
 
 def _task(config: Any, folder: Path) -> Task:
+    if config.model_type == _WHISPER:
+        return "transcribe"
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
         return "rerank" if config.num_labels == 1 else "classify"
@@ -132,6 +141,22 @@ def _task(config: Any, folder: Path) -> Task:
         has_no_head or config.model_type in _TEXT_AND_IMAGE or (folder / "modules.json").is_file()
     )
     return "embed" if embeds else "generate"
+
+
+def _whisper_context(source: str, config: Any, wanted: int | None) -> int:
+    if config.model_type != _WHISPER:
+        raise ConfigError(f"only Whisper models transcribe, and `{source}` is not one")
+    if wanted not in (None, own := int(config.max_target_positions)):
+        raise ConfigError(f"`context_length` is {wanted}, but that of `{source}` is fixed at {own}")
+    return own
+
+
+def _languages(config: Any, generation: dict[str, Any], tokenizer: Tokenizer) -> dict[str, str]:
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    if not generation.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_TOKENS):
+        return {}
+    return {code: name for code, name in LANGUAGES.items() if tokenizer.token_to_id(f"<|{code}|>")}
 
 
 def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from tokenlane.chains import DEFAULT_OUTPUT, as_specs, default_inputs, expand
 from tokenlane.deployment import Deployment, ModelConfig, StoreConfig
 from tokenlane.model_files import load_model_info, transformers_without_torch
 from tokenlane.pipeline import registry
+from tokenlane.pipeline.audio.step import SpeechStep
+from tokenlane.pipeline.audio.window import WindowExecutor
 from tokenlane.pipeline.chain import InputChain
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor
@@ -63,12 +65,17 @@ def build_models(
 
 
 def introduce(models: Sequence[ServedModel]) -> list[ServedModel]:
-    """To each other, so that one's middleware can call the others."""
+    """To each other, so that one's middleware and steps can call the others."""
     peers: dict[str, ServedModel] = {}
     peers.update((model.name, replace(model, peers=peers)) for model in models)
+    speech = {name: each for name, each in peers.items() if each.info.task == "transcribe"}
     for model in (each for each in models if not each.base):
         with registry.blaming(f"model `{model.name}`, middleware"):
             model.middleware.bind({each.name: each.info for each in models})
+        for name, step in model.input_steps():
+            if isinstance(step, SpeechStep):
+                with registry.blaming(f"model `{model.name}`, input.chat: `{name}`"):
+                    step.bind(speech)
     return list(peers.values())
 
 
@@ -109,6 +116,8 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         executor_type = registry.find(registry.EXECUTORS, executor_name, Executor)
         if info.adapters and not executor_type.takes_adapters:
             raise ConfigError(f"`{executor_name}` takes no adapters")
+        if info.task == "transcribe" and not issubclass(executor_type, WindowExecutor):
+            raise ConfigError(f"`{executor_name}` cannot transcribe: only `local` runs Whisper")
         executor = registry.build(executor_name, executor_type, options, info)
     _count_images(chains, executor)
     return ServedModel(

@@ -93,7 +93,7 @@ def _as_text(report: dict[str, Any]) -> str:
             (kind, " → ".join(steps + report["after_input"]))
             for kind, steps in report["input"].items()
         ),
-        ("output", " → ".join(report["output"])),
+        *[("output", " → ".join(report["output"]))] * bool(report["output"]),
         *(("note", note) for note in report["notes"]),
         *(("warning", warning) for warning in report["warnings"]),
     ]
