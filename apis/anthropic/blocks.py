@@ -125,16 +125,16 @@ def _read_image(image: _Image, at: str) -> ImagePart:
 def _read_document(document: _Document, at: str) -> list[Part]:
     _refuse_citations(document.citations, at)
     parts = _labelled(Document=document.title, Context=document.context)
-    if isinstance(source := document.source, _PlainText):
-        return [*parts, TextPart(source.data)]
-    if not isinstance(source, _Blocks):
+    if not isinstance(source := document.source, _PlainText | _Blocks):
         url, file_id = _locate(source)
         return [*parts, Attachment("file", url, at, file_id=file_id)]
-    for kind, block, place in each_block(source.content, f"{at}.source.content"):
+    parts.append(TextPart("<file>"))  # as `read_files` sets one off
+    content = source.data if isinstance(source, _PlainText) else source.content
+    for kind, block, place in each_block(content, f"{at}.source.content"):
         if kind not in ("text", "image"):
             raise misplaced(kind, place)
         parts += read_block(kind, block, place)
-    return parts
+    return [*parts, TextPart("</file>")]
 
 
 def _locate(source: _Base64 | _Url | _Upload) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -81,6 +82,9 @@ class Conversation:
         self.loading_calls: set[str] = set()  # whose results describe tools
         self._tools, self._sealer = tools, sealer
         self._tool_notes: list[Part] = []  # They outlast a compaction.
+        self._summary: list[Part] | None = None
+        self._summed_up_notes = 0
+        self._thoughts: list[tuple[Message, str]] = []
         self._instructions = 0
 
     def read(self, system: Content | None, turns: Sequence[MessagesTurn]) -> None:
@@ -103,6 +107,20 @@ class Conversation:
                 self._say(turn.role, [])
             for kind, block, place in each_block(turn.content, at):
                 self._read_block(turn.role, kind, block, place)
+        self._join()
+
+    def _join(self) -> None:
+        if self._summary:
+            self._summary[1:1] = self._tool_notes[: self._summed_up_notes]
+        for _, group in groupby(self._thoughts, lambda pair: id(pair[0])):
+            turns, thoughts = zip(*group, strict=True)
+            turns[0].reasoning = "\n".join(filter(None, thoughts)) or None
+        for message in self.messages:
+            match message.content:  # As a string, which every template takes.
+                case []:
+                    message.content = ""
+                case [TextPart(text)]:
+                    message.content = text
 
     def _read_system(self, turn: MessagesTurn, at: str, *, cleared: bool) -> None:
         self.effort = (turn.output_config and turn.output_config.effort) or self.effort
@@ -129,7 +147,7 @@ class Conversation:
         elif own and kind in ("thinking", "redacted_thinking"):
             given, turn = convert(block, _Thinking, at), self._say(role, [])
             thought = given.thinking or recover(given.signature or given.data or "", self._sealer)
-            turn.reasoning = "\n".join(filter(None, (turn.reasoning, thought))) or None
+            self._thoughts.append((turn, thought))
         elif own and kind in _CALLS:
             call, turn = convert(block, _Call, at), self._say(role, [])
             turn.tool_calls = turn.tool_calls or []
@@ -174,8 +192,9 @@ class Conversation:
         for index, change in enumerate(compaction.tool_changes or ()):
             self._tool_notes += self._tools.change(change, f"{at}.tool_changes[{index}]")
         del self.messages[self._instructions :]
-        summary = TextPart(f"A summary of the conversation so far:\n{compaction.content}")
-        self._say("user", [summary, *self._tool_notes])
+        self._summary = [TextPart(f"A summary of the conversation so far:\n{compaction.content}")]
+        self._summed_up_notes = len(self._tool_notes)
+        self.messages.append(Message(role="user", content=self._summary))
 
     def _say(self, role: Role, parts: list[Part]) -> Message:
         if not self._ends_with(role):

@@ -96,10 +96,9 @@ def read_request(
         raise RequestError(message, param="thread", code=THREAD_UNSUPPORTED)
     refuse_unsupported(fields, _UNSUPPORTED)
     _refuse_options(body := convert(fields, wire_type))
-    conversation = Conversation(tools := Toolbox(body.tools), sealer)
+    conversation = Conversation(tools := Toolbox(body.tools, limits), sealer)
     conversation.read(body.system, body.messages)
     limits.check("messages", len(conversation.messages) - bool(body.system), "messages")
-    limits.check("tools", len(tools), "tools")
 
     config = body.output_config or OutputConfig()
     formats = {"output_config.format": config.format, "output_format": body.output_format}

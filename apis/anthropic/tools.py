@@ -9,6 +9,7 @@ from tokenlane.apis.anthropic.blocks import as_json
 from tokenlane.apis.anthropic.client_tools import CLIENT_TOOLS
 from tokenlane.apis.anthropic.dialect import TOOL_UNRESOLVED
 from tokenlane.apis.http.body import convert, invalid, unsupported
+from tokenlane.apis.http.limits import Limits
 from tokenlane.apis.openai.chat.tools import apply_tool_choice
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
@@ -63,7 +64,8 @@ class _Change(Struct):
 class Toolbox:
     """A tool that comes later is described where it comes, so that the prompt's start stays."""
 
-    def __init__(self, given: Sequence[Json]) -> None:
+    def __init__(self, given: Sequence[Json], limits: Limits) -> None:
+        self._limits, self._definitions = limits, 0
         self._known: dict[str, _Tool] = {}
         self._server_searches = False
         for index, definition in enumerate(given):
@@ -75,9 +77,6 @@ class Toolbox:
         self._listed = {n: x for n, x in self._known.items() if everything or not x.defer_loading}
         self._offered = dict(self._listed)
         self._described = dict(self._listed)
-
-    def __len__(self) -> int:
-        return len(self._known)
 
     def load(self, name: str) -> TextPart:
         """Makes it callable, and returns what tells the model so."""
@@ -131,6 +130,8 @@ class Toolbox:
         apply_tool_choice(wanted, [tool.function() for tool in self._offered.values()], output)
 
     def _define(self, given: Json, at: str) -> _Tool | None:
+        self._definitions += 1
+        self._limits.check("tools", self._definitions, "tools")
         kind = convert(given, _Kind, at).type or "custom"
         if kind.startswith(_SERVER_SEARCH):
             self._server_searches = True

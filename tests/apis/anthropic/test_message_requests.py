@@ -131,6 +131,8 @@ def test_a_compaction_stands_for_what_came_before(scripted):
     summary = assistant([{"type": "compaction", "content": "We met."}, text("So.")])
     shown = prompt(scripted, user("Forgotten"), summary, user("Next"), system="Rules.")
     assert "Forgotten" not in shown
+    turns = user("Forgotten"), change("addition", "later"), summary, user("Next")
+    assert "Comes late." in prompt(scripted, *turns, tools=[TIDE, LATER])
     assert shown.index("Rules.") < shown.index("We met.") < shown.index("So.")
 
 
