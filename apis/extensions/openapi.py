@@ -1,6 +1,6 @@
 """GET /openapi.json, from the very types that read the requests.
 
-A route names them in its `opt`, as `body` and `query`.
+A route names them in its `opt`, as `body`, `form` (beside its `file`), `query` and `error`.
 """
 
 from importlib.metadata import version
@@ -47,10 +47,12 @@ def _document(app: Litestar) -> Json:
         for kind, reference in zip(kinds, references, strict=True)
     }
     paths: dict[str, Json] = {}
+    security: Json = {"security": [{"key": []}]} if app.state.settings.api_keys else {}
     for route, method, handler in handlers:
         query = (
             components[kind.__name__]["properties"] if (kind := handler.opt.get("query")) else {}
         )
+        error = handler.opt.get("error", Error)
         # Of a handler's several paths, the one under /v1 has its plain name.
         alias = len(handler.paths) > 1 and not route.path.startswith("/v1/")
         suffix = f"_at{route.path.replace('/', '_')}" if alias else ""
@@ -66,13 +68,27 @@ def _document(app: Litestar) -> Json:
             ],
             "responses": {
                 "200": {"description": "The result, or with `stream`, server-sent events."},
-                "default": {"description": "An error.", "content": contents[Error]},
+                "default": {"description": "An error.", "content": contents[error]},
             },
         }
         if body := handler.opt.get("body"):
             operation["requestBody"] = {"required": True, "content": contents[body]}
-        if app.state.settings.api_keys and route.path != "/health":
-            operation["security"] = [{"key": []}]
+        if form := handler.opt.get("form"):
+            fields = components[form.__name__]
+            schema = {
+                "type": "object",
+                "properties": {"file": {"type": "string", "format": "binary"}}
+                | fields["properties"],
+                "required": sorted({"file", *fields["required"]}),
+            }
+            content = {"multipart/form-data": {"schema": schema}}
+            operation["requestBody"] = {"required": True, "content": content}
+        operation |= {} if route.path == "/health" else security
+    paths["/v1/responses"]["get"] = {
+        "operationId": "connect",
+        "summary": "A WebSocket. Each `response.create` frame holds a body of POST /v1/responses.",
+        "responses": {"101": {"description": "The events of a stream, a frame each."}},
+    } | security
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenlane", "version": version("tokenlane")},

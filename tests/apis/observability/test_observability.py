@@ -136,6 +136,10 @@ def test_the_document_has_real_request_schemas(scripted):
     document = scripted.http.get("/openapi.json").json()
     for path, methods in document["paths"].items():
         assert "post" not in methods or "requestBody" in methods["post"] or "cancel" in path
+    names = [
+        each["operationId"] for methods in document["paths"].values() for each in methods.values()
+    ]
+    assert len(names) == len(set(names))
     schema = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     validator = jsonschema.Draft202012Validator(schema | {"components": document["components"]})
     validator.validate({"messages": [user("Hi")], "tools": [TIDE]})

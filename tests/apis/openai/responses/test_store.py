@@ -5,10 +5,13 @@ import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 
 import httpx
 import pytest
+import sqlalchemy
 
+from support.batches import finished, line, submit
 from support.conversations import user
 from support.paths import DATA
 from support.postgres import sql
@@ -16,6 +19,7 @@ from support.responses import check_stream, events_of, last_prompt, respond, tex
 from support.servers import in_thread, launched, wait_for
 from support.steered import EXECUTOR, HANG
 from tokenlane.apis.openai.store import migrations
+from tokenlane.apis.openai.store.database import resolve_url
 from tokenlane.deployment import StoreConfig
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.wiring import open_store
@@ -204,13 +208,37 @@ def test_an_sqlite_without_returning_is_refused_in_one_line(tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
-def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript((DATA / "store_v1.sql").read_text())
+def restore(url, version):
+    """A store that a release wrote. PostgreSQL gets that release's tables, and the same rows."""
+    script, resolved = (DATA / f"store_v{version}.sql").read_text(), resolve_url(url)
+    if resolved.drivername == "sqlite":
+        Path(resolved.database).parent.mkdir()
+        with closing(sqlite3.connect(resolved.database)) as connection:
+            connection.executescript(script)
+        return
+    sql(url, (DATA / f"store_v{version}_postgresql.sql").read_text())
+    engine = sqlalchemy.create_engine(resolved, poolclass=sqlalchemy.NullPool)
+    (tables := sqlalchemy.MetaData()).reflect(engine)
+    with closing(sqlite3.connect(":memory:")) as source, engine.begin() as target:
+        source.executescript(script)
+        source.row_factory = sqlite3.Row
+        for table in tables.sorted_tables:
+            rows = source.execute(f"SELECT * FROM {table.name} ORDER BY rowid")
+            target.execute(table.insert(), list(map(dict, rows)))
+
+
+def use_the_newest_tables(server):
+    conversation = server.client.conversations.create(items=[user("a")])
+    respond(server, input="b", conversation=conversation.id)
+    assert len(finished(server, submit(server, [line("a")]))[1]) == 1
+
+
+def test_a_store_of_version_1_opens_whole(thinking_model, url):
+    restore(url, 1)
     expected = json.loads((DATA / "store_v1.json").read_text())
-    with in_thread(
-        thinking_model, store={"url": f"sqlite:///{tmp_path}/old.db", "max_age_days": 1e6}
-    ) as server:
+    thinking_model.executor.reset()
+    with in_thread(thinking_model, store={"url": url, "max_age_days": 1e6}) as server:
+        use_the_newest_tables(server)
         for response in expected:
             assert server.http.get(f"/v1/responses/{response['id']}").json() == response
         streamed = server.http.get(f"/v1/responses/{expected[-1]['id']}", params={"stream": "true"})
@@ -220,11 +248,10 @@ def test_a_store_of_version_1_opens_whole(thinking_model, tmp_path, monkeypatch)
         assert "Old thought." in last_prompt(server)
 
 
-def test_a_store_of_version_2_opens_whole(thinking_model, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript((DATA / "store_v2.sql").read_text())
+def test_a_store_of_version_2_opens_whole(thinking_model, url):
+    restore(url, 2)
     expected = json.loads((DATA / "store_v2.json").read_text())
-    store = {"url": f"sqlite:///{tmp_path}/old.db", "max_age_days": 1e6}
+    store = {"url": url, "max_age_days": 1e6}
     thinking_model.executor.reset()
     with in_thread(thinking_model, store=store, api_keys=list(expected)) as server:
         for key, saved in expected.items():
@@ -237,7 +264,8 @@ def test_a_store_of_version_2_opens_whole(thinking_model, tmp_path):
                 assert server.http.get(at, headers=other).status_code == 404
         assert check_stream(events_of(server.http.get(at, params={"stream": "true"}))) == response
 
-        server.http.headers["authorization"] = "Bearer key-a"
+        server.http.headers["authorization"], server.client.api_key = "Bearer key-a", "key-a"
+        use_the_newest_tables(server)
         (first, _), (second, _) = expected["key-a"]
         respond(server, input="Third?", previous_response_id=second["id"])
         assert re.findall(r"First|Größe 帆|low tide|Third", last_prompt(server)) == [
