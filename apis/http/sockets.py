@@ -61,7 +61,7 @@ class Socket:
     async def request(self, body: bytes, state: dict[str, Any]) -> RequestError | None:
         """Returns its failure. The route finds `state` in its scope, and sends its own events."""
         handshake: Any = self._connection.scope
-        scope = {name: handshake[name] for name in _SHARED} | {
+        scope: dict[str, Any] = {name: handshake[name] for name in _SHARED} | {
             "type": "http",
             "method": "POST",
             "scheme": "https" if handshake["scheme"] == "wss" else "http",

@@ -130,7 +130,8 @@ class Conversations:
     async def position(self, conversation: str, item: str) -> int | None:
         """Also of an item that has just been deleted, so that paging can go on past it."""
         finding = select(items.c.position).where(_item(conversation, item))
-        return await self._database.read(lambda connection: connection.scalar(finding))
+        found: int | None = await self._database.read(lambda c: c.scalar(finding))
+        return found
 
     async def between(
         self, conversation: str, low: int | None, high: int | None, most: int, *, newest: bool
