@@ -90,7 +90,11 @@ class LimitedSocket(WebSocketsSansIOProtocol):
             self._context,
             RequestError(message, code="limit_exceeded", status=status),
         )
-        if self.close_sent or self.transport.is_closing() or not (context and self.handshake_complete):
+        if (
+            self.close_sent
+            or self.transport.is_closing()
+            or not (context and self.handshake_complete)
+        ):
             self.transport.abort()
             return
         context.failure, self._refused, self.frames = refusal, True, []

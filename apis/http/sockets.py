@@ -4,7 +4,6 @@ Each passes admission and runs as a POST to the socket's path, with the handshak
 """
 
 import asyncio
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -41,15 +40,14 @@ class Socket:
     def closed(self) -> bool:
         return self._closed.is_set()
 
-    async def frames(self) -> AsyncIterator[bytes]:
-        """Until it closes. Whoever stops reading will not notice a hang-up."""
-        receive: Any = self._connection.receive
-        try:
-            while (message := await receive())["type"] == "websocket.receive":
-                yield message.get("bytes") or (message.get("text") or "").encode()
-                await asyncio.sleep(0)  # Thousands of small ones may have come at once.
-        finally:
-            self._closed.set()
+    async def receive(self) -> bytes | None:
+        """The next frame, or None once it has closed. Only a reader notices a hang-up."""
+        await asyncio.sleep(0)  # Thousands of small ones may have come at once.
+        message: Any = await self._connection.receive()
+        if message["type"] == "websocket.receive":
+            return message.get("bytes") or (message.get("text") or "").encode()
+        self._closed.set()
+        return None
 
     async def send(self, event: Json) -> None:
         await self._send({"type": "websocket.send", "text": msgspec.json.encode(event).decode()})

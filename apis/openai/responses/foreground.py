@@ -1,6 +1,7 @@
 """A response that is generated while its client waits."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing
 
 from tokenlane.apis.http.sse import sse
@@ -23,6 +24,8 @@ class ForegroundEncoder:
         self, job: ResponseJob, reply: Reply, writer: ResponseWriter, store: Store
     ) -> None:
         self._job, self._reply, self._writer, self._store = job, reply, writer, store
+        self._interrupted = False
+        self._waiting: asyncio.Timeout | None = None  # for the next step
 
     @property
     def response(self) -> Json:
@@ -44,6 +47,12 @@ class ForegroundEncoder:
         self._writer.fail(error["error"])
         return named_events(self._writer.take())
 
+    def interrupt(self) -> None:
+        """Also in the middle of a step, since a prompt may take minutes."""
+        if self._waiting and not self._interrupted:
+            self._waiting.reschedule(0)
+        self._interrupted = True
+
     async def batches(
         self, stops: Callable[[Sequence[Event]], bool] = lambda events: False
     ) -> AsyncGenerator[list[Json], None]:
@@ -52,7 +61,7 @@ class ForegroundEncoder:
         writer.begin()
         yield writer.take()
         async with aclosing(self._reply.events()) as steps:
-            async for _, events in steps:
+            while (events := await self._next(steps)) is not None:
                 for event in events:
                     writer.feed(event)
                 if events and isinstance(events[-1], Finished):
@@ -62,9 +71,24 @@ class ForegroundEncoder:
                     writer.cut_short(self._reply.usage)
                     break
                 yield writer.take()
+            else:
+                self._reply.close()
+                writer.discard_rest(self._reply.usage)
         await self._save()
         writer.announce()
         yield writer.take()
+
+    async def _next(self, steps: AsyncIterator[tuple[int, list[Event]]]) -> list[Event] | None:
+        """None once it is interrupted."""
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                return None if self._interrupted else (await anext(steps))[1]
+        except TimeoutError:
+            if not self._interrupted:
+                raise
+            return None
+        finally:
+            self._waiting = None
 
     async def _save(self) -> None:
         job, addition = self._job, self._job.addition

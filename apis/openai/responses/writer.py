@@ -138,6 +138,11 @@ class ResponseWriter:
         """Ends it for a user who has steered it."""
         self._finish(usage, "steered")
 
+    def discard_rest(self, usage: Usage) -> None:
+        """Ends it with the items that are whole, for a client that has interrupted it."""
+        self._item, self._part, self._citations = {}, "", []
+        self._finish(usage, "interrupted", may_be_empty=True)
+
     def announce(self) -> None:
         """The final event. It is separate so that the response can be stored first."""
         self._emit(self.response["status"], response=self.response)
@@ -156,10 +161,9 @@ class ResponseWriter:
         self.response = self.response | failed
         self._events += failure_events(self.response, error, self._number)
 
-    def _finish(self, usage: Usage, cut: str | None) -> None:
+    def _finish(self, usage: Usage, cut: str | None, *, may_be_empty: bool = False) -> None:
         no_text = not self._texts and self._part != "output_text"
-        empty = not (self._item or self._output) and self._job.body.generates
-        if empty or (self._citations and no_text):
+        if not (self._item or self._output or may_be_empty) or (self._citations and no_text):
             self._open_message(_text_part("", [], []))
         self._close(status := "incomplete" if cut else "completed", last=True)
         for citation in self._citations:
@@ -309,7 +313,7 @@ class WarmUpWriter(ResponseWriter):
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Finished):
-            super().feed(Finished("stop", event.usage))
+            self._finish(event.usage, None, may_be_empty=True)
 
 
 def _decoded(arguments: str) -> Any:

@@ -12,7 +12,7 @@ from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 
-CREATE, STEER = "response.create", "response.steer"
+CREATE, STEER, INTERRUPT = "response.create", "response.steer", "response.interrupt"
 
 _LANE = re.compile(r"[\w.-]{1,256}", re.ASCII)
 
@@ -20,6 +20,7 @@ _LANE = re.compile(r"[\w.-]{1,256}", re.ASCII)
 class Envelope(Struct):
     type: str | None = None
     stream_id: str | None = None
+    response_id: str | None = None  # the one to interrupt
 
     @property
     def lane(self) -> str | None:
@@ -44,8 +45,12 @@ def as_body(fields: Json) -> Json:
         raise RequestError(f"`type` is required, and must be `{CREATE}`.", param="type")
     if str(kind).startswith("content_part_buffer."):
         raise unsupported("type", "this server has no content buffers; put the data in the message")
+    if kind in (STEER, INTERRUPT):  # It comes here only if its envelope could not be read.
+        raise RequestError("`stream_id` and `response_id` must be strings.")
     if kind != CREATE:
-        raise invalid("type", f"it must be `{CREATE}` or `{STEER}`, not `{kind!s:.60}`")
+        raise invalid(
+            "type", f"it must be `{CREATE}`, `{STEER}` or `{INTERRUPT}`, not `{kind!s:.60}`"
+        )
     if not (isinstance(lane, str) and _LANE.fullmatch(lane)):
         raise invalid("stream_id", "it must be 1 to 256 letters, digits, `_`, `-` or `.`")
     if fields.get("background") is True:

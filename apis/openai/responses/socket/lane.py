@@ -4,14 +4,13 @@ import asyncio
 from collections import deque
 
 import msgspec
+from websockets.frames import CloseCode
 
 from tokenlane.apis.http.context import shutting_down
 from tokenlane.apis.http.sockets import Socket
 from tokenlane.apis.openai.responses.socket.memory import SocketMemory
 from tokenlane.apis.openai.responses.socket.turn import SOCKET_TURN, Turn, on_lane
 from tokenlane.pipeline.errors import RequestError
-
-_POLICY_VIOLATION = 1008
 
 
 class Lane:
@@ -83,4 +82,4 @@ class Lane:
         if before and (turn.inherited or not asked):
             await before.drop_steers("successor_creation_failed", str(failure))
         if failure.code == "invalid_api_key":
-            await socket.close(_POLICY_VIOLATION, "The API key is no longer valid.")
+            await socket.close(CloseCode.POLICY_VIOLATION, "The API key is no longer valid.")

@@ -6,11 +6,13 @@ from typing import Any
 from litestar import WebSocket, websocket
 from litestar.datastructures import State
 from litestar.handlers import WebsocketRouteHandler
+from websockets.frames import CloseCode
 
 from tokenlane.apis.http.body import parse_fields
 from tokenlane.apis.http.context import shutting_down
+from tokenlane.apis.http.errors import as_request_error
 from tokenlane.apis.http.sockets import Socket
-from tokenlane.apis.openai.responses.socket.frames import STEER, read_envelope
+from tokenlane.apis.openai.responses.socket.frames import INTERRUPT, STEER, read_envelope
 from tokenlane.apis.openai.responses.socket.lane import Lane
 from tokenlane.apis.openai.responses.socket.memory import SocketMemory
 from tokenlane.apis.openai.responses.socket.steering import Steer, check_steer
@@ -19,7 +21,6 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 
 _MOST_LANES, _MOST_WAITING, _MOST_STEERS = 64, 256, 16
-_NORMAL, _RESTARTING = 1000, 1012
 
 
 def socket_route() -> WebsocketRouteHandler:
@@ -45,9 +46,13 @@ class Session:
         try:
             async with asyncio.TaskGroup() as tasks:
                 closing = tasks.create_task(self._close_in_time())
-                async for frame in self._socket.frames():
+                while (frame := await self._socket.receive()) is not None:
                     await self._take(frame, tasks)
+                    del frame  # It may be large, and the next may be an hour away.
                 closing.cancel()
+        except Exception as error:  # Litestar would close it without a word in the log.
+            failure = self._socket.context.failure = as_request_error(error)
+            await self._socket.close(CloseCode.INTERNAL_ERROR, str(failure))
         finally:
             self._memory.release(self._socket)
             self._lanes.clear()
@@ -63,15 +68,19 @@ class Session:
             self._ending = RequestError(message, code="websocket_connection_limit_reached")
         while working := [lane.work for lane in self._lanes.values() if lane.work]:
             await asyncio.wait(working)
+        code = CloseCode.SERVICE_RESTART
         if not socket.admission.draining:
             await self._refuse(self._ending, None)
-        await socket.close(_RESTARTING if socket.admission.draining else _NORMAL, str(self._ending))
+            code = CloseCode.NORMAL_CLOSURE
+        await socket.close(code, str(self._ending))
 
     async def _take(self, frame: bytes, tasks: asyncio.TaskGroup) -> None:
         envelope = await self._socket.context.read(read_envelope, frame, len(frame))
         try:
             if envelope.type == STEER:
                 await self._steer(frame)
+            elif envelope.type == INTERRUPT:
+                await self._interrupt(envelope.response_id)
             elif self._ending:
                 await self._refuse(self._ending, envelope.lane)
             else:
@@ -99,6 +108,22 @@ class Session:
         waiting = sum(len(lane.waiting) for lane in lanes)
         return waiting < _MOST_WAITING and size <= self._socket.limits.body_bytes()
 
+    def _find(self, response_id: object) -> Turn | None:
+        responses = (lane.response for lane in self._lanes.values())
+        return next((each for each in responses if each and each.id == response_id), None)
+
+    async def _interrupt(self, response_id: str | None) -> None:
+        """Codex does this in place of hanging up. The SDK has no types for it."""
+        target, named = self._find(response_id), {"response_id": response_id}
+        if target and target.interrupt:
+            target.interrupt()
+            await target.send({"type": f"{INTERRUPT}.accepted", **named})
+            return
+        code = "response_not_active" if target else "response_not_found"
+        error = {"code": code, "message": "No such response is running on this socket."}
+        failed = {"type": f"{INTERRUPT}.failed", **named, "error": error}
+        await self._socket.send(on_lane(failed, target.lane if target else None))
+
     async def _steer(self, frame: bytes) -> None:
         limits = self._socket.limits
 
@@ -113,8 +138,7 @@ class Session:
 
         fields, mistake = await self._socket.context.read(read, frame, len(frame))
         steer = Steer(fields.get("previous_response_id", ""), fields.get("input", ""), len(frame))
-        responses = (lane.response for lane in self._lanes.values())
-        target = next((each for each in responses if each and each.id == steer.target), None)
+        target = self._find(steer.target)
         refusal = ("invalid_input", mistake) if mistake else self._why_not(target, frame)
         if target and not refusal:
             waits = target.settled  # Otherwise its lane will say so.

@@ -1,7 +1,7 @@
 """One `response.create`, between its socket and the route that answers it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -41,6 +41,7 @@ class Turn:
     steers: list[Steer] = field(default_factory=list)  # accepted, and not yet applied
     required: list[Json] = field(default_factory=list)  # the results that it waits for
     settings: Json = field(default_factory=dict)  # for a successor, while it runs
+    interrupt: Callable[[], None] | None = None  # while it generates
     _number: int = 0
 
     @property
@@ -75,15 +76,19 @@ class Turn:
             return isinstance(last, Text | Reasoning) and ends_a_sentence(last.text)
 
         self.steerable = job.body.generates and not (job.compacts or job.body.conversation)
-        async with aclosing(encoder.batches(stops)) as batches:
-            async for events in batches:
-                response = encoder.response
-                if not self.id:
-                    await self._begin(response["id"])
-                if response["status"] not in UNFINISHED and not job.body.store:
-                    await self._remember(job, response)
-                for event in events:
-                    await self.send(event)
+        self.interrupt = encoder.interrupt
+        try:
+            async with aclosing(encoder.batches(stops)) as batches:
+                async for events in batches:
+                    response = encoder.response
+                    if not self.id:
+                        await self._begin(response["id"])
+                    if response["status"] not in UNFINISHED and not job.body.store:
+                        await self._remember(job, response)
+                    for event in events:
+                        await self.send(event)
+        finally:
+            self.interrupt = None
         self.ended, self.required = True, required_input(encoder.response["output"])
 
     async def send(self, event: Json) -> None:

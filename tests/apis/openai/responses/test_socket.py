@@ -161,6 +161,29 @@ def test_only_so_many_frames_wait_and_a_hang_up_drops_them(scripted):
     assert len(scripted.executor.requests) == 1
 
 
+def test_an_interruption_keeps_the_whole_items_and_the_chain(scripted):
+    def until(kind):
+        return next(event for event in map(json.loads, raw) if event["type"].endswith(kind))
+
+    scripted.executor.earlier_scripts = [["<think>Hm.</think>Half of it", HANG]]
+    with bare(scripted) as raw:
+        socket = client_of(raw)
+        target = socket.begin(input="First")
+        socket.until("response.output_text.delta")
+        socket.send(interrupt := {"type": "response.interrupt", "response_id": target})
+        assert until("interrupt.accepted")["response_id"] == target
+        cut = until("incomplete")["response"]
+        assert cut["incomplete_details"] == {"reason": "interrupted"}
+        assert ([item["type"] for item in cut["output"]], scripted.executor.aborts) == (
+            ["reasoning"],
+            1,
+        )
+        socket.send(interrupt)
+        assert until("interrupt.failed")["error"]["code"] == "response_not_active"
+        socket.respond(input="Second", previous_response_id=target)
+    assert ("First" in last_prompt(scripted), "Half" in last_prompt(scripted)) == (True, False)
+
+
 def test_steering_ends_a_response_at_a_sentence_and_a_successor_goes_on(scripted, socket):
     scripted.executor.pause = 0.002
     scripted.executor.earlier_scripts = [["It goes on. " * 1500, HANG]]
