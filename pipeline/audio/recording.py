@@ -24,6 +24,8 @@ PADDING_SECONDS = 0.25  # Encoders add some, which does not count against a limi
 _CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,amr,mpeg"
 _NAMES = "WAV, MP3, FLAC, OGG, M4A, MP4 or WebM"
 _RATES = range(1000, 768_001)  # Beyond these, resampling a few bytes could take gigabytes.
+_SHORTEST_PACKET = 0.001  # Counting none as shorter also bounds their number.
+_MOST_CHANNELS = 64  # that FFmpeg resamples
 _MOST_BAD_PACKETS = 16  # as at the ends of a file that was cut, or where two were joined
 
 
@@ -46,12 +48,12 @@ class Recording:
 
     def measure(self) -> float:
         """Its seconds, from its packets and without decoding them. Headers are often wrong."""
-        seconds = 0.0
+        seconds = tick = 0.0
         with self._packets() as packets:
             for packet in packets:
-                if packet.duration and packet.time_base:
-                    seconds += packet.duration * float(packet.time_base)
-                    self._check_length(seconds)
+                tick = tick or float(packet.time_base or 0)
+                seconds += max((packet.duration or 0) * tick, _SHORTEST_PACKET)
+                self._check_length(seconds)
         return seconds
 
     def peek(self, count: int) -> Samples:
@@ -104,16 +106,18 @@ class Recording:
 
         with self._packets() as packets:
             # Joined files may change their rate or their channels midway.
-            runs = groupby(self._frames(packets), lambda x: (x.rate, x.layout.name, x.format.name))
-            for (rate, _, _), frames in runs:
+            for (rate, channels, *_), frames in groupby(self._frames(packets), _shape):
+                if channels > _MOST_CHANNELS:
+                    raise self._refusal(f"it has over {_MOST_CHANNELS} channels")
                 if rate not in _RATES:
                     raise self._refusal(f"its sample rate, {rate} Hz, is not from 1 to 768 kHz")
-                resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+                resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
+                downmix = _Downmix(channels)
                 for frame in chain(frames, [None]):
                     for resampled in resampler.resample(frame):
                         self._decoded += resampled.samples
                         self._check_length(self._decoded / SAMPLE_RATE)
-                        yield _mono(resampled)
+                        yield downmix(resampled)
         if not self._decoded:
             raise self._refusal("it holds no sound, or is damaged")
 
@@ -144,11 +148,24 @@ class Recording:
         return RequestError(message, param=self.param, code="invalid_audio")
 
 
-def _mono(frame: "av.AudioFrame") -> Samples:
-    """The mean of all channels. FFmpeg's own downmix drops some, and needs to know their places."""
-    channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1)).clip(-1, 1)
-    mean: Samples = channels.mean(1, np.float32)
-    return mean
+def _shape(frame: "av.AudioFrame") -> tuple[int, int, str, str]:
+    return frame.rate, frame.layout.nb_channels, frame.layout.name, frame.format.name
+
+
+class _Downmix:
+    """The channels' mean. FFmpeg's own downmix drops some, and needs to know their places."""
+
+    def __init__(self, channels: int) -> None:
+        self._energies, self._mean_energy = np.zeros(channels), 0.0
+
+    def __call__(self, frame: "av.AudioFrame") -> Samples:
+        channels = np.nan_to_num(frame.to_ndarray().reshape(frame.samples, -1)).clip(-1, 1)
+        mean: Samples = channels.mean(1, np.float32)
+        self._energies += np.square(channels).sum(0)
+        self._mean_energy += float(np.square(mean).sum())
+        # Channels of opposite polarity cancel, and many silent ones drown one that is not.
+        lost = self._mean_energy < self._energies.max() / 25
+        return channels[:, self._energies.argmax()] if lost else mean
 
 
 @cache

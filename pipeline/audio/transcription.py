@@ -36,6 +36,7 @@ _MARGIN = (
 _LEAD_IN = 0.5  # of silence, kept before a sound
 
 _OVERLAP_WORDS, _OVERLAP_TOKENS = 3, 48
+_TELLING_WORDS = 5
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6)
 # Whisper's usual thresholds.
 _REPETITIVE, _NO_SPEECH, _UNSURE = 2.4, 0.6, -1.0
@@ -61,8 +62,8 @@ class Transcription:
         assert isinstance(model.executor, WindowExecutor)
         self._model, self._executor = model, model.executor
         self._recording, self.options = recording, options
-        given = options.languages if model.info.languages else ("en",)
-        self.language = given[0] if len(given) == 1 else None  # or else that of the first speech
+        self._languages = options.languages if model.info.languages else ("en",)
+        self.language = self._languages[0] if len(self._languages) == 1 else None
         self.usage = Usage()
         self._size: float = WINDOW_SECONDS  # less, for a while, where the model repeats itself
         self._prefix: list[Word] = []
@@ -114,7 +115,9 @@ class Transcription:
             self._size = min(self._size * 2, WINDOW_SECONDS)
         if not heard.complete:
             words = _before_the_loop(words)
-        offset, self.language = self.seconds, self.language or heard.language
+        offset, self.language = self.seconds, heard.language
+        if len(words) >= _TELLING_WORDS and heard.complete and fmean(heard.logprobs) > _UNSURE:
+            self._languages = (heard.language,)  # A jingle must not decide it for all the rest.
         words = _not_before(self._spoken_until - offset, words)
         kept = self._advance(words, loudness, seconds, is_cut=is_cut)
         self._spoken_until = offset + kept[-1].end if kept else offset
@@ -158,7 +161,7 @@ class Transcription:
             samples=samples.tobytes(),
             prompt=options.prompt,
             prefix=tuple(token for word in self._prefix for token in word.token_ids),
-            languages=(self.language,) if self.language else options.languages,
+            languages=self._languages,
             translate=options.translate,
             temperature=options.temperature,
         )

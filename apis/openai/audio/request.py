@@ -19,7 +19,8 @@ _REFUSED = dict.fromkeys(("known_speaker_names", "known_speaker_references"), _N
 
 
 class AudioForm(Struct):
-    file: bytes
+    """The fields beside `file`."""
+
     model: str | None = None
     language: str | None = None
     languages: list[str] = []
@@ -34,8 +35,7 @@ class AudioForm(Struct):
 
 
 def read_audio_form(form: Form) -> AudioForm:
-    """Its `file` is left empty."""
-    fields: dict[str, Any] = {**form.fields, "file": b""}
+    fields: dict[str, Any] = dict(form.fields)
     refuse_unsupported(fields, _REFUSED)
     if fields.get("response_format") == "diarized_json":
         raise unsupported("response_format", f"{_NO_SPEAKERS}, as `diarized_json` needs")
