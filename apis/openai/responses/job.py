@@ -4,6 +4,7 @@ import secrets
 import time
 
 from tokenlane.apis.http.body import extra_fields, invalid
+from tokenlane.apis.openai.common.engine_fields import engine_fields
 from tokenlane.apis.openai.responses import conversation, items
 from tokenlane.apis.openai.responses.request import ResponseBody
 from tokenlane.apis.openai.responses.sealing import Sealer
@@ -66,7 +67,11 @@ class ResponseJob:
         output.max_tool_calls = body.max_tool_calls
         self.tools.choose(body.tool_choice, functions, output)
         self.request = InputRequest(
-            payload=chat, sampling=sampling, output=output, extra=extra_fields(fields, body)
+            payload=chat,
+            sampling=sampling,
+            output=output,
+            extra=extra_fields(fields, body),
+            engine_fields=engine_fields(fields),
         )
 
     async def start(self) -> Reply:

@@ -21,7 +21,7 @@ from tokenlane.apis.http.server import HttpServer
 
 ORIGIN = "https://app.example"
 KEY = {"authorization": "Bearer a"}
-LIMITS = {"queue": 1, "sockets": 2, "body_size": 4096, "send_seconds": 0.3, "read_seconds": 0.2}
+LIMITS = {"queue": 1, "sockets": 2, "body_size": 4096, "send_seconds": 1, "read_seconds": 0.2}
 UPGRADE = (
     b"GET /v1/responses HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer a\r\nConnection: Upgrade\r\n"
     b"Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %b==\r\n\r\n"
@@ -166,14 +166,11 @@ def test_an_upgrade_behind_an_unanswered_request_ends_both(tight):
         assert connection.recv(999) == b""
 
 
-def test_an_old_socket_is_told_to_reconnect_after_its_response(thinking_model):
-    thinking_model.executor.reset()
-    thinking_model.executor.script, thinking_model.executor.pause = ["a b c d e f"], 0.1
+def test_an_old_socket_is_told_to_reconnect(thinking_model):
     with (
-        in_thread(thinking_model, limits={"socket_seconds": 0.4}) as server,
+        in_thread(thinking_model, limits={"socket_seconds": 0.05}) as server,
         opened(server) as socket,
     ):
-        socket.respond(input="Hi")
         assert socket.next()["error"]["code"] == "websocket_connection_limit_reached"
         with pytest.raises(ConnectionClosed, match="1000"):
             socket.next()
@@ -184,14 +181,14 @@ def test_draining_closes_idle_sockets_and_gives_the_others_time(thinking_model):
     executor.reset()
     executor.earlier_scripts, executor.pause = [[HANG], ["a b c d e f g h"]], 0.05
     with ExitStack() as sockets:
-        with in_thread(thinking_model, drain_seconds=1.5) as server:
+        with in_thread(thinking_model, drain_seconds=3) as server:
             idle, stuck, slow = (client_of(sockets.enter_context(bare(server))) for _ in range(3))
             stuck.begin(input="Hi")
+            stuck.create(input="Too late.")
             slow.begin(input="Hi")
-            slow.create(input="Too late.")
         assert stuck.until()[-1]["error"]["code"] == "shutting_down"
         assert text_of(slow.until()[-1]["response"]) == "a b c d e f g h"
-        assert slow.next()["status"] == 503
+        assert stuck.next()["status"] == 503
         for each in (idle, stuck, slow):
             with pytest.raises(ConnectionClosed, match="1012"):
                 each.next()

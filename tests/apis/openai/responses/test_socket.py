@@ -113,6 +113,7 @@ def test_bad_frames_get_errors_in_their_turn_and_the_socket_lives(scripted):
         '{"type": "content_part_buffer.create"}': "content buffers",
         create % '"stream_id": 5': "stream_id",
         create % '"background": true': "background",
+        create % '"input": "a", "bootstrap_room": 1': "bootstrap_room",
         create % '"model": "other", "input": "a"': "other",
         create % '"input": "a", "temperature": 9': "temperature",
     }
