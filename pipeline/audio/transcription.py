@@ -104,7 +104,9 @@ class Transcription:
             return self._skip(samples)
         window, heard = await self._hear(samples)
         if _is_no_speech(heard):
-            return self._skip(samples)
+            # After a prefix, it may only mean that a sentence has ended there.
+            overlap = max(_samples(self._spoken_until - self.seconds), 0)
+            return self._skip(samples[:overlap] if self._prefix else samples)
         words = words_of(heard, self._model.info.vocabulary, loudness, seconds)
         ratio = compression_ratio(text_of(words))
         size = min(self._size, seconds)
@@ -147,7 +149,7 @@ class Transcription:
             overlap = settled[-_OVERLAP_WORDS:]
             if sum(len(word.token_ids) for word in overlap) > _OVERLAP_TOKENS:
                 overlap = []
-            if end > 1 and loudness.voiced_seconds(end + 0.5, seconds) > 1:
+            if end > _LEAD_IN and loudness.voiced_seconds(end + 0.5, seconds) > 1:
                 resume = loudness.quietest(end, end + 0.5)  # The model stopped early.
             elif is_cut and not loudness.is_pause(seconds) and overlap and overlap[0].start > 1:
                 words, resume, self._prefix = settled, overlap[0].start, overlap

@@ -12,6 +12,7 @@ import numpy as np
 
 from support.servers import missing
 from support.steered import SteeredExecutor
+from tokenlane.pipeline.audio.hints import prompt_ids
 from tokenlane.pipeline.audio.window import SAMPLE_RATE, WindowExecutor, WindowTokens
 
 WHISPER = "openai/whisper-tiny"
@@ -71,8 +72,8 @@ class ScriptedListener(SteeredExecutor, WindowExecutor):
                 await asyncio.Event().wait()
             finally:
                 self.aborts += 1
-        words = self.model.tokenizer.pre_tokenizer.pre_tokenize_str(f" {self.reply}")
-        ids = [token.id for word, _ in words for token in self.model.tokenizer.model.tokenize(word)]
+        text = self.earlier_scripts.pop(0) if self.earlier_scripts else self.reply
+        ids = list(prompt_ids(self.model, text))
         return WindowTokens(
             token_ids=ids,
             logprobs=[-0.5] * len(ids),

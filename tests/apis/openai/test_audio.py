@@ -169,10 +169,13 @@ def test_without_a_pause_a_window_goes_on_from_the_last_ones_words(server, whisp
     server.executor.reply = "The tide comes in at noon, and by evening it has left the bay."
     times = np.arange(40 * 16_000) / 16_000
     warble = np.sin(2000 * times) * (0.5 + 0.3 * np.sin(10 * times))
+    server.executor.earlier_scripts = [server.executor.reply, ""]
     transcribe(server, sound_file(warble))
-    first, second = server.executor.requests
+    first, second, third = server.executor.requests
     assert whisper.vocabulary.decode(second.prefix) == " left the bay."
     assert first.seconds + second.seconds > 41
+    # The model added nothing to those words, so what follows them is heard alone.
+    assert not third.prefix and second.samples.endswith(third.samples)
 
 
 def test_other_routes_refuse_a_speech_model_and_the_pages_know_it(server):

@@ -84,7 +84,9 @@ def test_the_text_is_transformers_and_its_times_are_the_speechs(server, whisper)
     assert metric(server, "generation_tokens_total") > len(result.words)
 
 
-@pytest.mark.parametrize(("bins", "multilingual"), [(128, True), (80, False)])
+@pytest.mark.parametrize(
+    ("bins", "multilingual"), [(128, True), pytest.param(80, False, marks=pytest.mark.slow)]
+)
 def test_other_shapes_decode_as_in_transformers_and_in_a_batch(
     whisper, tmp_path, bins, multilingual
 ):
