@@ -36,6 +36,7 @@ _NO_COMPACTION = "this API writes no summaries here; have the client compact"
 class ThinkingConfig(Struct):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: ThinkingBudget | None = None
+    # No model here writes updates or titles, so those show nothing.
     display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 

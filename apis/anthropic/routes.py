@@ -48,7 +48,7 @@ async def create_message(request: HttpRequest, state: State) -> ASGIApp:
     if body.diagnostics and body.diagnostics.previous_message_id:
         reports["diagnostics"] = {"cache_miss_reason": {"type": "unavailable"}}
     eager = any(_EAGER_BETA in each for each in request.headers.getall("anthropic-beta", []))
-    hidden = body.thinking and body.thinking.display == "omitted"
+    hidden = body.thinking and body.thinking.display not in (None, "summarized")
     writer = BlockWriter(asked.tools.eager(eager), state.sealer if hidden else None)
     patience = context_of(request).settings.keep_alive_seconds * _BEFORE_FIRST_PING
 

@@ -89,7 +89,8 @@ class BlockWriter:
         self._quiet += 1
         if (shown and piece) or self._quiet == _QUIET_EVENTS:
             kind, key = _DELTAS[self._block["type"]]
-            self._write_delta(type=kind, **{key: piece if shown else ""})
+            delta = {key: piece} if shown else {key: "", "estimated_tokens": self._quiet}
+            self._write_delta(type=kind, **delta)
             self._quiet = 0
 
     def _end_call(self) -> None:

@@ -118,6 +118,7 @@ def _accumulated(events):
         elif "citation" in delta:
             block.setdefault("citations", []).append(delta["citation"])
         elif delta.pop("type", None):
+            delta.pop("estimated_tokens", None)
             ((key, piece),) = delta.items()
             block[key] += piece
     return message

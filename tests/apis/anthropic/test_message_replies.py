@@ -62,10 +62,12 @@ def test_thinking_text_and_calls(scripted):
         assert stream.get_final_message().content[3].input == {"harbor": "Osk"}
 
 
-def test_omitted_thinking_comes_back_in_its_signature(scripted):
+@pytest.mark.parametrize("display", ["omitted", "updates"])
+def test_hidden_thinking_comes_back_in_its_signature(scripted, display):
     scripted.executor.script = ["<think>" + "A secret plan. " * 10 + "</think>Yes."]
-    thinking = {"type": "adaptive", "display": "omitted"}
-    assert "secret" not in post(scripted, thinking=thinking, stream=True).text
+    thinking = {"type": "adaptive", "display": display}
+    streamed = post(scripted, thinking=thinking, stream=True).text
+    assert "secret" not in streamed and '"estimated_tokens":32' in streamed
     content = both(scripted, thinking=thinking)["content"]
     assert content[0]["thinking"] == ""
     assert "A secret plan." in prompt(scripted, user("Hi"), assistant(content), user("So?"))
