@@ -29,7 +29,8 @@ from tokenlane.engine.backends.cuda.sampler import DeviceSampler
 from tokenlane.engine.backends.cuda.staging import Stager
 from tokenlane.engine.scheduling.blocks import BlockPool, blocks_for
 from tokenlane.engine.scheduling.costs import StepCosts
-from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.scheduling.scheduler import Scheduler
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.pipeline.executor import GenerationRequest

@@ -29,7 +29,7 @@ def snapshot(value: Any) -> Any:
             fields = {
                 n: snapshot(getattr(value, n))
                 for n in value.__struct_fields__
-                if n not in ("check", "constraint", "timings")
+                if n not in ("check", "constraint", "share", "timings")
             }
             return (
                 fields.pop("payload")

@@ -11,6 +11,7 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.processor import Component
+from tokenlane.pipeline.share import Share
 
 # What an engine may have to do without.
 Fallback = Literal["kernels", "cuda_graphs", "fast_path", "paged_attention", "model_cache"]
@@ -39,7 +40,7 @@ class GenerationRequest(Struct, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()  # one for each placeholder, which is not yet expanded
     cache_salt: str = ""  # Requests with different ones must share no cached prefix.
     adapter: str = ""  # the name of one of `ModelInfo.adapters`. It keeps prefixes apart too.
-    background: bool = False  # Nobody waits for it, so others should go first.
+    share: Share = Share()
     engine_fields: dict[str, Any] = {}  # only those that `Capabilities` names
 
 
@@ -50,6 +51,7 @@ class EncodingRequest(Struct, frozen=True, kw_only=True):
     type_ids: tuple[int, ...] = ()
     image: Image | None = None
     dimensions: int | None = None
+    share: Share = Share()
 
 
 class Step(Struct, frozen=True, array_like=True):

@@ -27,7 +27,16 @@ from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest
 
 logger = logging.getLogger(__name__)
 
-_NUMBERS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens")
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "max_tokens",
+    "min_tokens",
+    "priority",
+)
 _WITH_TEXT = frozenset((Text, Reasoning, Refusal, ToolCallArguments))
 
 

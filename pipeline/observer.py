@@ -9,6 +9,7 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Event, Token, Usage
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import Caller, InputRequest, Timing
+from tokenlane.pipeline.share import Share
 
 
 @dataclass
@@ -32,6 +33,7 @@ class RequestObserver:
     """Is told of one request's progress, and gives its caller's settings. This one ignores it."""
 
     caller = Caller()
+    share = Share()
     cache_salt = ""
     token_limit: int | None = None  # for prompts that are only counted
     most_generations = 64  # that middleware may start for one choice

@@ -14,6 +14,7 @@ from tokenlane.pipeline.constraint import Check, Constraint
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.image import Image, ImagePart
 from tokenlane.pipeline.prompt import MarkedText, Span
+from tokenlane.pipeline.share import Share
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -117,6 +118,7 @@ class Sampling(Struct, kw_only=True):
     max_tokens: int | None = None  # None: the rest of the context
     token_ceiling: int | None = None  # with no `max_tokens`: this, if the context has room for it
     min_tokens: int = 0
+    priority: int = 0  # among the same key's requests; the lowest goes first
     ignore_eos: bool = False
     stop_token_ids: list[int] = []
     # How many alternatives to report beside each token. None: no logprobs.
@@ -196,6 +198,7 @@ class InputRequest(Struct, kw_only=True):
     check: Check | None = None
     timings: list[Timing] = []  # of the input processors that have run
     caller: Caller = Caller()
+    share: Share = Share()  # the caller's, of an executor
     trial: bool = False  # It is only being counted or shown, and nothing will be generated for it.
 
     def copy(self) -> "InputRequest":

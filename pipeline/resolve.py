@@ -3,10 +3,13 @@
 from collections.abc import Collection
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from tokenlane.pipeline.errors import ContextOverflow, RequestError
 from tokenlane.pipeline.executor import Capabilities, EncodingRequest, GenerationRequest
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.request import InputRequest
+from tokenlane.pipeline.share import Share
 
 T = TypeVar("T")
 
@@ -62,7 +65,7 @@ def resolve(
         label_token_ids=tuple(sampling.label_token_ids),
         images=tuple(request.images),
         cache_salt=request.cache_salt,
-        background=bool(request.caller.batch),
+        share=_share(request),
         engine_fields=request.engine_fields,
         constraint=constraint if able.grammars else None,
     )
@@ -88,7 +91,12 @@ def resolve_encoding(
         type_ids=tuple(request.type_ids),
         image=next(iter(images), None),
         dimensions=dimensions,
+        share=_share(request),
     )
+
+
+def _share(request: InputRequest) -> Share:
+    return replace(request.share, priority=request.sampling.priority)
 
 
 def check_token_ids(token_ids: Collection[int], model: ModelInfo, param: str) -> None:

@@ -105,6 +105,7 @@ class ServedModel:
 
     def apply_caller_settings(self, request: InputRequest) -> None:
         request.caller, request.cache_salt = self.observer.caller, self.observer.cache_salt
+        request.share = self.observer.share
         request.token_limit = request.token_limit or self.observer.token_limit
 
     def chain_for(self, request: InputRequest) -> InputChain:

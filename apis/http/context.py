@@ -20,6 +20,7 @@ from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.selection import select_adapter, select_model
 from tokenlane.pipeline.served_model import ServedModel
+from tokenlane.pipeline.share import Share
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,6 +52,7 @@ class RequestContext(RequestRecord):
         self.dialect, self.settings, self.limits = dialect, settings, settings.limits
         self.caller, self.cache_salt = Caller(), ""
         self.detailed = settings.inspect_requests > 0
+        self.weight = 1.0  # of its key, beside others that want the same model
         self.body_bytes = 0
         self.work: asyncio.Task[None] | None = None
         self.models = models
@@ -73,6 +75,7 @@ class RequestContext(RequestRecord):
             model = select_adapter(self.models, model, adapter)
         self.model_name, observer = model.name, ModelObserver(self, model.name)
         observer.caller, observer.cache_salt = self.caller, self.cache_salt
+        observer.share = Share(self.owner, self.weight, background=bool(self.caller.batch))
         observer.token_limit = self.limits.counted_tokens
         observer.most_generations = self.limits.generations
         return replace(model, observer=observer)

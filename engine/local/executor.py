@@ -235,7 +235,9 @@ class LocalExecutor(Executor, WindowExecutor):
                     pixels = pack_arrays(await asyncio.to_thread(self._preprocess, request.image))
                 opened.append(worker.open())
                 ids, types = list(request.token_ids), list(request.type_ids)
-                worker.send(Encode(opened[-1][0], ids, types, pixels, request.dimensions))
+                worker.send(
+                    Encode(opened[-1][0], ids, types, pixels, request.dimensions, request.share)
+                )
             return [await _next(results) for _, results in opened]
         finally:
             for work_id, _ in opened:

@@ -9,6 +9,7 @@ from tokenlane.pipeline.audio.window import Window, WindowTokens
 from tokenlane.pipeline.executor import Fallback, GenerationRequest, Step
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.processor import Options
+from tokenlane.pipeline.share import Share
 from tokenlane.pipeline.sizes import parse_size
 
 Positive = Annotated[int, Meta(ge=1, le=1 << 20)]
@@ -122,6 +123,7 @@ class Encode(Struct, tag=True):
     type_ids: list[int] = []
     image: dict[str, Array] = {}
     dimensions: int | None = None
+    share: Share = Share()
 
 
 class Transcribe(Struct, tag=True):

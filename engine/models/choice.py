@@ -15,7 +15,7 @@ from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.models.families import describe
 from tokenlane.engine.models.pretrained import load_model, load_vision_alone
 from tokenlane.engine.models.probe import overflows
-from tokenlane.engine.scheduling.scheduler import Budget
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.vision.worker.encoder import VisionEncoder
 from tokenlane.engine.weights.adapters import Adapter
 from tokenlane.engine.weights.lookup import UnevenExperts

@@ -16,7 +16,7 @@ from tokenlane.engine.models.inputs import Angles, LoadedLayerEmbeddings, write_
 from tokenlane.engine.models.sublayers import load_part
 from tokenlane.engine.models.sublayers.workspace import Workspace
 from tokenlane.engine.scheduling.batch import Batch, Chunk
-from tokenlane.engine.scheduling.scheduler import Budget
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.weights.adapters import Adapter
 from tokenlane.engine.weights.lookup import TensorLookup
 from tokenlane.engine.weights.quantized import Matrix

@@ -1,4 +1,4 @@
-"""The loop for embedding and reranking: waiting inputs run in batches of like length."""
+"""The loop for embedding and reranking: one tenant's inputs run in batches of like length."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AutoConfig
 
 from tokenlane.engine.backends.cuda.device import Gpu
+from tokenlane.engine.fair_queue import FairQueue, Lane
 from tokenlane.engine.local.messages import Abort, Encode, Load, Outputs, Ready
 from tokenlane.engine.pooling.heads import (
     ClassifierHead,
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _BATCH_TOKENS = 4096
 _BATCH_ITEMS = 128
+_CANDIDATES = 4096  # among which a batch is sought
 _IMAGE_TOKENS = 256  # what an image counts as
 
 
@@ -37,6 +39,7 @@ class PoolingEngine:
         """`check_device` raises if the device is lost, which ends the worker."""
         self._head, self._check_device = head, check_device
         self._waiting: dict[int, Encode] = {}
+        self._queue = FairQueue[Encode]()
 
     @property
     def busy(self) -> bool:
@@ -48,24 +51,27 @@ class PoolingEngine:
     def handle(self, message: object) -> None:
         if isinstance(message, Encode):
             self._waiting[message.id] = message
-        elif isinstance(message, Abort):
-            self._waiting.pop(message.id, None)
+            self._queue.add(message)
+        elif isinstance(message, Abort) and message.id in self._waiting:
+            self._queue.remove(self._waiting.pop(message.id))
 
     @torch.inference_mode()
     def step(self) -> Outputs:
         outputs = Outputs()
-        if self._waiting:
-            self._run([self._waiting.pop(item.id) for item in self._next_batch()], outputs)
+        if lane := min(self._queue.lanes, key=Lane.turn, default=None):
+            batch = self._next_batch(lane.waiting[:_CANDIDATES])
+            lane.charge(sum(map(_length, batch)))
+            for item in batch:
+                self._queue.remove(self._waiting.pop(item.id))
+            self._run(batch, outputs)
         return outputs
 
-    def _next_batch(self) -> list[Encode]:
-        """The oldest, so that none starves, and those nearest to it in length."""
-        oldest = _length(next(iter(self._waiting.values())))
+    def _next_batch(self, waiting: list[Encode]) -> list[Encode]:
+        """The first, so that none starves, and those nearest to it in length."""
+        first = _length(waiting[0])
         batch: list[Encode] = []
         longest = tokens = 0
-        for item in sorted(self._waiting.values(), key=lambda item: abs(_length(item) - oldest))[
-            :_BATCH_ITEMS
-        ]:
+        for item in sorted(waiting, key=lambda item: abs(_length(item) - first))[:_BATCH_ITEMS]:
             longest, tokens = max(longest, _length(item)), tokens + _length(item)
             padded = longest * (len(batch) + 1)
             if batch and (padded > _BATCH_TOKENS or padded > 1.15 * tokens + 64):

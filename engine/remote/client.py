@@ -28,6 +28,7 @@ class RemoteOptions(Options, frozen=True, kw_only=True):
     url: str
     api_key: str | None = None
     first_token_timeout: Seconds = 300
+    queue_places: Annotated[int, Meta(ge=1)] = 16  # in its queue, for each of several tenants
     token_timeout: Seconds = 60
 
     def __repr__(self) -> str:

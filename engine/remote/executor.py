@@ -3,14 +3,15 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenlane.engine.remote.background import BackgroundGate
 from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
+from tokenlane.engine.remote.gate import EngineGate, GatedStream
 from tokenlane.engine.remote.grammars import Notation, Translator
 from tokenlane.engine.remote.health import HealthMonitor
 from tokenlane.engine.remote.stream import RemoteStream, UpstreamResponse
@@ -62,7 +63,7 @@ class RemoteExecutor(Executor):
         )
         self._translator = Translator(model, self.notation)
         self._compared = False
-        self._gate = BackgroundGate()
+        self._gate = EngineGate(options.queue_places)
 
     @abstractmethod
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:
@@ -120,14 +121,14 @@ class RemoteExecutor(Executor):
         send = partial(
             RemoteStream, self.client, self.options, self.route, body, parser, self._health.report
         )
-        return self._gate.background(send) if request.background else self._gate.live(send())
+        return self._gate.open(send, request.share)
 
     async def confirm(self, steps: StepStream) -> None:
-        if not isinstance(steps, RemoteStream):  # A batch's reply is whole, so it can fail late.
-            return
-        await asyncio.wait([steps.first_step], timeout=_CONFIRM_SECONDS)
-        if steps.first_step.done():
-            steps.first_step.result()
+        assert isinstance(steps, GatedStream)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                await steps.begun.wait()
+        steps.raise_refusal()
 
     def _encode(self, request: GenerationRequest, grammar: str | None) -> bytes:
         return msgspec.json.encode(self.body(request, grammar))

@@ -29,7 +29,7 @@ class Sequence:
     ) -> None:
         self.id = sequence_id
         self.request = request
-        self.background = request.background
+        self.share = request.share
         self.arrived = time.monotonic()
         self.matcher = matcher
         self.cues: ToolCues | None = None
@@ -44,6 +44,7 @@ class Sequence:
         self.index = 0  # its row in a device's persistent arrays, while it runs
         self.admission = 0  # a number that no other stay among the running sequences has
         self.computed = 0  # how many tokens the cache holds
+        self.reached = 0  # the most that it has held, for which its tenant has been charged
         self.blocks: list[int] = []
         self.published = 0  # how many of those are offered to other sequences
         self.window_blocks: list[int] = []  # if layers with a window have a pool of their own
@@ -60,7 +61,7 @@ class Sequence:
         self.random = random.Random(request.seed)
         self.prompt_logprobs = [Token(self.tokens[0])]
         self._keys: list[bytes] = []
-        self._shares: list[float] = []
+        self._quantiles: list[float] = []
 
     @property
     def decoding(self) -> bool:
@@ -79,11 +80,11 @@ class Sequence:
         self.generated += 1
         self.output_counts[token_id] = self.output_counts.get(token_id, 0) + 1
 
-    def share(self, ahead: int) -> float:
+    def quantile(self, ahead: int) -> float:
         """In (0, 1], to draw a coming token with: the same, however often that token is drawn."""
-        while len(self._shares) <= self.generated + ahead:
-            self._shares.append(1 - self.random.random())
-        return self._shares[self.generated + ahead]
+        while len(self._quantiles) <= self.generated + ahead:
+            self._quantiles.append(1 - self.random.random())
+        return self._quantiles[self.generated + ahead]
 
     def use_long_rope(self) -> None:
         if not self.long_rope:

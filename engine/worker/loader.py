@@ -20,8 +20,9 @@ from tokenlane.engine.models.cache_spec import Capacity
 from tokenlane.engine.models.choice import choose_runner
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
-from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.scheduling.scheduler import Scheduler
 from tokenlane.engine.scheduling.states import StateSlots
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.scheduling.windows import WindowBlocks
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.vision.families import family_of

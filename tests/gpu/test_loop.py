@@ -18,7 +18,8 @@ from tokenlane.engine.local.messages import Grammar, GrammarVocabulary, NextGram
 from tokenlane.engine.models.base import Runner
 from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
-from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.scheduling.scheduler import Scheduler
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.worker.loop import Engine
 from tokenlane.engine.worker.notes import StartupNotes

@@ -14,6 +14,7 @@ Count = Annotated[int, Meta(ge=0)]
 Alternatives = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Priority = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 ThinkingBudget = Annotated[int, Meta(ge=0, lt=2**31)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -62,6 +63,7 @@ class GenerationBody(EngineFields, kw_only=True):
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
+    priority: Priority = 0
     cache_salt: str = ""
     ignore_eos: bool = False
     stop: str | list[str] = []
@@ -95,6 +97,7 @@ class GenerationBody(EngineFields, kw_only=True):
             frequency_penalty=self.frequency_penalty,
             logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
             seed=self.seed,
+            priority=self.priority,
             max_tokens=getattr(self, limit),
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,

@@ -12,7 +12,7 @@ from tokenlane.engine.backends.cuda.device import Gpu
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.scheduling.batch import Batch, Chunk, PackedBatch
 from tokenlane.engine.scheduling.blocks import blocks_for
-from tokenlane.engine.scheduling.scheduler import Budget
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.weights.quantized import Quantization
 from tokenlane.engine.worker.notes import StartupNotes, summary
 

@@ -15,7 +15,7 @@ from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.models.probe import agree
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
-from tokenlane.engine.scheduling.scheduler import Budget
+from tokenlane.engine.scheduling.step_plan import Budget
 
 # Beyond these, the device takes longer than the launches anyway.
 _MOST_SHORT_ROWS, _MOST_ROWS = 512, 1024

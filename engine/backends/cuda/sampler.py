@@ -129,7 +129,7 @@ def _plan(verifiers: Rows[DraftVerifier]) -> tuple[list[float], list[DraftVerifi
         for drafted in (*verifier.draft, _NONE):
             plan += (
                 verifier.row + depth, sequence.index, depth, drafted,
-                masks if constrained else _NONE, depth < too_early, sequence.share(depth),
+                masks if constrained else _NONE, depth < too_early, sequence.quantile(depth),
             )  # fmt: skip
             depth, masks = depth + 1, masks + constrained
     return plan, masked

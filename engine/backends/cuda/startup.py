@@ -9,8 +9,8 @@ from tokenlane.engine.models.decoder import DecoderRunner
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
 from tokenlane.engine.scheduling.batch import Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
-from tokenlane.engine.scheduling.scheduler import Budget
 from tokenlane.engine.scheduling.sequence import Sequence
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.engine.worker.notes import StartupNotes, summary
 from tokenlane.pipeline.executor import GenerationRequest

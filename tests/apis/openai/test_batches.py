@@ -55,7 +55,11 @@ def test_each_endpoint_answers_as_it_does_live(scripted, url, body, kind):
         reply = kind.model_validate_json(json.dumps(result["response"]["body"]), strict=True)
         assert "Hello\u2028there." in reply.model_dump_json()
     assert batch.usage.total_tokens == 2 * usage["total_tokens"] > batch.usage.output_tokens > 0
-    assert [request.background for request in scripted.executor.requests] == [True, True, False]
+    assert [request.share.background for request in scripted.executor.requests] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_bad_lines_go_to_the_error_file_and_the_rest_run(thinking_model):

@@ -2,71 +2,22 @@
 
 import math
 import random
-import zlib
 
 import pytest
-import torch
 
 from support.engines import generate, request
-from tokenlane.engine.sampling.sampler import HostSampler
-from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from support.fake_model import (
+    CRASH,
+    ECHO,
+    NOT_A_NUMBER,
+    FixedCosts,
+    continuation,
+    follower,
+    make_engine,
+)
 from tokenlane.engine.scheduling.costs import StepCosts
-from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.speculation.verifier import DraftVerifier
-from tokenlane.engine.worker.loop import Engine
-
-VOCABULARY = 50
-ECHO, CRASH, NOT_A_NUMBER = 47, 48, 49
-
-
-def follower(history):
-    return history[-30] if history[0] == ECHO else zlib.crc32(bytes(history)) % 40
-
-
-def continuation(prompt, length):
-    history = list(prompt)
-    for _ in range(length):
-        history.append(follower(history))
-    return history[len(prompt) :]
-
-
-class FakeModel:
-    def __init__(self):
-        self.cache, self.steps = {}, []
-
-    def forward(self, chunks):
-        self.steps.append([(chunk.sequence_id, chunk.end - chunk.start) for chunk in chunks])
-        if any(CRASH in chunk.history[: chunk.end] for chunk in chunks):
-            raise RuntimeError("crash")
-        for chunk in chunks:
-            for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                self.cache[self.slot(chunk, position)] = token_id
-        rows = [torch.zeros(0, VOCABULARY)]
-        for chunk in chunks:
-            seen = [self.cache[self.slot(chunk, position)] for position in range(chunk.end)]
-            for end in range(chunk.end - chunk.logit_rows + 1, chunk.end + 1):
-                rows.append(torch.zeros(1, VOCABULARY))
-                rows[-1][0, follower(seen[:end])] = torch.nan if NOT_A_NUMBER in seen else 9
-        return torch.cat(rows)
-
-    @staticmethod
-    def slot(chunk, position):
-        return chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
-
-def make_engine(blocks=100, tokens=32, sequences=8, **options):
-    budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=8)
-    return Engine(FakeModel(), Scheduler(BlockPool(blocks), budget, **options), HostSampler())
-
-
-class FixedCosts(StepCosts):
-    def __init__(self, per_row):
-        super().__init__()
-        super().observe(10**6, 10**6 * per_row)
-
-    def observe(self, rows, seconds):
-        pass
 
 
 def test_prompts_hold_up_running_streams_only_briefly():
@@ -222,35 +173,3 @@ def test_any_load_gives_the_same_tokens_and_returns_every_block(seed):
             assert best == [follower(prompt[:end]) for end in range(1, len(prompt))]
     assert engine.scheduler.pool.free == blocks
     assert max(sum(size for _, size in step) for step in engine.runner.steps) <= budget
-
-
-@pytest.mark.parametrize("scarce", [{"sequences": 4}, {"blocks": 8}, {"tokens": 8}])
-def test_a_live_request_goes_before_background_work(scarce):
-    engine = make_engine(**scarce)
-    engine.scheduler.costs = FixedCosts(per_row=0.01)
-    for number in range(10):
-        engine.add(number, request([number] * 20, 10, background=True))
-    for _ in range(4):
-        engine.step()
-    engine.add(10, request([10] * 5, 4))
-    for _ in range(4):
-        assert 10 in dict(engine.step().steps)
-    seconds = engine.scheduler.costs.seconds
-    assert all(seconds(sum(dict(x).values())) < 1.2 * seconds(1) for x in engine.runner.steps[-3:])
-
-
-def test_background_work_goes_on_beside_a_live_request():
-    engine = make_engine()
-    generate(engine, [request([1], 40), request([2] * 20, 5, background=True)])
-    assert engine.runner.steps[-1] == [(0, 1)]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_background_work_that_is_preempted_gives_the_same_tokens(seed):
-    chance = random.Random(seed)
-    prompts = [[chance.randrange(3) for _ in range(chance.randint(1, 50))] for _ in range(16)]
-    requests = [request(x, 20, background=chance.random() < 0.6) for x in prompts]
-    engine = make_engine(blocks=12, sequences=4)
-    results = generate(engine, requests, stagger=2)
-    assert [result.ids for result in results] == [continuation(x, 20) for x in prompts]
-    assert engine.scheduler.pool.free == engine.scheduler.pool.capacity

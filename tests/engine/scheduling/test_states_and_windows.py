@@ -9,8 +9,9 @@ import torch
 from support.engines import generate, request
 from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
-from tokenlane.engine.scheduling.scheduler import Budget, Scheduler
+from tokenlane.engine.scheduling.scheduler import Scheduler
 from tokenlane.engine.scheduling.states import StateSlots
+from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.scheduling.windows import WindowBlocks, most_window_blocks
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.worker.loop import Engine

@@ -1,0 +1,118 @@
+"""Sharing one engine between tenants, priorities and background work."""
+
+import random
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from support.engines import generate, request
+from support.fake_model import FixedCosts, make_engine
+from tokenlane.pipeline.share import Share
+
+FLOOD, OTHER = Share("flood"), Share("other")
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(40), k=length)
+
+
+def steps_until_a_token(engine, sequence_id):
+    return next(n for n in range(1, 5000) if sequence_id in dict(engine.step().steps))
+
+
+@pytest.mark.parametrize("after", [1, 2, 10, 40])
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [
+        ({"sequences": 32, "blocks": 1000}, 20),
+        ({"sequences": 32, "blocks": 40}, 20),
+        ({"sequences": 32, "blocks": 1000}, 3000),
+        ({"sequences": 2}, 20),
+        ({"sequences": 32, "blocks": 1000, "tokens": 32}, 20),
+    ],
+    ids=["places", "blocks", "long prompts", "two places", "no spare token"],
+)
+def test_a_short_request_passes_a_flood(settings, length, after):
+    engine = make_engine(**{"tokens": 128} | settings)
+    engine.scheduler.costs = FixedCosts(per_row=0.01)
+    for number in range(100):
+        engine.add(number, request(prompt(number // 25, length), 100, share=FLOOD))
+    for _ in range(after):
+        engine.step()
+    short = 1 if "tokens" in settings else 30
+    engine.add(100, request(prompt(9, short), 4, share=OTHER))
+    assert steps_until_a_token(engine, 100) <= 2
+
+
+@pytest.mark.parametrize("weight", [1, 3])
+def test_busy_tenants_are_served_tokens_by_weight_whatever_their_requests_are_like(weight):
+    engine, served, numbers = make_engine(blocks=1000), Counter(), count()
+    kinds = {Share("reads", weight): (60, 3), Share("writes"): (3, 40)}
+    owners = {}
+    for share, (length, tokens) in kinds.items():
+        for _ in range(200):
+            owners[number := next(numbers)] = share
+            engine.add(number, request(prompt(number, length), tokens, share=share))
+    tokens = Counter(number for _ in range(500) for number, _ in engine.step().steps)
+    for number, generated in tokens.items():
+        served[owners[number].tenant] += kinds[owners[number]][0] + generated - 1
+    assert served["reads"] / served["writes"] == pytest.approx(weight, rel=0.15)
+    computed = sum(sum(dict(step).values()) for step in engine.runner.steps)
+    assert computed < 1.05 * served.total()
+
+
+def test_being_idle_earns_no_credit():
+    engine = make_engine(sequences=1)
+    for number in range(40):
+        engine.add(number, request(prompt(number, 5), 5, share=FLOOD))
+    for _ in range(100):
+        engine.step()
+    for number in range(40, 60):
+        engine.add(number, request(prompt(number, 5), 5, share=OTHER))
+    turns = Counter(number >= 40 for _ in range(100) for number, _ in engine.step().steps)
+    assert abs(turns[True] - turns[False]) <= 10
+
+
+def test_when_blocks_run_out_the_tenant_with_most_gives_way():
+    engine = make_engine(blocks=12)
+    flood = [request(prompt(n, 10), 60, share=FLOOD) for n in range(4)]
+    generate(engine, [*flood, request(prompt(9, 10), 40, share=OTHER)], stagger=1)
+    assert engine.scheduler.preemptions
+    assert sum(dict(step).get(4, 0) for step in engine.runner.steps) == 10 + 39
+
+
+def test_priority_orders_one_tenants_work_and_no_others():
+    engine = make_engine(sequences=1)
+    shares = [Share("a", priority=x) for x in (0, 5, -1, 0, -9)] + [Share("b", priority=99)]
+    generate(engine, [request(prompt(n, 2), 1, share=x) for n, x in enumerate(shares)])
+    assert [step[0][0] for step in engine.runner.steps] == [4, 5, 2, 0, 3, 1]
+
+
+def test_an_urgent_request_preempts_its_tenants_own():
+    engine = make_engine(sequences=1)
+    engine.add(0, request([1], 100))
+    engine.step()
+    engine.add(1, request([2], 1, share=Share(priority=-1)))
+    assert steps_until_a_token(engine, 1) == 1
+
+
+@pytest.mark.parametrize("scarce", [{"sequences": 4}, {"blocks": 8}, {"tokens": 8}])
+def test_a_live_request_goes_before_background_work(scarce):
+    engine = make_engine(**scarce)
+    engine.scheduler.costs = FixedCosts(per_row=0.01)
+    for number in range(10):
+        engine.add(number, request([number] * 20, 10, share=Share(background=True)))
+    for _ in range(4):
+        engine.step()
+    engine.add(10, request([10] * 5, 4))
+    for _ in range(4):
+        assert 10 in dict(engine.step().steps)
+    seconds = engine.scheduler.costs.seconds
+    assert all(seconds(sum(dict(x).values())) < 1.2 * seconds(1) for x in engine.runner.steps[-3:])
+
+
+def test_background_work_goes_on_beside_a_live_request():
+    engine = make_engine()
+    generate(engine, [request([1], 40), request([2] * 20, 5, share=Share(background=True))])
+    assert engine.runner.steps[-1] == [(0, 1)]
