@@ -132,6 +132,10 @@ class Transcribe(Struct, tag=True):
     id: int
     window: Window
 
+    @property
+    def share(self) -> Share:
+        return self.window.share
+
 
 class Submit(Struct, tag=True):
     """A sequence to generate. Its steps come in `Outputs`, under its id."""

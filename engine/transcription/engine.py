@@ -1,4 +1,4 @@
-"""The loop for transcription: windows join a batch in their order, and gain a token each step."""
+"""The loop for transcription: tenants' windows join a batch in turn, and gain a token each step."""
 
 import logging
 import time
@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from tokenlane.engine.fair_queue import FairQueue, Lane
 from tokenlane.engine.local.messages import Abort, Outputs, Transcribe
 from tokenlane.engine.transcription.decoding import Decoding, WindowDecoder
 from tokenlane.engine.transcription.whisper import WindowCache
-from tokenlane.pipeline.audio.window import Window
 from tokenlane.pipeline.executor import Statistics
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ class TranscriptionEngine:
     ) -> None:
         """`check_device` raises if the device is lost, which ends the worker."""
         self._decoder, self._most, self._check_device = decoder, most_windows, check_device
-        self._waiting: dict[int, tuple[Window, float]] = {}  # with its arrival
+        self._waiting: dict[int, tuple[Transcribe, float]] = {}  # with its arrival
+        self._queue = FairQueue[Transcribe]()
         # Each with what it wants the decoder to read next.
         self._running: dict[int, tuple[Decoding, tuple[WindowCache, list[int]]]] = {}
         self._waits: list[float] = []
@@ -41,16 +42,19 @@ class TranscriptionEngine:
 
     def handle(self, message: object) -> None:
         if isinstance(message, Transcribe):
-            self._waiting[message.id] = message.window, time.monotonic()
+            self._waiting[message.id] = message, time.monotonic()
+            self._queue.add(message)
         elif isinstance(message, Abort):
-            self._waiting.pop(message.id, None)
+            if waiting := self._waiting.pop(message.id, None):
+                self._queue.remove(waiting[0])
             self._running.pop(message.id, None)
 
     @torch.inference_mode()
     def step(self) -> Outputs:
         outputs = Outputs()
         if self._waiting and len(self._running) < self._most:
-            self._admit(next(iter(self._waiting)), outputs)
+            (lane := min(self._queue.lanes, key=Lane.turn)).charge(1)
+            self._admit(lane.waiting[0].id, outputs)
         if ids := list(self._running):
             self._steps += 1
             with self._failing(ids, outputs):
@@ -63,10 +67,11 @@ class TranscriptionEngine:
         return outputs
 
     def _admit(self, work_id: int, outputs: Outputs) -> None:
-        window, arrival = self._waiting.pop(work_id)
+        message, arrival = self._waiting.pop(work_id)
+        self._queue.remove(message)
         self._waits.append(time.monotonic() - arrival)
         with self._failing([work_id], outputs):
-            decoding = self._decoder.decode(window)
+            decoding = self._decoder.decode(message.window)
             self._running[work_id] = decoding, next(decoding)
 
     def _advance(self, work_id: int, logits: Tensor, outputs: Outputs) -> None:

@@ -160,6 +160,7 @@ class Transcription:
         """A loop in a window that cannot be made shorter is tried at higher temperatures."""
         options = self.options
         window = Window(
+            share=self._model.observer.share,
             samples=samples.tobytes(),
             prompt=options.prompt,
             prefix=tuple(token for word in self._prefix for token in word.token_ids),

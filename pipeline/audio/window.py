@@ -5,6 +5,8 @@ from asyncio import AbstractEventLoop
 
 from msgspec import Struct
 
+from tokenlane.pipeline.share import Share
+
 SAMPLE_RATE = 16_000
 WINDOW_SECONDS = 30
 
@@ -19,6 +21,7 @@ class Window(Struct, frozen=True, kw_only=True):
     translate: bool = False
     temperature: float = 0
     seed: int | None = None
+    share: Share = Share()
 
     @property
     def seconds(self) -> float:
