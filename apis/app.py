@@ -1,8 +1,9 @@
 """Puts the APIs together: their routes, their dialects, and the state that they share."""
 
 import asyncio
+import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -19,9 +20,11 @@ from tokenlane.apis.extensions.openapi import openapi
 from tokenlane.apis.extensions.scoring import classify, rerank, score
 from tokenlane.apis.extensions.tokens import detokenize, tokenize
 from tokenlane.apis.http.admission import AdmissionMiddleware
+from tokenlane.apis.http.auth import key_owners
 from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.errors import error_response
 from tokenlane.apis.observability.metrics import Metrics
+from tokenlane.apis.observability.processes import watch_loop_lag
 from tokenlane.apis.openai.audio.routes import audio_router
 from tokenlane.apis.openai.batches.routes import batches_router
 from tokenlane.apis.openai.batches.runner import BatchRunner
@@ -35,6 +38,7 @@ from tokenlane.apis.openai.models import list_models, retrieve_model
 from tokenlane.apis.openai.responses.background import BackgroundResponses
 from tokenlane.apis.openai.responses.routes import responses_router
 from tokenlane.apis.openai.responses.sealing import Sealer
+from tokenlane.apis.openai.store.owners import remember_names
 from tokenlane.apis.openai.store.store import Store
 from tokenlane.apis.settings import ApiSettings
 from tokenlane.pipeline.served_model import ServedModel
@@ -70,11 +74,14 @@ def create_app(
     @asynccontextmanager
     async def lifespan(app: Litestar) -> AsyncIterator[None]:
         widen_threads()
+        await remember_keys(admission, settings)
+        watching = asyncio.create_task(watch_loop_lag(measured.loop_lag.observe))
         sweeping = asyncio.create_task(store.keep_bounded())
         batching = asyncio.create_task(batches.serve(admission))
         try:
             yield
         finally:
+            watching.cancel()
             sweeping.cancel()
             batching.cancel()
             await asyncio.wait([batching])
@@ -130,11 +137,26 @@ def create_app(
         settings,
         measured,
         store.encryption_key,
-        background,
         store.files.read,
     )
     admission.on_close, app.state.admission = recent.keep, admission
+    admission.route_of = _route_finder(app)
     return admission
+
+
+def _route_finder(app: Litestar) -> Callable[[str], str]:
+    """For a request that is refused before it is routed."""
+    routes = [
+        (re.compile(re.sub(r"\{[^}]*\}", ".+", route.path_format)), route.path_format)
+        for route in sorted(app.routes, key=lambda x: ("{" in x.path, -x.path.count("/")))
+    ]
+    return lambda path: next((name for x, name in routes if x.fullmatch(path[:512])), "other")
+
+
+async def remember_keys(admission: AdmissionMiddleware, settings: ApiSettings) -> None:
+    """Before these settings are in force, so that a key that gains a name never misses its own."""
+    store = _state_of(admission).store
+    await remember_names(store.files.database, key_owners(settings.api_keys, store.encryption_key))
 
 
 def reconfigure(

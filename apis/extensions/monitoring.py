@@ -1,5 +1,6 @@
 """GET /health, /metrics and /version"""
 
+import asyncio
 from importlib import metadata
 
 from litestar import Response, get
@@ -25,7 +26,9 @@ async def health(request: HttpRequest) -> dict[str, str]:
 @get("/metrics")
 async def metrics(state: State) -> Response[bytes]:
     """Prometheus metrics."""
-    return Response(state.metrics.text(), media_type="text/plain; version=0.0.4")
+    return Response(
+        await asyncio.to_thread(state.metrics.text), media_type="text/plain; version=0.0.4"
+    )
 
 
 @get("/version")

@@ -4,29 +4,28 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from litestar.types import ASGIApp
 
-from tokenlane.apis.http.auth import ApiKeys
+from tokenlane.apis.http.auth import ApiKeys, Tenant
 from tokenlane.apis.http.context import ReadUpload, RequestContext
 from tokenlane.apis.http.cors import cors_headers, may_open_socket
 from tokenlane.apis.http.dialect import Dialect, HeaderList, Headers
+from tokenlane.apis.http.places import Places
+from tokenlane.apis.http.quotas import RATE_HEADERS, TooManyRequests
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.observability import logs
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.reporter import RequestReporter
 from tokenlane.pipeline.errors import RequestError
-from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.served_model import ServedModel
 
 ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
-BATCH_LINE = "batch_line"  # There too: the owner and the batch's id, for a line of a batch.
+BATCH_LINE = "batch_line"  # There too: the tenant and the batch's id, for a line of a batch.
 SOCKET_ID = "socket_id"  # And the request id of its socket, for a frame.
-
-Refusal = tuple[RequestError, HeaderList]
 
 _CLIENTS_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _API = re.compile(r"/*(?:v\d+/+)?([^/]*)")  # The first word of a path names it.
@@ -44,30 +43,30 @@ class AdmissionMiddleware:
         settings: HttpSettings,
         metrics: Metrics,
         secret: bytes,
-        background: Sized,
         read_upload: ReadUpload,
     ) -> None:
-        """`dialect_for` takes a path. `background` is work that holds places in the queue."""
+        """`dialect_for` takes a path."""
         self.app, self.dialect_for = app, dialect_for
-        self._metrics, self._secret, self._background = metrics, secret, background
+        self._metrics, self._secret, self._keys = metrics, secret, ApiKeys([], secret)
         self._read_upload = read_upload
         self._reporter = RequestReporter(settings, metrics)
         self.configure(models, settings)
         self.on_close: Callable[[RequestContext, str], None] = lambda context, route: None
+        self.route_of: Callable[[str], str] = lambda path: "other"
         self._open: set[RequestContext] = set()
-        self._queued: set[RequestContext] = set()
-        self._sockets: set[RequestContext] = set()
+        self._queue = Places()
+        self._sockets = Places()
         self._deadline = 0.0
         self.drain_begun = asyncio.Event()
 
     def configure(self, models: Sequence[ServedModel], settings: HttpSettings) -> None:
         """For the requests from now on."""
         self._models, self.settings = models, settings
-        self._keys = ApiKeys(settings.api_keys, self._secret)
+        self._keys = ApiKeys(settings.api_keys, self._secret, self._keys)
         self._reporter.logs = settings.log_requests
 
     def is_using(self, models: Sequence[ServedModel]) -> bool:
-        return any(context.models is models for context in self._open)
+        return any(context.served is models for context in self._open)
 
     def drain(self, seconds: float) -> None:
         """What is still open after that time ends in an error."""
@@ -87,13 +86,18 @@ class AdmissionMiddleware:
         return self._models
 
     @property
-    def owners(self) -> Sequence[str]:
-        """Of the keys that are valid now. Empty if none is needed."""
-        return self._keys.owners
+    def tenants(self) -> Mapping[str, Tenant]:
+        """By owner. Empty if no key is needed."""
+        return self._keys.tenants
 
     def live_models(self) -> set[str]:
         """The names of those that some client is waiting for."""
-        return {context.model_name for context in self._queued}
+        return {context.model_name for context in self._queue}
+
+    def keep_place(self, context: RequestContext, work: "asyncio.Task[None]") -> None:
+        """For work that goes on after its request has been answered."""
+        self._queue.hold(context)
+        work.add_done_callback(lambda _: self._queue.release(context))
 
     def is_open(self, context: RequestContext) -> bool:
         return context in self._open
@@ -106,13 +110,15 @@ class AdmissionMiddleware:
         context, method = self._open_context(scope, headers, send), scope.get("method")
         preflight = method == "OPTIONS" and b"access-control-request-method" in headers
         names = context.dialect.id_headers
-        added = cors_headers(self.settings.cors_origins, headers, names, preflight=preflight)
+        added = cors_headers(
+            self.settings.cors_origins, headers, [*names, *RATE_HEADERS], preflight=preflight
+        )
         added += [(name, context.id.encode()) for name in names]
 
         def send_with_headers(message: Any) -> Any:
             if message["type"] in _STARTS:
                 context.status = message["status"]
-                message = message | {"headers": [*message["headers"], *added]}
+                message = message | {"headers": [*message["headers"], *added, *_advice(context)]}
             elif message["type"] == "websocket.accept":
                 context.status = 101
                 message = message | {"headers": [*message.get("headers", ()), *added]}
@@ -120,22 +126,22 @@ class AdmissionMiddleware:
                 context.status = 403
                 if not context.failure:  # It is Litestar's answer where it has no route.
                     missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
-                    return _refuse(scope, send_with_headers, context, missing, [])
+                    return _refuse(scope, send_with_headers, context, missing)
             return send(message)
 
         try:
             if preflight and self.settings.cors_origins:  # Browsers send these without the key.
                 await _answer(scope, send_with_headers, 204, [], b"")
             elif refusal := self._admit(context, scope, headers):
-                await _refuse(scope, send_with_headers, context, *refusal)
+                await _refuse(scope, send_with_headers, context, refusal)
             else:
                 await self.app(scope, receive, send_with_headers)
         finally:
             self._open.discard(context)
-            self._queued.discard(context)
-            self._sockets.discard(context)
+            self._queue.release(context)
+            self._sockets.release(context)
             # The template, since a path may hold anything that a client likes.
-            route = scope.get("path_template", "other")
+            route = scope.get("path_template") or self.route_of(scope["path"])
             self._reporter.report(context, method or "GET", route, headers)
             self.on_close(context, route)
 
@@ -155,55 +161,64 @@ class AdmissionMiddleware:
         self._open.add(context)
         return context
 
-    def _admit(self, context: RequestContext, scope: Any, headers: Headers) -> Refusal | None:
+    def _admit(self, context: RequestContext, scope: Any, headers: Headers) -> RequestError | None:
         dialect, method, path = context.dialect, scope.get("method"), scope["path"]
         if method and path == "/health":
             return None
-        owner, batch = scope["state"].get(BATCH_LINE) or (None, "")
-        owner = owner if batch else self._keys.owner(dialect.offered_keys(method, headers))
-        if owner is None:
+        tenant, batch = scope["state"].get(BATCH_LINE) or (None, "")
+        if not (tenant := tenant or self._keys.tenant(dialect.offered_keys(method, headers))):
             message = f"A valid API key is needed, as {dialect.key_hint}."
-            refusal = RequestError(message, code="invalid_api_key", status=401)
-            return refusal, [(b"www-authenticate", dialect.challenge)]
-        api = _API.findall(path)[0]
-        context.owner, context.caller = (
-            owner,
-            Caller(self._keys.names.get(owner), context.id, api, batch),
-        )
+            return RequestError(message, code="invalid_api_key", status=401)
+        context.belong_to(tenant, _API.findall(path)[0], batch)
         if not method:
             return self._admit_socket(context, headers)
         if not batch and dialect.counts_against_queue(method, path):
-            if len(self._queued) + len(self._background) >= (most := context.limits.queue):
-                return _full(
-                    f"The queue is full, at its limit of {most} requests (`limits.queue`)."
-                )
-            self._queued.add(context)
+            try:
+                self._check_queue(context)
+                tenant.quota.take_request()
+            except TooManyRequests as refusal:
+                return refusal
+            self._queue.hold(context)
         return None
 
-    def _admit_socket(self, context: RequestContext, headers: Headers) -> Refusal | None:
+    def _check_queue(self, context: RequestContext) -> None:
+        most = context.tenant.limits.concurrent_requests
+        if most and self._queue.held_by(context.owner) >= most:
+            message = f"This API key is at its limit of {most} requests at once"
+            raise TooManyRequests(f"{message} (`concurrent_requests`).", "rate_limit_exceeded")
+        if not self._queue.has_room(context, most := context.limits.queue):
+            message = f"The queue is full, at its limit of {most} requests (`limits.queue`)."
+            raise TooManyRequests(message, "queue_full")
+
+    def _admit_socket(self, context: RequestContext, headers: Headers) -> RequestError | None:
         if not may_open_socket(self.settings.cors_origins, headers):
             message = "A page of this origin may not open a socket (`server.cors_origins`)."
-            return RequestError(message, code="origin_not_allowed", status=403), []
-        if len(self._sockets) >= (most := context.limits.sockets):
-            return _full(f"The server is at its limit of {most} sockets (`limits.sockets`).")
-        self._sockets.add(context)
+            return RequestError(message, code="origin_not_allowed", status=403)
+        if not self._sockets.has_room(context, most := context.limits.sockets):
+            message = f"The server is at its limit of {most} sockets (`limits.sockets`)."
+            return TooManyRequests(message, "queue_full")
+        self._sockets.hold(context)
         return None
 
     def _interrupt(self) -> None:
-        for context in self._open - self._sockets:
+        for context in self._open.difference(self._sockets):
             context.interrupt()
 
 
-def _full(message: str) -> Refusal:
-    return RequestError(message, code="queue_full", status=429), [(b"retry-after", b"1")]
+def _advice(context: RequestContext) -> HeaderList:
+    headers = context.tenant.quota.headers()
+    if context.status == 401:
+        headers.append((b"www-authenticate", context.dialect.challenge))
+    elif context.status == 429:
+        seconds = context.failure.seconds if isinstance(context.failure, TooManyRequests) else 1
+        headers.append((b"retry-after", b"%d" % seconds))
+    return headers
 
 
-async def _refuse(
-    scope: Any, send: Any, context: RequestContext, error: RequestError, headers: HeaderList
-) -> None:
+async def _refuse(scope: Any, send: Any, context: RequestContext, error: RequestError) -> None:
     context.failure, body = error, msgspec.json.encode(context.dialect.error_body(error))
     about = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await _answer(scope, send, error.status, [*headers, *about], body)
+    await _answer(scope, send, error.status, about, body)
 
 
 async def _answer(scope: Any, send: Any, status: int, headers: HeaderList, body: bytes) -> None:

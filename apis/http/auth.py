@@ -4,32 +4,66 @@ import base64
 import hmac
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from tokenlane.apis.http.dialect import Headers
-from tokenlane.apis.http.settings import NamedKey
+from tokenlane.apis.http.quotas import Quota
+from tokenlane.apis.http.settings import KeyLimits, NamedKey
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A plain key, or all the keys of one name. With no keys set, everybody is one tenant."""
+
+    owner: str = ""  # a keyed hash, which can be stored without giving a key away
+    name: str | None = None
+    models: Sequence[str] | None = None  # None: all
+    weight: float = 1.0
+    limits: KeyLimits = field(default_factory=KeyLimits)
+    quota: Quota = field(default_factory=Quota)
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
 
 class ApiKeys:
-    """Knows each key by its owner: a keyed hash, which can be stored without giving it away."""
+    """The tenants of one configuration."""
 
-    def __init__(self, keys: Sequence[str | NamedKey], secret: bytes) -> None:
+    def __init__(
+        self, keys: Sequence[str | NamedKey], secret: bytes, earlier: "ApiKeys | None" = None
+    ) -> None:
+        """Those that were in `earlier` keep what they have used of their quotas."""
         self._secret = secret
-        self.owners = [self._hash((x if isinstance(x, str) else x.key).encode()) for x in keys]
-        pairs = zip(self.owners, keys, strict=True)
-        self.names = {owner: key.name for owner, key in pairs if isinstance(key, NamedKey)}
+        self.owners = key_owners(keys, secret)
+        self.tenants = {owner: Tenant(owner) for owner in self.owners.values()}
+        for key in (each for each in keys if isinstance(each, NamedKey)):
+            owner = self.owners[_key_hash(key.key.encode(), secret)]
+            quota = (earlier.tenants if earlier else {}).get(owner, self.tenants[owner]).quota
+            quota.configure(key.limits)
+            self.tenants[owner] = Tenant(owner, key.name, key.models, key.weight, key.limits, quota)
 
-    def owner(self, offered: Iterable[bytes]) -> str | None:
-        """Empty if no keys are set. None if the request offers none of them."""
+    def tenant(self, offered: Iterable[bytes]) -> Tenant | None:
+        """None if the request offers no valid key. Only keyed hashes are compared."""
         if not self.owners:
-            return ""
-        for given in map(self._hash, offered):
-            # Against all, and on hashes of one length, so that the time tells nothing.
-            if sum(hmac.compare_digest(given, owner) for owner in self.owners):
-                return given
-        return None
+            return Tenant()
+        owners = (self.owners.get(_key_hash(key, self._secret)) for key in offered)
+        return next((self.tenants[owner] for owner in owners if owner), None)
 
-    def _hash(self, key: bytes) -> str:
-        return hmac.digest(self._secret, b"owner:" + key, "sha256")[:16].hex()
+
+def key_owners(keys: Sequence[str | NamedKey], secret: bytes) -> dict[str, str]:
+    """By each key's hash, which is also a plain key's owner. A name outlasts its keys."""
+    owners = {x: x for x in (_key_hash(k.encode(), secret) for k in keys if isinstance(k, str))}
+    for key in (each for each in keys if isinstance(each, NamedKey)):
+        owners[_key_hash(key.key.encode(), secret)] = _hash(b"name:" + key.name.encode(), secret)
+    return owners
+
+
+def _key_hash(key: bytes, secret: bytes) -> str:
+    return _hash(b"owner:" + key, secret)
+
+
+def _hash(text: bytes, secret: bytes) -> str:
+    return hmac.digest(secret, text, "sha256")[:16].hex()
 
 
 def authorization_keys(method: str | None, headers: Headers) -> list[bytes]:

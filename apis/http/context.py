@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from litestar.connection import ASGIConnection
 from litestar.types import Send
 
+from tokenlane.apis.http.auth import Tenant
 from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.settings import HttpSettings
@@ -52,11 +53,22 @@ class RequestContext(RequestRecord):
         self.dialect, self.settings, self.limits = dialect, settings, settings.limits
         self.caller, self.cache_salt = Caller(), ""
         self.detailed = settings.inspect_requests > 0
-        self.weight = 1.0  # of its key, beside others that want the same model
         self.body_bytes = 0
         self.work: asyncio.Task[None] | None = None
-        self.models = models
+        self.served = self.models = models  # all, and those that its key may use
+        self.tenant, self._within_quota = Tenant(), False
         self._read_upload, self._upload_bytes = read_upload, 0
+
+    def belong_to(self, tenant: Tenant, api: str, batch: str) -> None:
+        self.tenant, self.owner, self.key_name = tenant, tenant.owner, tenant.name
+        self.caller = Caller(tenant.name, self.id, api, batch)
+        self.models = [model for model in self.served if tenant.may_use(model.name)]
+
+    def take_tokens(self, count: int, *, of_prompt: bool = False) -> None:
+        """Only its first prompt can be refused. A batch runs on what is spare, and is free."""
+        if not self.caller.batch:
+            self.tenant.quota.take_tokens(count, check=of_prompt and not self._within_quota)
+            self._within_quota = True
 
     def add_salt(self, given: str) -> None:
         # A lone key has nobody to hide from, and for some engines a salt means no cache at all.
@@ -75,7 +87,7 @@ class RequestContext(RequestRecord):
             model = select_adapter(self.models, model, adapter)
         self.model_name, observer = model.name, ModelObserver(self, model.name)
         observer.caller, observer.cache_salt = self.caller, self.cache_salt
-        observer.share = Share(self.owner, self.weight, background=bool(self.caller.batch))
+        observer.share = Share(self.owner, self.tenant.weight, background=bool(self.caller.batch))
         observer.token_limit = self.limits.counted_tokens
         observer.most_generations = self.limits.generations
         return replace(model, observer=observer)

@@ -1,17 +1,16 @@
 """Log lines that carry the request's id, and none of its text."""
 
-import json
 import logging
+import os
 import select
 import sys
-import traceback
-from contextvars import ContextVar
-from datetime import UTC, datetime
 from typing import Any
 
-from tokenlane.apis.observability.settings import ObservabilitySettings
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
-request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+from tokenlane.apis.observability.settings import ObservabilitySettings
+from tokenlane.pipeline.log_format import JSON_VARIABLE, LogFormatter, adopt_library_logs
+from tokenlane.pipeline.log_format import request_id as request_id
 
 
 def log_fields(**fields: Any) -> dict[str, Any]:
@@ -32,39 +31,12 @@ def configure_logging(settings: ObservabilitySettings) -> None:
     kind = automatic if settings.log_format == "auto" else settings.log_format
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: stderr_has_room())
-    handler.setFormatter(_Formatter(as_json=kind == "json", secrets=settings.log_prompts))
+    handler.setFormatter(LogFormatter(as_json=kind == "json", secrets=settings.log_prompts))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("tokenlane").setLevel(logging.INFO)
-
-
-class _Formatter(logging.Formatter):
-    """JSON or text. It shows an exception's message only with `secrets`."""
-
-    def __init__(self, *, as_json: bool, secrets: bool) -> None:
-        super().__init__()
-        self._as_json, self._secrets = as_json, secrets
-
-    def format(self, record: logging.LogRecord) -> str:
-        given = {"request_id": request_id.get(), **getattr(record, "fields", {})}
-        fields = {name: value for name, value in given.items() if value is not None}
-        error = record.exc_info and record.exc_info[1]
-        trace = self._trace(error) if error else ""
-        if not self._as_json:
-            pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
-            return (
-                f"{record.levelname} {record.name}: {record.getMessage()}{pairs}\n{trace}".strip()
-            )
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
-        return json.dumps(line | fields | ({"traceback": trace} if trace else {}))
-
-    def _trace(self, error: BaseException) -> str:
-        """An exception's own message may quote a prompt."""
-        if self._secrets:
-            return "".join(traceback.format_exception(error))
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        return f"{frames}{type(error).__qualname__} (set `server.log_prompts` to see its message)"
+    if kind == "json":
+        os.environ.update(
+            {JSON_VARIABLE: "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+        )
+        disable_progress_bars()  # It has already read the environment, as children have yet to.
+        adopt_library_logs()

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.exposition import generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from tokenlane.apis.observability.processes import WorkersCollector
 from tokenlane.pipeline.events import Usage
 from tokenlane.pipeline.executor import Fallback, Statistics
 from tokenlane.pipeline.served_model import ServedModel
@@ -18,6 +19,7 @@ SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 _WAITS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _GAPS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 5, 10, 40)
+_LAGS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _WORK = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 _COUNTERS = {
@@ -92,6 +94,24 @@ class Metrics:
             registry=registry,
             multiprocess_mode="max",
         )
+        self.key_requests = Counter(
+            "tokenlane:key_requests",
+            "HTTP requests of each named API key.",
+            ["key", "outcome", "status"],
+            registry=registry,
+        )
+        self._key_tokens = Counter(
+            "tokenlane:key_tokens",
+            "Prompt and completion tokens of each named API key.",
+            ["key", "kind"],
+            registry=registry,
+        )
+        self.loop_lag = Histogram(
+            "tokenlane:event_loop_lag_seconds",
+            "How late the event loop ran a timer, sampled twenty times a second.",
+            registry=registry,
+            buckets=_LAGS,
+        )
         self._models: dict[str, ModelMetrics] = {}
         self.watch(models)
 
@@ -106,10 +126,15 @@ class Metrics:
     def of(self, name: str) -> "ModelMetrics":
         return self._models[name]
 
+    def count_tokens(self, key_name: str | None, kind: str, count: int) -> None:
+        if key_name:
+            self._key_tokens.labels(key_name, kind).inc(count)
+
     def text(self) -> bytes:
         if SHARED_FOLDER_VARIABLE not in os.environ:
             return generate_latest(self._registry)
         MultiProcessCollector(everyone := CollectorRegistry())  # type: ignore[no-untyped-call]
+        everyone.register(WorkersCollector())
         return generate_latest(everyone)
 
 

@@ -27,6 +27,7 @@ class RequestRecord(ABC):
         self.id, self.started = request_id, time.time()
         self.metrics, self.log_prompts = metrics, log_prompts
         self.owner = ""  # stands for its API key
+        self.key_name: str | None = None
         self.model_name = ""
         self.socket_id: str | None = None  # that of the handshake, if it came as a frame
         self.status = 0  # once the headers are sent
@@ -43,6 +44,10 @@ class RequestRecord(ABC):
     @abstractmethod
     def read_file(self, file_id: str, param: str) -> StoredFile: ...
 
+    @abstractmethod
+    def take_tokens(self, count: int, *, of_prompt: bool = False) -> None:
+        """From its key's quota. A prompt's are refused if none is left."""
+
     @property
     def outcome(self) -> str:
         if self.failure:
@@ -55,10 +60,11 @@ class ModelObserver(RequestObserver):
 
     def __init__(self, record: RequestRecord, name: str) -> None:
         self._record, self._measured = record, record.metrics.of(name)
+        self._steps_taken = 0  # a token for each, until its choice ends and the count is known
 
     def for_model(self, name: str) -> "ModelObserver":
         other = copy(self)
-        other._measured = self._record.metrics.of(name)
+        other._measured, other._steps_taken = self._record.metrics.of(name), 0
         return other
 
     def read_file(self, file_id: str, param: str) -> StoredFile:
@@ -75,7 +81,14 @@ class ModelObserver(RequestObserver):
         if prompt and self._record.log_prompts:
             logger.info("prompt", extra=log_fields(prompt=str(prompt)))
 
+    def submitting(self, prompt_tokens: int) -> None:
+        self._record.take_tokens(prompt_tokens, of_prompt=True)
+        self._record.metrics.count_tokens(self._record.key_name, "prompt", prompt_tokens)
+
     def stepped(self, gap: float | None) -> None:
+        if self._record.key_name:
+            self._steps_taken += 1
+            self._record.take_tokens(1)
         if gap is None:
             self._measured.time_to_first_token.observe(time.time() - self._record.started)
         else:
@@ -84,6 +97,9 @@ class ModelObserver(RequestObserver):
     def ended(self, reason: str, usage: Usage, timings: Sequence[Timing], unparsed: int) -> None:
         record = self._record
         self._add_timings(timings)
+        self._steps_taken -= (taken := min(self._steps_taken, usage.completion_tokens))
+        record.take_tokens(usage.completion_tokens - taken)
+        record.metrics.count_tokens(record.key_name, "completion", usage.completion_tokens)
         record.prompt_tokens += usage.prompt_tokens
         record.completion_tokens += usage.completion_tokens
         self._measured.count_choice(reason, usage, unparsed, time.time() - record.started)

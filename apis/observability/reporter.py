@@ -28,6 +28,8 @@ class RequestReporter:
         if route in _POLLED:
             return
         self._metrics.requests.labels(record.model_name, route, record.outcome, record.status).inc()
+        if record.key_name:
+            self._metrics.key_requests.labels(record.key_name, record.outcome, record.status).inc()
         if self._tracing:
             self._tracing.export(record, method, route, headers)
         if self.logs:
@@ -40,6 +42,7 @@ class RequestReporter:
                 error=record.failure and record.failure.code,
                 seconds=round(time.time() - record.started, 3),
                 model=record.model_name or None,
+                key=record.key_name,
                 owner=record.owner[:8] or None,
                 prompt_tokens=record.prompt_tokens or None,
                 completion_tokens=record.completion_tokens or None,

@@ -45,6 +45,7 @@ class Tracing:
                 "gen_ai.usage.input_tokens": record.prompt_tokens,
                 "gen_ai.usage.output_tokens": record.completion_tokens,
                 "tokenlane.request_id": record.id,
+                "tokenlane.key": record.key_name or "",
                 "tokenlane.outcome": record.outcome,
             },
             start_time=_nanoseconds(record.started),

@@ -32,6 +32,7 @@ from tokenlane.engine.local.messages import (
     frame,
 )
 from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.log_format import JSON_VARIABLE, LogFormatter, adopt_library_logs
 
 if TYPE_CHECKING:
     from tokenlane.engine.pooling.engine import PoolingEngine
@@ -100,6 +101,9 @@ def _serve(server: _ServerConnection, compilations: socket.socket) -> None:
     with suppress(Exception):  # While the server reads the model's files. `_load` tells of faults.
         import_module("tokenlane.engine.worker.loader")
         import_module("tokenlane.engine.grammar.worker.matching")
+    if JSON_VARIABLE in os.environ:
+        logging.getLogger().handlers[0].setFormatter(LogFormatter(as_json=True, secrets=True))
+        adopt_library_logs()
     gc.freeze()  # Or each full collection would stall decoding to walk all of torch's objects.
     gc.enable()
     (load,) = server.receive(wait=True)

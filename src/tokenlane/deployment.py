@@ -114,8 +114,10 @@ def load_deployment(
     ]
     if not models:
         raise ConfigError("name a MODEL, or give a deployment file that lists `models` with -c")
+    listed = [name for x in deployment.models for name in (x.name or x.source, *x.adapters)]
     deployment = replace(_with_keys(deployment, api_keys), models=models)
     with blaming(str(file)) if file and not overrides else nullcontext():
+        _validate_keys(deployment.server, listed)
         _validate(deployment)
     return deployment
 
@@ -160,15 +162,27 @@ def _validate(deployment: Deployment) -> None:
                 "`server.workers` needs remote executors: each worker would load its own "
                 f"copy of `{entry.name}`. For heavy input chains, set `preprocess.workers`"
             )
-    named = [key for key in deployment.server.api_keys if not isinstance(key, str)]
-    names_by_key = {key.key: key.name for key in named}
-    if other := next((key for key in named if names_by_key[key.key] != key.name), None):
-        raise ConfigError(f"`{other.name}` and `{names_by_key[other.key]}` have the same API key")
     deployment.store.max_bytes()
     deployment.store.max_files_bytes()
     deployment.server.limits.body_bytes()
     deployment.server.limits.file_bytes()
     _anchor_store(deployment.store, Path())
+
+
+def _validate_keys(server: ServerConfig, models: Sequence[str]) -> None:
+    named = [key for key in server.api_keys if not isinstance(key, str)]
+    by_key, by_name = {key.key: key for key in named}, {key.name: key for key in named}
+    for key in named:
+        if (other := by_key[key.key]).name != key.name:
+            raise ConfigError(f"`{key.name}` and `{other.name}` have the same API key")
+        if replace(by_name[key.name], key=key.key) != key:
+            raise ConfigError(
+                f"the keys named `{key.name}` need the same models, weight and limits"
+            )
+        if unknown := [name for name in key.models or () if name not in models]:
+            raise ConfigError(
+                f"the key `{key.name}` lists `{unknown[0]}`, which is no model's name"
+            )
 
 
 def _read(file: Path) -> Deployment:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenlane.apis.app import drained, reconfigure
+from tokenlane.apis.app import drained, reconfigure, remember_keys
 from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.observability.logs import configure_logging
 from tokenlane.deployment import Deployment
@@ -91,6 +91,7 @@ class Succession:
         try:
             self._next = await asyncio.to_thread(self._build, deployment)
             await self._start_executors(self._next, lambda line: logger.info(line.strip()))
+            await remember_keys(self._app, self._next.settings)
         except ConfigError:
             await self.discard()
             raise

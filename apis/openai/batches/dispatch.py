@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenlane.apis.http.admission import BATCH_LINE, AdmissionMiddleware
+from tokenlane.apis.http.auth import Tenant
 from tokenlane.apis.openai.batches.lines import Line, answered, unsent
 from tokenlane.apis.openai.store.batch_lease import LineResult
 from tokenlane.pipeline.executor import Executor
@@ -26,7 +27,8 @@ class Dispatcher:
     def __init__(
         self, app: AdmissionMiddleware, owner: str, batch_id: str, concurrency: int
     ) -> None:
-        self._app, self._batch, self._concurrency = app, (owner, batch_id), concurrency
+        self._app, self._batch_id, self._concurrency = app, batch_id, concurrency
+        self._tenant = Tenant(owner)
         self._lines = self._bytes = 0  # in flight
         self._freed = asyncio.Event()
 
@@ -88,6 +90,7 @@ class Dispatcher:
         async def send(message: Any) -> None:
             sent.append(message)
 
+        self._tenant = self._app.tenants.get(self._tenant.owner, self._tenant)  # after a reload
         scope = {
             "type": "http",
             "method": "POST",
@@ -96,7 +99,7 @@ class Dispatcher:
             "raw_path": line.url.encode(),
             "query_string": b"",
             "headers": [(b"content-type", b"application/json")],
-            "state": {BATCH_LINE: self._batch},
+            "state": {BATCH_LINE: (self._tenant, self._batch_id)},
         }
         await self._app(scope, receive, send)
         start, *pieces = sent

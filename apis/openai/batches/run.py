@@ -74,7 +74,7 @@ class BatchRun:
     def _must_stop(self) -> bool:
         """A reload may have taken away its key or its model."""
         app, owner, model = self._app, self._lease.owner, self._lease.batch["model"]
-        known = not (owner and app.owners) or owner in app.owners
+        known = not (owner and app.tenants) or owner in app.tenants
         served = not model or any(each.name == model for each in app.models)
         return bool(self._cause_to_end()) or not (known and served)
 

@@ -49,7 +49,9 @@ class BatchRunner:
             # When full, it still closes those that are cancelled or expired.
             has_room = len(self._running) < _BATCHES_AT_ONCE
             models = ["", *(model.name for model in app.models)] if has_room else []
-            lease = await self._batches.claim(models, app.owners, set(self._running.values()))
+            lease = await self._batches.claim(
+                models, list(app.tenants), set(self._running.values())
+            )
             if lease is None:
                 return
             run = BatchRun(lease, app, self.concurrency, self._files.no_room())

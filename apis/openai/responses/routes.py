@@ -92,7 +92,16 @@ async def create(request: HttpRequest, state: State) -> ASGIApp:
     if not job.body.background:
         return respond(start, encoder, stream=job.body.stream)
     queued = writer.response
-    await state.background.start(job, start, writer)
+    ended = asyncio.Event()  # TEMP
+
+    async def held() -> Reply:
+        reply = await start()
+        close = reply.close
+        reply.close = lambda: close() or ended.set()  # type: ignore
+        state.admission.keep_place(context, asyncio.create_task(ended.wait()))
+        return reply
+
+    await state.background.start(job, held, writer)
     if job.body.stream:
         return respond_with_stream(StoredEventStream(state.store, queued, -1, job.owner))
     return respond_with_json(queued)

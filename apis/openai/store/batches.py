@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, delete, func, insert, select, true
@@ -13,6 +12,7 @@ from tokenlane.apis.openai.store.batch_lease import BatchLease, change_batch, wi
 from tokenlane.apis.openai.store.batch_schema import UNFINISHED, batches, is_id, page_of
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.files import Files, file_not_found, find_file
+from tokenlane.apis.openai.store.owners import open_to, present_owner
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 
@@ -49,12 +49,14 @@ class Batches:
         await self._database.write(work)
 
     async def get(self, batch_id: str, owner: str) -> Json | None:
-        query = select(batches.c.body).where(batches.c.id == batch_id, self._open_to(owner))
+        query = select(batches.c.body).where(
+            batches.c.id == batch_id, open_to(batches.c.owner, owner)
+        )
         body = await self._database.read(lambda c: c.scalar(query)) if is_id(batch_id) else None
         return msgspec.json.decode(body) if body else None
 
     async def page(self, owner: str, after: str | None, limit: int) -> list[Json]:
-        query = select(batches.c.body).where(self._open_to(owner))
+        query = select(batches.c.body).where(open_to(batches.c.owner, owner))
         query = page_of(query, batches, after, limit, newest_first=True)
         return await self._database.read(lambda c: list(map(msgspec.json.decode, c.scalars(query))))
 
@@ -74,12 +76,13 @@ class Batches:
         """
         now = time.time()
         free = batches.c.status.in_(UNFINISHED) & (batches.c.lease_until < now)
-        known = batches.c.owner.in_([*owners, ""]) if owners else true()
+        owner = present_owner(batches.c.owner).label("owner")
+        known = owner.in_([*owners, ""]) if owners else true()
         over = batches.c.status.in_(("cancelling", "finalizing")) | (batches.c.expires_at < now)
-        query = select(batches.c.id, batches.c.owner).where(
+        query = select(batches.c.id, owner).where(
             free, over | (known & batches.c.model.in_(models))
         )
-        query = query.order_by(batches.c.owner.in_(busy), batches.c.id).limit(1)
+        query = query.order_by(owner.in_(busy), batches.c.id).limit(1)
 
         def take(connection: Connection, batch_id: str, token: str) -> Json | None:
             return change_batch(connection, free & (batches.c.id == batch_id), _begun, lease=token)
@@ -97,9 +100,6 @@ class Batches:
         )
         if await self._database.read(lambda c: c.scalar(select(batches.c.id).where(*old).limit(1))):
             await self._database.write(lambda c: c.execute(delete(batches).where(*old)).rowcount)
-
-    def _open_to(self, owner: str) -> Any:
-        return batches.c.owner.in_([owner, ""])
 
 
 def _begun(batch: Json) -> Json:

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from tokenlane.apis.openai.store.chains import Item, id_prefix
 from tokenlane.apis.openai.store.database import Database
+from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import conversation_items as items
 from tokenlane.apis.openai.store.schema import conversations
 from tokenlane.pipeline.json_object import Json
@@ -177,7 +178,7 @@ class Conversations:
 
     def _alive(self, owner: str) -> Any:
         fresh = conversations.c.updated_at >= time.time() - self._max_age
-        return fresh & conversations.c.owner.in_([owner, ""])
+        return fresh & open_to(conversations.c.owner, owner)
 
     def _visible(self, conversation: str, owner: str) -> Any:
         return (conversations.c.id == _safe(conversation)) & self._alive(owner)

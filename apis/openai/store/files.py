@@ -19,6 +19,7 @@ from tokenlane.apis.openai.store.batch_schema import (
     page_of,
 )
 from tokenlane.apis.openai.store.database import Database
+from tokenlane.apis.openai.store.owners import open_to, owned_by
 from tokenlane.pipeline.attachment import StoredFile
 from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.json_object import Json
@@ -35,7 +36,7 @@ class Files:
     """An owner finds its own and those with none, and may keep `max_size` bytes."""
 
     def __init__(self, database: Database, *, max_age: float, max_size: int) -> None:
-        self._database, self._max_age, self._max_size = database, max_age, max_size
+        self.database, self._max_age, self._max_size = database, max_age, max_size
 
     async def create(
         self, chunks: AsyncIterable[bytes], size: int, name: str, purpose: str, owner: str
@@ -57,10 +58,10 @@ class Files:
             )
             _update(connection, file_id, expires_at=time.time() + _WRITING_SECONDS)
 
-        await self._database.write(reserve)
+        await self.database.write(reserve)
         number = 0
         async for chunk in chunks:
-            await self._database.write(partial(append, number=number, data=chunk))
+            await self.database.write(partial(append, number=number, data=chunk))
             number += 1
         return file_id
 
@@ -78,12 +79,12 @@ class Files:
                 yield chunk
 
         file_id = await self.create(chunks(), size, name, purpose, owner)
-        return await self._database.write(lambda c: self.publish(c, file_id, seconds))
+        return await self.database.write(lambda c: self.publish(c, file_id, seconds))
 
     def room(self, connection: Connection, owner: str) -> int:
         counted = case((files.c.size > _LEAST_BYTES, files.c.size), else_=_LEAST_BYTES)
-        kept = (files.c.owner == owner) & ((files.c.expires_at > time.time()) | _IN_USE)
-        running = (batches.c.owner == owner) & batches.c.status.in_(UNFINISHED)
+        kept = owned_by(files.c.owner, owner) & ((files.c.expires_at > time.time()) | _IN_USE)
+        running = owned_by(batches.c.owner, owner) & batches.c.status.in_(UNFINISHED)
         used = (
             select(func.sum(counted)).where(kept),
             select(func.sum(batches.c.size)).where(running),
@@ -102,7 +103,7 @@ class Files:
         return RequestError(message, code="limit_exceeded", status=413)
 
     async def get(self, file_id: str, owner: str) -> Json | None:
-        row = await self._database.read(lambda c: find_file(c, file_id, owner))
+        row = await self.database.read(lambda c: find_file(c, file_id, owner))
         return row and _shown(row)
 
     async def page(
@@ -112,15 +113,15 @@ class Files:
             _open_to(owner), *([files.c.purpose == purpose] if purpose else ())
         )
         query = page_of(query, files, after, limit, newest_first=newest_first)
-        return await self._database.read(lambda c: list(map(_shown, c.execute(query))))
+        return await self.database.read(lambda c: list(map(_shown, c.execute(query))))
 
     def open(self, file_id: str, size: int) -> io.BufferedReader:
         """Reading it blocks."""
-        return io.BufferedReader(_ChunkReader(self._database, file_id, size), CHUNK_BYTES)
+        return io.BufferedReader(_ChunkReader(self.database, file_id, size), CHUNK_BYTES)
 
     def read(self, file_id: str, owner: str, most: int) -> StoredFile | None:
         """It blocks, and stops one byte past `most`."""
-        row = self._database.read_blocking(lambda c: find_file(c, file_id, owner))
+        row = self.database.read_blocking(lambda c: find_file(c, file_id, owner))
         if row is None:
             return None
         with self.open(file_id, row.size) as file:
@@ -133,7 +134,7 @@ class Files:
             found = find_file(connection, file_id, owner)
             return bool(found and _update(connection, file_id, visible=False, expires_at=0))
 
-        if found := await self._database.write(hide):
+        if found := await self.database.write(hide):
             await self.sweep(files.c.id == file_id)
         return found
 
@@ -149,8 +150,8 @@ class Files:
                 connection.execute(delete(files).where(files.c.id == file_id))
             return more
 
-        for file_id in await self._database.read(lambda c: c.scalars(over).all()):
-            while await self._database.write(partial(remove_some, file_id=file_id)):
+        for file_id in await self.database.read(lambda c: c.scalars(over).all()):
+            while await self.database.write(partial(remove_some, file_id=file_id)):
                 pass
 
 
@@ -172,7 +173,7 @@ def file_not_found(file_id: str, param: str) -> RequestError:
 
 
 def _open_to(owner: str) -> Any:
-    return files.c.visible & files.c.owner.in_([owner, ""]) & (files.c.expires_at > time.time())
+    return files.c.visible & open_to(files.c.owner, owner) & (files.c.expires_at > time.time())
 
 
 def _update(connection: Connection, file_id: str, **values: Any) -> Any:
@@ -197,7 +198,7 @@ class _ChunkReader(io.RawIOBase):
     """Raises if the file is deleted under it, so that a part is never taken for the whole."""
 
     def __init__(self, database: Database, file_id: str, size: int) -> None:
-        self._database, self._file_id, self._unfetched = database, file_id, size
+        self.database, self._file_id, self._unfetched = database, file_id, size
         self._number, self._chunk = 0, io.BytesIO()
 
     def readable(self) -> bool:
@@ -208,7 +209,7 @@ class _ChunkReader(io.RawIOBase):
             return count
         place = (file_chunks.c.file_id == self._file_id, file_chunks.c.number == self._number)
         query = select(file_chunks.c.data).where(*place)
-        if (data := self._database.read_blocking(lambda c: c.scalar(query))) is None:
+        if (data := self.database.read_blocking(lambda c: c.scalar(query))) is None:
             raise ServerError(
                 "The file was deleted while it was being read.", code="file_not_found"
             )

@@ -23,6 +23,14 @@ settings = Table(
     Column("encryption_key", LargeBinary, nullable=False),
 )
 
+# Hashes of API keys that have had a name, each with the owner that stands for that name.
+named_keys = Table(
+    "tokenlane_named_keys",
+    metadata,
+    Column("key", String(64), primary_key=True),
+    Column("owner", String(64), nullable=False, index=True),
+)
+
 # A conversation is a chain of items, each named by a hash of all that leads up to it. So turns
 # share their history, even when a client sends it again instead of `previous_response_id`.
 items = Table(

@@ -97,6 +97,7 @@ def _run_server(
         on_loopback = is_loopback(listener.getsockname()[0])
         succession = Succession(RunningDeployment(deployment, file, on_loopback=on_loopback))
         resources.callback(succession.close)
+        configure_logging(deployment.server)  # again, for the libraries imported since
         models, settings = succession.current.models, succession.current.settings
         for executor in [x.executor for x in models if isinstance(x.executor, LocalExecutor)][:1]:
             executor.spare_process = spare

@@ -37,7 +37,7 @@ def sent(app, dialects, headers, **scope):
         messages.append(message)
 
     admission = AdmissionMiddleware(
-        app, dialects, [], HttpSettings(api_keys=["key"]), Metrics([]), b"secret", (), None
+        app, dialects, [], HttpSettings(api_keys=["key"]), Metrics([]), b"secret", None
     )
     scope = {"path": "/v1/socket", "headers": list(headers.items())} | scope
     asyncio.run(admission(scope, lambda: asyncio.Event().wait(), send))
