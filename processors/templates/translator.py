@@ -13,6 +13,7 @@ from jinja2 import nodes
 
 _NATIVE_FILTERS = ("default", "d", "length", "count")
 _NATIVE_TESTS = ("defined", "undefined", "none", "string", "true", "false")
+_NEED_LENGTH = ("length", "last", "revindex", "revindex0")
 _COMPARISONS = {
     **{"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<="},
     **{"in": "in", "notin": "not in"},
@@ -53,13 +54,27 @@ class _Writer:
             self.pieces.append("{#" + "\n" * (node.lineno - self._line) + "#}")
             self._line = node.lineno
 
+    def _print(self, node: nodes.Node) -> None:
+        if not (_is_text(node) or _is_lookup(node)):
+            self._tag(f"set _printed = {_value(node)}")
+            node = nodes.Name("_printed", "load")
+        self.pieces.append(f"{{{{ {_text(node)} }}}}")
+
+    def _callable(self, head: str, node: nodes.Macro | nodes.CallBlock) -> None:
+        """In minijinja's own defaults, one cannot name an earlier parameter."""
+        self._tag(head)
+        for name, default in zip(node.args[-len(node.defaults) :], node.defaults, strict=False):
+            self._tag(f"if {name.name} is undefined", [nodes.Assign(name, default, lineno=0)])
+            self._tag("endif")
+        self.block(node.body)
+
     def _statement(self, node: nodes.Node) -> None:
         self._keep_line(node)
         match node:
             case nodes.Output():
                 for child in node.nodes:
                     self._keep_line(child)
-                    self.pieces.append(f"{{{{ {_text(child)} }}}}")
+                    self._print(child)
             case nodes.If():
                 self._tag(f"if {_value(node.test)}", node.body)
                 for branch in node.elif_:
@@ -70,7 +85,7 @@ class _Writer:
             case nodes.For():
                 only = f" if {_value(node.test)}" if node.test else ""
                 recursive = " recursive" if node.recursive else ""
-                head = f"for {_target(node.target)} in {_value(node.iter)}{only}{recursive}"
+                head = f"for {_target(node.target)} in {_iterable(node)}{only}{recursive}"
                 self._tag(head)
                 if node.find(nodes.For):  # The renderer's watcher then lets other threads run.
                     self.pieces.append('{{ "" }}')
@@ -89,10 +104,10 @@ class _Writer:
                 else:
                     self.pieces.append(f"{{{{ {result} }}}}")
             case nodes.Macro():
-                self._tag(f"macro {node.name}({_parameters(node)})", node.body)
+                self._callable(f"macro {node.name}({_parameters(node)})", node)
                 self._tag("endmacro")
             case nodes.CallBlock():
-                self._tag(f"call({_parameters(node)}) {_value(node.call)}", node.body)
+                self._callable(f"call({_parameters(node)}) {_value(node.call)}", node)
                 self._tag("endcall")
             case nodes.With():
                 pairs = zip(node.targets, node.values, strict=True)
@@ -118,9 +133,17 @@ def _parameters(node: nodes.Macro | nodes.CallBlock) -> str:
     for name in node.find_all(nodes.Name):
         if name.name in ("varargs", "kwargs") and name.name not in (a.name for a in node.args):
             raise Untranslatable(f"`{name.name}` in a macro", name.lineno)
-    defaults = [""] * (len(node.args) - len(node.defaults))
-    defaults += [f"={_value(default)}" for default in node.defaults]
-    return ", ".join(a.name + default for a, default in zip(node.args, defaults, strict=True))
+    return ", ".join(argument.name for argument in node.args)
+
+
+def _iterable(node: nodes.For) -> str:
+    """In a loop over a string, minijinja does not know how many turns are left."""
+    value = _value(node.iter)
+    if not any(each.attr in _NEED_LENGTH for each in node.find_all(nodes.Getattr)):
+        return value
+    if _is_lookup(node.iter):
+        return f"({value}|list if {value} is string else {value})"
+    return f"(({value})|list)"
 
 
 def _value(node: nodes.Node | None) -> str:
@@ -202,14 +225,41 @@ def _literal(value: object) -> str:
 
 
 def _text(node: nodes.Node) -> str:
-    if _is_lookup(node):
+    if _is_cheap(node) and not _is_text(node):
         value = _value(node)
         return f"({value} if {value} is string else {_python('filter', 'string', [node])})"
     return _value(node)
 
 
+def _is_text(node: nodes.Node | None) -> bool:
+    """Whether it surely gives a string."""
+    match node:
+        case nodes.Const():
+            return isinstance(node.value, str)
+        case nodes.Add():
+            return _is_text(node.right) or _is_text(node.left)
+        case nodes.Filter():
+            return node.name in ("tojson", "trim", "string", "join")
+    return isinstance(node, nodes.TemplateData | nodes.Concat)
+
+
+def _is_cheap(node: nodes.Node | None) -> bool:
+    """Whether it may be evaluated twice: once to find its type, and once for its value."""
+    match node:
+        case nodes.Call(node=nodes.Getattr(attr="get") as method):
+            return all(map(_is_plain, [method.node, *node.args]))
+        case nodes.Filter():
+            return node.name in ("default", "d") and all(map(_is_plain, [node.node, *node.args]))
+        case nodes.BinExpr() | nodes.CondExpr() | nodes.Neg():
+            return all(map(_is_plain, node.iter_child_nodes()))
+    return _is_plain(node)
+
+
+def _is_plain(node: nodes.Node | None) -> bool:
+    return isinstance(node, nodes.Const) or _is_lookup(node)
+
+
 def _is_lookup(node: nodes.Node | None) -> bool:
-    """Such an expression is cheap enough to evaluate twice."""
     while isinstance(node, nodes.Getattr | nodes.Getitem):
         node = node.node
     return isinstance(node, nodes.Name)
@@ -219,7 +269,7 @@ def _for_python(node: nodes.Node | None) -> str:
     """Left alone, undefined would arrive in Python as None, and 1.0 as 1."""
     value = _value(node)
     kept = f"({value})|default(_undefined)"
-    if _is_lookup(node) or (isinstance(node, nodes.Const) and isinstance(node.value, float)):
+    if _is_cheap(node) and not _is_text(node):
         return f"(_float({value}|string) if {value} is float else {kept})"
     return kept
 
