@@ -27,6 +27,7 @@ _MOST_MESSAGE_LENGTH = 500
 class RemoteOptions(Options, frozen=True, kw_only=True):
     url: str
     api_key: str | None = None
+    model: Annotated[str, Meta(min_length=1)] | None = None  # its name there; default: as listed
     first_token_timeout: Seconds = 300
     queue_places: Annotated[int, Meta(ge=1)] = 16  # in its queue, for each of several tenants
     token_timeout: Seconds = 60

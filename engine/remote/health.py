@@ -18,10 +18,15 @@ class HealthMonitor:
     """An engine is up from a successful `handshake` until it fails. Then it needs another."""
 
     def __init__(
-        self, client: UpstreamClient, handshake: Callable[[], Awaitable[None]], patience: float
+        self,
+        client: UpstreamClient,
+        route: str,
+        handshake: Callable[[], Awaitable[None]],
+        patience: float,
     ) -> None:
         """`handshake` raises `EngineFault`, or `ConfigError` if waiting cannot help."""
-        self._client, self._handshake, self._patience = client, handshake, patience
+        self._client, self._route = client, route
+        self._handshake, self._patience = handshake, patience
         self.fault: str | None = "it has not answered yet"  # None: it is up
         self._mismatch: ConfigError | None = None
         self._looked, self._suspect = asyncio.Event(), asyncio.Event()
@@ -74,7 +79,7 @@ class HealthMonitor:
     async def _look(self) -> None:
         try:
             async with asyncio.timeout(self._patience):
-                await self._client.ask("/health", object)
+                await self._client.ask(self._route, object)
         except TimeoutError:
             if self._silent_for(self._patience):  # While tokens flow, it is only busy.
                 raise EngineFault(504, "it does not answer") from None

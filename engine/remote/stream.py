@@ -1,7 +1,7 @@
 """One sequence's HTTP request, as a stream of steps."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import aiohttp
@@ -9,7 +9,7 @@ import msgspec
 
 from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
 from tokenlane.engine.remote.stream_parser import StreamParser
-from tokenlane.pipeline.executor import Step
+from tokenlane.pipeline.executor import GenerationRequest, Step
 
 _RETRY_PAUSES = (0.0, 0.25)  # The first is for a pooled connection that the engine had closed.
 _DRAIN_SECONDS = 1
@@ -93,6 +93,9 @@ class UpstreamResponse:
                 self._parser.feed(line[5:])
 
 
+Opener = Callable[[GenerationRequest], Awaitable[tuple[UpstreamResponse, Step]]]
+
+
 class RemoteStream:
     """Begins at once. Until the first token has come, a failed attempt is made again."""
 
@@ -100,15 +103,14 @@ class RemoteStream:
         self,
         client: UpstreamClient,
         options: RemoteOptions,
-        route: str,
-        body: bytes,
-        parser: Callable[[], StreamParser],
+        request: GenerationRequest,
+        opener: Opener,
         on_fault: Callable[[EngineFault], None],
     ) -> None:
-        self._client, self._options, self._on_fault = client, options, on_fault
+        self._client, self._options, self._open, self._on_fault = client, options, opener, on_fault
         self._upstream: UpstreamResponse | None = None
         self._first_taken = False
-        self.first_step = asyncio.create_task(self._begin(route, body, parser))
+        self.first_step = asyncio.create_task(self._first(request))
 
     async def next(self) -> Step:
         if not self._first_taken:
@@ -126,18 +128,22 @@ class RemoteStream:
     def close(self) -> None:
         if not self.first_step.cancel() and not self.first_step.cancelled():
             self.first_step.exception()  # A sibling's failure may have been reported instead.
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         if self._upstream:
             self._upstream.close()
 
-    async def _begin(self, route: str, body: bytes, parser: Callable[[], StreamParser]) -> Step:
+    async def _first(self, request: GenerationRequest) -> Step:
+        return await self._begin(request)
+
+    async def _begin(self, request: GenerationRequest) -> Step:
         pauses = list(_RETRY_PAUSES)
         try:
             async with asyncio.timeout(self._options.first_token_timeout):
                 while True:
                     try:
-                        self._upstream, step = await UpstreamResponse.open(
-                            self._client, route, body, parser()
-                        )
+                        self._upstream, step = await self._open(request)
                         return step
                     except EngineFault as fault:
                         if fault.status not in (502, 503) or not pauses:
@@ -147,7 +153,6 @@ class RemoteStream:
             raise self._failed(Stalled(self._options.first_token_timeout)) from None
 
     def _failed(self, fault: EngineFault) -> Exception:
-        if self._upstream:
-            self._upstream.close()
+        self._disconnect()
         self._on_fault(fault)
         return self._client.for_client(fault)

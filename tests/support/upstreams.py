@@ -10,6 +10,7 @@ from support.servers import free_port
 
 KEY = "key-of-the-engine"
 CONTEXT = 512
+NAME = "name-at-the-engine"
 # In a script, beside texts and token ids. A dict is sent as a frame.
 HANG, BREAK, END = object(), object(), object()
 
@@ -26,6 +27,11 @@ class Upstream:
         self.bodies, self.peers, self.aborts = [], set(), 0
         self.encode = lambda text: self.model.tokenizer.encode(text, add_special_tokens=False).ids
         self.health, self.tokens_per_frame, self.bytes_per_write = 200, 1, None
+        self.cards = [{"id": NAME, "root": "/a/folder", "max_model_len": CONTEXT}]
+        self.adapters = ["sql"]
+        self.routed = False  # whether a router stands before it, which needs `model`
+        self.killed_by = None  # Then it answers nothing but 503s.
+        self.health_checks, self.health_tokens = 0, 0
 
     def __enter__(self):
         app = web.Application(middlewares=[self._guard])
@@ -35,6 +41,7 @@ class Upstream:
         app.router.add_post(self.route, self._generate)
         if self.kind == "sglang":
             app.router.add_get("/server_info", self._server_info)
+            app.router.add_get("/ready", self._health)
         self._loop = asyncio.new_event_loop()
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         self._loop.run_until_complete(self._runner.setup())
@@ -52,15 +59,29 @@ class Upstream:
     @web.middleware
     async def _guard(self, request, handler):
         given = request.headers.get("Authorization")
-        if request.path != "/health" and given != f"Bearer {KEY}":
+        if self.killed_by:
+            return web.json_response(self.error(503, self.killed_by), status=503)
+        if request.path not in ("/health", "/ready") and given != f"Bearer {KEY}":
             return web.json_response({"error": f"Unauthorized: {given}"}, status=401)
+        if request.method == "POST" and (refusal := self._unknown_model(await request.json())):
+            return refusal
         return await handler(request)
 
+    def _unknown_model(self, body):
+        if "model" not in body:
+            return web.json_response({"error": "no `model`"}, status=400) if self.routed else None
+        known = body["model"] in [*self.adapters, *(card["id"] for card in self.cards)]
+        if not known and (self.routed or self.kind == "vllm"):
+            return web.json_response({"error": f"no model `{body['model']}`"}, status=404)
+        return None
+
     async def _health(self, request):
+        self.health_checks += 1
+        self.health_tokens += self.kind == "sglang" and request.path == "/health"
         return web.Response(status=self.health)
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": "m", "max_model_len": CONTEXT}]})
+        return web.json_response({"data": self.cards})
 
     async def _server_info(self, request):
         return web.json_response({"max_req_input_len": CONTEXT - 9})
@@ -71,6 +92,11 @@ class Upstream:
     async def _generate(self, request):
         self.bodies.append(body := await request.json())
         self.peers.add(request.transport.get_extra_info("peername"))
+        if cause := self.refusal(body["sampling_params"]):
+            return web.json_response({"error": {"message": cause}}, status=400)
+        if cause := self.fatal(body["sampling_params"]):
+            self.killed_by = cause
+            return web.json_response({"error": {"message": cause}}, status=500)
         script = self.earlier.pop(0) if self.earlier else self.script
         script = self.seeded.get(body["sampling_params"].get("seed"), script)
         if isinstance(script, web.Response):
@@ -123,6 +149,19 @@ class Upstream:
     def stops(self, body, token_id):
         return token_id in body["sampling_params"]["stop_token_ids"]
 
+    def refusal(self, sampling):
+        """Why it answers with a 400, if it does."""
+        sound = {
+            "top_p": 0 < sampling["top_p"] <= 1,
+            "repetition_penalty": 0 < sampling["repetition_penalty"] <= self.most_penalty,
+            self.limit: sampling[self.limit] is None or sampling[self.limit] >= 1,
+        }
+        return next((f"bad {name}" for name in sound if not sound[name]), None)
+
+    def fatal(self, sampling):
+        """Why the engine dies of a request that it has accepted, if it does."""
+        return None if 1e-30 < sampling["repetition_penalty"] < 1e30 else "logits are not finite"
+
 
 def alternatives(count):
     """The chosen token always has a logprob of -9, and these beat it."""
@@ -131,6 +170,25 @@ def alternatives(count):
 
 class Vllm(Upstream):
     kind, route, limit = "vllm", "/inference/v1/generate", "max_tokens"
+    most_penalty = float("inf")
+
+    def refusal(self, sampling):
+        labels = sampling.get("logprob_token_ids")
+        if max(sampling["logprobs"] or 0, sampling["prompt_logprobs"] or 0) > 20:
+            return "too many logprobs"
+        if labels and sampling["logprobs"] not in (None, len(labels)):
+            return "logprobs must be the number of logprob_token_ids"
+        if len(set(sampling["stop_token_ids"])) > 128:
+            return "too many stop_token_ids"
+        return super().refusal(sampling)
+
+    def fatal(self, sampling):
+        if len(sampling["logit_bias"] or ()) > 1024:
+            return "too many logit bias tokens"
+        stops = self.model.end_token_ids.union(sampling["stop_token_ids"])
+        if sampling["min_tokens"] and len(stops) > 128:
+            return "too many stop tokens"
+        return super().fatal(sampling)
 
     def error(self, status, message):
         return {"error": {"message": message, "type": "Error", "param": None, "code": status}}
@@ -172,7 +230,16 @@ class Vllm(Upstream):
 
 class Sglang(Upstream):
     kind, route, limit = "sglang", "/generate", "max_new_tokens"
-    incremental = False
+    incremental, most_penalty = False, 2
+
+    def refusal(self, sampling):
+        return "bad top_k" if sampling["top_k"] == 0 else super().refusal(sampling)
+
+    def fatal(self, sampling):
+        """Every grammar is taken to end before `min_new_tokens`."""
+        if sampling["min_new_tokens"] and "structural_tag" in sampling:
+            return "no token is allowed"
+        return super().fatal(sampling)
 
     def error(self, status, message):
         """As an ordinary frame, with a token that was sent before."""
@@ -180,6 +247,8 @@ class Sglang(Upstream):
         return {"output_ids": [77], "meta_info": {"finish_reason": finish, "completion_tokens": 1}}
 
     def stops(self, body, token_id):
+        if "structural_tag" in body["sampling_params"] and token_id in self.model.end_token_ids:
+            return True  # Unlike vLLM, it ends a reply whose grammar has ended.
         return not body["sampling_params"]["ignore_eos"] and super().stops(body, token_id)
 
     def frames(self, body, ids, new, finish):

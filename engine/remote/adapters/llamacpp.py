@@ -2,6 +2,7 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct
@@ -44,7 +45,8 @@ class LlamaCppExecutor(RemoteExecutor):
         return {"content": text, "add_special": False, "parse_special": True}
 
     async def context_limit(self) -> int | None:
-        properties = await self.client.ask("/props", _Properties)
+        query = f"?{urlencode({'model': self.card.id})}" if self.card.id else ""  # for its router
+        properties = await self.client.ask(f"/props{query}", _Properties)
         return properties.default_generation_settings.n_ctx if properties else None
 
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:

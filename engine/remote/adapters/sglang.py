@@ -5,7 +5,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engine.remote.adapters.values import data_url, salt, sampling_values, signed_seed
+from tokenlane.engine.remote.adapters.values import (
+    data_url,
+    ending_with_its_grammar,
+    salt,
+    sampling_values,
+    signed_seed,
+)
 from tokenlane.engine.remote.client import EngineFault
 from tokenlane.engine.remote.executor import RemoteExecutor
 from tokenlane.engine.remote.stream_parser import StreamParser
@@ -29,6 +35,7 @@ class SglangExecutor(RemoteExecutor):
 
     engine = "SGLang"
     route = "/generate"
+    health_route = "/ready"  # Its /health generates a token.
     takes_adapters = True
     engine_fields = ("session_params", "bootstrap_host", "bootstrap_port", "bootstrap_room")
 
@@ -38,10 +45,19 @@ class SglangExecutor(RemoteExecutor):
             return info.max_req_input_len
         return (await super().context_limit() or self.model.context_length) - _RESERVED_TOKENS
 
+    def adapt(self, request: GenerationRequest) -> GenerationRequest:
+        return ending_with_its_grammar(super().adapt(request), self.model)
+
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:
         if request.repetition_penalty > _MOST_REPETITION_PENALTY:
             message = f"SGLang takes a `repetition_penalty` of at most {_MOST_REPETITION_PENALTY}."
             raise RequestError(message, param="repetition_penalty")
+        if request.min_tokens and grammar:  # Its sampler would get logits that are not numbers.
+            raise RequestError(
+                "`min_tokens` cannot be honoured beside tools or an output format: SGLang would "
+                "have no token left at the end of their grammar.",
+                param="min_tokens",
+            )
         # Only the engine knows how much of the context images take.
         fills = len(request.token_ids) + request.max_tokens >= self.capabilities.context_length
         sampling = sampling_values(request, self.model) | {

@@ -6,12 +6,27 @@ import io
 from typing import Any
 
 import PIL.Image
+from msgspec.structs import replace
 
 from tokenlane.pipeline.executor import GenerationRequest
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
 
 _LEAST_TOP_P = 1e-9  # Both refuse 0, which to us means the likeliest token alone.
+_LAST_RESORT = -100.0
+
+
+def ending_with_its_grammar(request: GenerationRequest, model: ModelInfo) -> GenerationRequest:
+    """An engine drops a grammar at the end token, which `ignore_eos` would then run on past.
+
+    So the token ends the reply after all, but is chosen only if the grammar allows no other.
+    """
+    ignored = model.end_token_ids - request.stop_token_ids
+    if not (ignored and request.constraint):
+        return request
+    bias = dict(request.logit_bias) | dict.fromkeys(ignored, _LAST_RESORT)
+    stops = request.stop_token_ids | ignored
+    return replace(request, logit_bias=tuple(bias.items()), stop_token_ids=stops)
 
 
 def sampling_values(request: GenerationRequest, model: ModelInfo) -> dict[str, Any]:
@@ -25,7 +40,8 @@ def sampling_values(request: GenerationRequest, model: ModelInfo) -> dict[str, A
         "repetition_penalty": request.repetition_penalty,
         "presence_penalty": request.presence_penalty,
         "frequency_penalty": request.frequency_penalty,
-        "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias} or None,
+        "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias if bias}
+        or None,
         "stop_token_ids": sorted(request.stop_token_ids),
         "ignore_eos": not model.end_token_ids <= request.stop_token_ids,
     }

@@ -5,13 +5,24 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenlane.engine.remote.adapters.values import data_url, salt, sampling_values, signed_seed
+from tokenlane.engine.remote.adapters.values import (
+    data_url,
+    ending_with_its_grammar,
+    salt,
+    sampling_values,
+    signed_seed,
+)
 from tokenlane.engine.remote.client import EngineFault
 from tokenlane.engine.remote.executor import RemoteExecutor
 from tokenlane.engine.remote.stream_parser import StreamParser
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Token
 from tokenlane.pipeline.executor import GenerationRequest
 from tokenlane.pipeline.json_object import Json
+
+# The sizes of its sampler's tables. A request that overfills one kills the engine.
+_MOST_BIASES = 1024
+_MOST_STOP_IDS = 128
 
 
 class VllmExecutor(RemoteExecutor):
@@ -21,6 +32,10 @@ class VllmExecutor(RemoteExecutor):
     route = "/inference/v1/generate"
     route_advice = ", started with --enable-scale-out"
     takes_adapters = True
+    most_labels = 20  # the default of its --max-logprobs
+
+    def adapt(self, request: GenerationRequest) -> GenerationRequest:
+        return ending_with_its_grammar(super().adapt(request), self.model)
 
     def body(self, request: GenerationRequest, grammar: str | None) -> Json:
         labels = list(dict.fromkeys(request.label_token_ids))
@@ -31,7 +46,11 @@ class VllmExecutor(RemoteExecutor):
             "logprobs": len(labels) or request.logprobs,
             "prompt_logprobs": request.prompt_logprobs,
             "detokenize": False,
+            "stop_token_ids": self._stop_ids(request),
         }
+        if (biases := len(sampling["logit_bias"] or ())) > _MOST_BIASES:
+            message = f"vLLM takes at most {_MOST_BIASES} entries of `logit_bias`, not {biases}."
+            raise RequestError(message, param="logit_bias")
         body: Json = {"token_ids": request.token_ids, "sampling_params": sampling}
         if request.prompt_logprobs is None:  # Its streams have no place for them.
             usage = {"include_usage": True, "continuous_usage_stats": bool(request.images)}
@@ -50,6 +69,21 @@ class VllmExecutor(RemoteExecutor):
 
     def parser(self, request: GenerationRequest) -> StreamParser:
         return _Parser(request)
+
+    def _stop_ids(self, request: GenerationRequest) -> list[int]:
+        """If they are too many, only our parser looks for those that are not end tokens."""
+        stops, ends = request.stop_token_ids, self.model.end_token_ids
+        if (
+            len(stops | ends) <= _MOST_STOP_IDS
+        ):  # It counts the end tokens even if they are ignored.
+            return sorted(stops)
+        if request.min_tokens:
+            raise RequestError(
+                f"With `min_tokens`, vLLM takes at most {_MOST_STOP_IDS} `stop_token_ids`, "
+                f"of which this model's end tokens are {len(ends)}.",
+                param="stop_token_ids",
+            )
+        return sorted(stops & ends)
 
 
 class _Score(Struct):
