@@ -48,8 +48,11 @@ class ModelInfo:
     # LoRA adapters by name, with their folders if the executor is local.
     adapters: Mapping[str, Path | None] = field(default_factory=dict)
     # What sentence-transformers does to each text before tokenizing it.
-    text_prefix: str = ""
-    lowercase: bool = False
+    text_prefix: str = ""  # its default prompt
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by the names that requests give
+    # If pooling leaves a prompt out: for each one's text, how many tokens that is.
+    unpooled_tokens: Mapping[str, int] = field(default_factory=dict)
+    lowercase: bool = False  # `tokenizer` does it
     # The output chain settles these. The formats are registry names.
     tool_format: str | None = None
     reasoning_format: str | None = None

@@ -15,11 +15,14 @@ from tokenlane.engine.pooling.heads import (
     ClassifierHead,
     CrossEncoderHead,
     Head,
+    PooledScoreHead,
     SentenceHead,
     TextAndImageHead,
 )
+from tokenlane.engine.pooling.modules import fetch_module_weights
 from tokenlane.engine.weights.checkpoint import fetch_weights, weight_files
 from tokenlane.engine.weights.memory import check_memory_in_fp32
+from tokenlane.engine.weights.sentence_files import read_sentence_files
 from tokenlane.engine.worker.loader import choose_device, choose_dtype
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Statistics
@@ -81,7 +84,7 @@ class PoolingEngine:
 
     def _run(self, batch: list[Encode], outputs: Outputs) -> None:
         try:
-            vectors = self._head(batch).cpu()
+            vectors = self._head(batch)[:, : self._head.width].cpu()
         except Exception as error:
             self._check_device()  # Lack of memory passes, but a fault in a kernel does not.
             if len(batch) == 1:
@@ -108,9 +111,11 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     folder, device = Path(load.folder), choose_device(load.options)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=load.trust_remote_code)
     fetch_weights(load.source, folder, config)
+    files = read_sentence_files(folder, load.task)
+    fetch_module_weights(load.source, folder, files.modules)
     kind: Callable[..., Head] = SentenceHead
     if load.task == "rerank":
-        kind = CrossEncoderHead
+        kind = PooledScoreHead if files.modules else CrossEncoderHead
     elif load.task == "classify":
         kind = ClassifierHead
     elif config.model_type in ("clip", "siglip"):
@@ -119,7 +124,8 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     if not on_gpu:
         check_memory_in_fp32(weight_files(folder))
     dtype = choose_dtype(load.options, config, on_gpu=on_gpu)
-    head = kind(folder, config, dtype, device, trust_remote_code=load.trust_remote_code)
-    width = head([Encode(0, [1, 1])]).shape[1]
+    head = kind(folder, config, files, dtype, device, trust_remote_code=load.trust_remote_code)
+    head.width = files.truncate_dim
+    width = head([Encode(0, [1, 1])])[:, : head.width].shape[1]
     engine = PoolingEngine(head, Gpu(device).synchronize) if on_gpu else PoolingEngine(head)
     return engine, Ready(load.context_length, [f"runs on transformers ({device})"], width)

@@ -2,39 +2,31 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from tokenlane.engine.local.messages import Encode
-from tokenlane.engine.vision.preprocessing import read_json
+from tokenlane.engine.pooling.modules import (
+    POOLED,
+    SENTENCE,
+    TOKENS,
+    activation,
+    load_stages,
+    pooling,
+)
 from tokenlane.engine.vision.worker.placed import as_tensors
 from tokenlane.engine.weights.checkpoint import load_pretrained
+from tokenlane.engine.weights.sentence_files import SentenceFiles, unsupported
 from tokenlane.pipeline.errors import ConfigError
 
-# From hidden states [batch, tokens, width] and a right-padded mask [batch, tokens, 1].
-_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda x, mask: x[:, 0],
-    "max": lambda x, mask: x.masked_fill(mask == 0, -torch.inf).amax(1),
-    "mean": lambda x, mask: (x * mask).sum(1) / mask.sum(1),
-    "mean_sqrt_len_tokens": lambda x, mask: (x * mask).sum(1) / mask.sum(1).sqrt(),
-    "weightedmean": lambda x, mask: (
-        (x * mask * mask.cumsum(1)).sum(1) / (mask * mask.cumsum(1)).sum(1)
-    ),
-    "lasttoken": lambda x, mask: x[range(len(x)), mask.sum((1, 2)).long() - 1],
-}
-_OLDER_NAMES = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "weightedmean": "weightedmean_tokens",
-}
+_ENCODERS = ("t5", "mt5", "umt5")
+_WHOLE_ENCODER_DECODERS = ("bart", "mbart")  # sentence-transformers runs both of their halves.
 
 
 def _load(kind: Any, folder: Path, dtype: torch.dtype, **loading: Any) -> Any:
@@ -47,6 +39,7 @@ class Head(ABC):
     """Holds a model. Called with a batch of inputs, it gives a row for each."""
 
     normalizes = False
+    width: int | None = None  # to which its rows are to be cut, with no new normalizing
     model: Any
 
     @abstractmethod
@@ -71,104 +64,110 @@ class Head(ABC):
 
 
 class SentenceHead(Head):
-    """As the model's sentence-transformers files say. With none, the mean of the tokens."""
+    """As the model's sentence-transformers files say, or as that library does with none."""
+
+    result = SENTENCE
 
     def __init__(
-        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+        self,
+        folder: Path,
+        config: Any,
+        files: SentenceFiles,
+        dtype: torch.dtype,
+        device: torch.device,
+        **loading: Any,
     ) -> None:
-        kind = (
-            transformers.AutoModelForTextEncoding
-            if config.model_type in ("t5", "mt5")
-            else transformers.AutoModel
-        )
-        self.model = _load(kind, folder, dtype, optional="pooler.", **loading).to(device)
-        self._poolings, self._after = [_POOLINGS["mean"]], list[Callable[[Tensor], Tensor]]()
-        modules: Any = read_json(folder / "modules.json")
-        for module in modules:
-            name, settings = (
-                module["type"].rpartition(".")[2],
-                read_json(folder / module["path"] / "config.json"),
+        if files.modules:
+            self._stages = load_stages(folder, files.modules, self.result, device)
+        else:
+            causal = (config.architectures or [""])[0].endswith("ForCausalLM")
+            mode = "lasttoken" if causal and getattr(config, "is_causal", True) else "mean"
+            self._stages = [pooling({"pooling_mode": mode})]
+        kind: Any = transformers.AutoModel
+        if config.model_type in _ENCODERS:
+            kind = transformers.AutoModelForTextEncoding
+        elif config.is_encoder_decoder and config.model_type not in _WHOLE_ENCODER_DECODERS:
+            raise ConfigError(
+                f"embedding with the encoder of `{config.model_type}` is not supported"
             )
-            if name == "Pooling":
-                self._poolings = _read_poolings(settings)
-            elif name == "Dense":
-                self._after.append(_dense(folder / module["path"], settings, device))
-            elif name == "Normalize":
-                self._after.append(functional.normalize)
-            elif name != "Transformer":
-                raise ConfigError(f"its sentence-transformers module `{name}` is not supported")
-        self.normalizes = self._after[-1:] == [functional.normalize]
+        self.model = _load(kind, folder, dtype, optional="pooler.", **loading).to(device)
+        names = [module.name for module in files.modules if module.name != "Dropout"]
+        self.normalizes = names[-1:] == ["Normalize"]
 
     def __call__(self, items: Sequence[Encode]) -> Tensor:
         inputs = self._padded(items)
-        hidden, mask = self.model(**inputs)[0].float(), inputs["attention_mask"][:, :, None].float()
-        vectors = torch.cat([pool(hidden, mask) for pool in self._poolings], dim=1)
-        for step in self._after:
-            vectors = step(vectors)
-        return vectors
+        pooled = inputs["attention_mask"][:, :, None].float()
+        features = {TOKENS: self.model(**inputs)[0].float(), POOLED: pooled}
+        for stage in self._stages:
+            stage(features)
+        return features[self.result]
 
 
-def _read_poolings(settings: dict[str, Any]) -> list[Callable[[Tensor, Tensor], Tensor]]:
-    names = settings.get("pooling_mode") or [
-        name for name in _POOLINGS if settings.get(f"pooling_mode_{_OLDER_NAMES.get(name, name)}")
-    ]
-    names = [names] if isinstance(names, str) else names
-    if not names or not _POOLINGS.keys() >= set(names):
-        raise ConfigError(f"its pooling {names} is not supported")
-    return [_POOLINGS[name] for name in names]
+class PooledScoreHead(SentenceHead):
+    """A cross-encoder whose score comes from modules, and not from a head of its transformer."""
+
+    result = "scores"
+
+    def __init__(
+        self, folder: Path, config: Any, files: SentenceFiles, *placing: Any, **loading: Any
+    ) -> None:
+        super().__init__(folder, config, files, *placing, **loading)
+        self._activation = _score_activation(config, files)
+
+    def __call__(self, items: Sequence[Encode]) -> Tensor:
+        if (scores := super().__call__(items)).shape[1] != 1:
+            raise ConfigError(f"it has {scores.shape[1]} labels, and reranking needs one score")
+        activated: Tensor = self._activation(scores)
+        return activated
 
 
-def _dense(
-    folder: Path, settings: dict[str, Any], device: torch.device
-) -> Callable[[Tensor], Tensor]:
-    if not (folder / "model.safetensors").is_file():
-        raise ConfigError(f"its module {folder.name} has no model.safetensors")
-    weights = {
-        name: x.to(device, torch.float32)
-        for name, x in load_file(folder / "model.safetensors").items()
-    }
-    activation = _activation(settings.get("activation_function", "Tanh"))
-    return lambda x: activation(
-        functional.linear(x, weights["linear.weight"], weights.get("linear.bias"))
+def _score_activation(config: Any, files: SentenceFiles) -> torch.nn.Module:
+    return activation(
+        files.activation
+        or getattr(config, "sentence_transformers", {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or "torch.nn.Sigmoid"
     )
-
-
-def _activation(path: str) -> Callable[[Tensor], Tensor]:
-    name = path.rpartition(".")[2]
-    if name not in ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU"):
-        raise ConfigError(f"its activation `{path}` is not supported")
-    activation: Callable[[Tensor], Tensor] = getattr(torch.nn, name)()
-    return activation
 
 
 class CrossEncoderHead(Head):
     """Reads a query and a document together, and gives one score."""
 
     def __init__(
-        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+        self,
+        folder: Path,
+        config: Any,
+        files: SentenceFiles,
+        dtype: torch.dtype,
+        device: torch.device,
+        **loading: Any,
     ) -> None:
         if config.num_labels != 1:
             raise ConfigError(f"it has {config.num_labels} labels, and reranking needs one score")
         self.model = _load(
             transformers.AutoModelForSequenceClassification, folder, dtype, **loading
         ).to(device)
-        named = (
-            read_json(folder / "config_sentence_transformers.json").get("activation_fn")
-            or getattr(config, "sentence_transformers", {}).get("activation_fn")
-            or getattr(config, "sbert_ce_default_activation_function", None)
-        )
-        self._activation = _activation(named or "Sigmoid")
+        self._activation = _score_activation(config, files)
 
     def __call__(self, items: Sequence[Encode]) -> Tensor:
-        return self._activation(self.model(**self._padded(items)).logits.float())
+        scores: Tensor = self._activation(self.model(**self._padded(items)).logits.float())
+        return scores
 
 
 class ClassifierHead(Head):
     """Each label's probability, as transformers' pipeline gives it."""
 
     def __init__(
-        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+        self,
+        folder: Path,
+        config: Any,
+        files: SentenceFiles,
+        dtype: torch.dtype,
+        device: torch.device,
+        **loading: Any,
     ) -> None:
+        if files.modules:
+            raise unsupported(f"module `{files.modules[0].name}` in a classifier")
         self.model = _load(
             transformers.AutoModelForSequenceClassification, folder, dtype, **loading
         ).to(device)
@@ -185,8 +184,16 @@ class TextAndImageHead(Head):
     normalizes = True
 
     def __init__(
-        self, folder: Path, config: Any, dtype: torch.dtype, device: torch.device, **loading: Any
+        self,
+        folder: Path,
+        config: Any,
+        files: SentenceFiles,
+        dtype: torch.dtype,
+        device: torch.device,
+        **loading: Any,
     ) -> None:
+        if others := [module.name for module in files.modules if module.name != "Normalize"]:
+            raise unsupported(f"module `{others[0]}` after `{config.model_type}`")
         self.model = _load(transformers.AutoModel, folder, dtype, **loading).to(device)
 
     def __call__(self, items: Sequence[Encode]) -> Tensor:

@@ -7,6 +7,7 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
+from tokenlane.processors.tokenization.embedding_prompts import asked_prompt
 from tokenlane.processors.tokenization.fill_in_the_middle import fim_end_ids, fim_template
 
 _SLOT = re.compile(r"\{(prefix|suffix)\}")
@@ -33,6 +34,8 @@ class RawPrompt(InputProcessor):
         self._ends = sorted(fim_end_ids(model, self._template or ""))
 
     def notes(self) -> list[str]:
+        if names := [f"`{name}`" for name, text in self.model.prompts.items() if text]:
+            return [f"`prompt_name` or `input_type` may choose a prompt: {', '.join(names)}"]
         if self._template is None or self.options.fim_template:
             return []
         return [f"`suffix` is filled in with the vocabulary's tokens: {self._template}"]
@@ -65,8 +68,14 @@ class RawPrompt(InputProcessor):
         request.prompt = MarkedText.trusted(prompt)
 
     def _embedding(self, request: InputRequest, given: Embedding) -> None:
+        asked = asked_prompt(request, self.model)
+        prefix = self.model.text_prefix if asked is None else asked
         if isinstance(given.prompt, list):
+            if asked:
+                message = f"A named prompt needs `{given.param}` in text, not in ids."
+                raise RequestError(message, param=given.param)
             request.token_ids = given.prompt[: given.limit(self.model.context_length)]
         elif given.prompt:
-            text = self.model.text_prefix + given.prompt
-            request.prompt = MarkedText.trusted(text.lower() if self.model.lowercase else text)
+            request.prompt = MarkedText.trusted(prefix + given.prompt)
+            if prefix in self.model.unpooled_tokens:
+                raise RequestError("Pooling that leaves out a prompt is not supported.")

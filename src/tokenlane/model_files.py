@@ -18,9 +18,15 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from tokenlane.engine.weights.foreign_files import refuse_foreign_files
+from tokenlane.engine.weights.sentence_files import (
+    SentenceFiles,
+    check_modules,
+    declared_task,
+    read_sentence_files,
+)
 from tokenlane.named_templates import NAMES, is_named, with_named_template
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.model import ModelInfo, SamplingDefaults, Task
@@ -76,11 +82,16 @@ def load_model_info(
 
     try:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        config, wrapper = whole.get_text_config(), load_tokenizer(folder, trust_remote_code)
+        config, task = whole.get_text_config(), task or _task(whole, folder)
+        pools = task not in ("generate", "transcribe")
+        sentence = read_sentence_files(folder, task) if pools else SentenceFiles()
+        wrapper = load_tokenizer(folder, trust_remote_code, **sentence.tokenizer_options)
         tokenizer = wrapper.backend_tokenizer
         generation = read_json(folder / "generation_config.json")
         defaults = _sampling_defaults(generation)
         templates = template or _processor_template(folder) or wrapper.chat_template or {}
+    except ConfigError as error:
+        raise ConfigError(f"cannot serve the model `{source}`: {error}") from None
     except Exception as error:
         if "trust_remote_code" in str(error) and not trust_remote_code:
             message = (
@@ -88,6 +99,7 @@ def load_model_info(
             )
             raise ConfigError(message) from None
         refuse_foreign_files(source)
+        _refuse_modules(source, folder)
         raise ConfigError(f"cannot read the model `{source}`: {_first_line(error)}") from error
     if tokenizer.get_vocab_size(with_added_tokens=False) <= len(wrapper.all_special_ids):
         # With no files to go by, transformers makes up an empty tokenizer.
@@ -95,23 +107,25 @@ def load_model_info(
         raise ConfigError(f"the model `{source}` has no tokenizer files")
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if sentence.lowercase:
+        steps = [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
     ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
     ends = [*(ends if isinstance(ends, list) else [ends]), wrapper.eos_token_id]
-    task = task or _task(whole, folder)
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
     takes_images = images and has_processor and hasattr(whole, "vision_config")
     if takes_images and task != "generate" and whole.model_type not in _TEXT_AND_IMAGE:
         raise ConfigError(f"`{source}` cannot embed images exactly; set `images: false` on it")
     placeholder = getattr(whole, "boi_token_index", None) or getattr(whole, "image_token_id", None)
-    pools = task not in ("generate", "transcribe")
-    sentence = _sentence_settings(folder, wrapper.model_max_length) if pools else {}
     limit = _context_length(config, context_length)
+    if pools:
+        limit = min(limit, sentence.max_length or int(wrapper.model_max_length))
     if task == "transcribe":
         limit = _whisper_context(source, whole, context_length)
     model = ModelInfo(
         source=source,
         folder=folder,
-        context_length=context_length or min(limit, sentence.get("limit", limit)),
+        context_length=context_length or limit,
         vocab_size=config.vocab_size,
         tokenizer=tokenizer,
         special_tokens=wrapper.special_tokens_map,
@@ -124,8 +138,10 @@ def load_model_info(
         takes_images=takes_images,
         trust_remote_code=trust_remote_code,
         image_token_id=placeholder if takes_images else None,
-        text_prefix=sentence.get("prefix", ""),
-        lowercase=sentence.get("lowercase", False),
+        text_prefix=sentence.default_prompt,
+        prompts=sentence.prompts,
+        unpooled_tokens={} if sentence.pools_prompt else _prompt_lengths(sentence, wrapper),
+        lowercase=sentence.lowercase,
     )
     return with_named_template(model, named) if named else model
 
@@ -133,13 +149,13 @@ def load_model_info(
 def _task(config: Any, folder: Path) -> Task:
     if config.model_type == _WHISPER:
         return "transcribe"
+    if declared := declared_task(folder):
+        return declared
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
         return "rerank" if config.num_labels == 1 else "classify"
     has_no_head = architecture.endswith(("Model", "ForMaskedLM")) and "LMHead" not in architecture
-    embeds = (
-        has_no_head or config.model_type in _TEXT_AND_IMAGE or (folder / "modules.json").is_file()
-    )
+    embeds = has_no_head or config.model_type in _TEXT_AND_IMAGE
     return "embed" if embeds else "generate"
 
 
@@ -159,14 +175,11 @@ def _languages(config: Any, generation: dict[str, Any], tokenizer: Tokenizer) ->
     return {code: name for code, name in LANGUAGES.items() if tokenizer.token_to_id(f"<|{code}|>")}
 
 
-def _sentence_settings(folder: Path, tokenizer_limit: int) -> dict[str, Any]:
-    own = read_json(folder / "sentence_bert_config.json")
-    prompts = read_json(folder / "config_sentence_transformers.json")
-    prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
-    if prefix and read_json(folder / "1_Pooling/config.json").get("include_prompt") is False:
-        raise ConfigError("pooling that leaves out a default prompt is not supported")
-    limit = int(own.get("max_seq_length") or tokenizer_limit)
-    return {"limit": limit, "prefix": prefix, "lowercase": bool(own.get("do_lower_case"))}
+def _prompt_lengths(sentence: SentenceFiles, wrapper: Any) -> dict[str, int]:
+    """As sentence-transformers counts: each prompt alone, less the special token that closes it."""
+    encode = wrapper.backend_tokenizer.encode
+    found = {text: encode(text).ids for text in sentence.prompts.values() if text}
+    return {x: len(ids) - (ids[-1] in wrapper.all_special_ids) for x, ids in found.items() if ids}
 
 
 def _locate(source: str, patterns: list[str], revision: str | None) -> Path:
@@ -182,8 +195,17 @@ def _locate(source: str, patterns: list[str], revision: str | None) -> Path:
         folder = from_hub(source, patterns, revision)
     if not (folder / "config.json").is_file():
         refuse_foreign_files(source)
+        _refuse_modules(source, folder)
         raise ConfigError(f"`{source}` has no config.json, so it is not a transformers model")
     return folder
+
+
+def _refuse_modules(source: str, folder: Path) -> None:
+    """Some sentence-transformers models hold no transformer, which is the better thing to say."""
+    try:
+        check_modules(folder)
+    except ConfigError as error:
+        raise ConfigError(f"cannot serve the model `{source}`: {error}") from None
 
 
 def from_hub(source: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -9,8 +9,8 @@ from tokenlane.engine.weights.gguf import is_gguf
 from tokenlane.sentencepiece_files import build_tokenizer, read_sentencepiece
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    """One of transformers' tokenizers that has a `backend_tokenizer`."""
+def load_tokenizer(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    """A tokenizer of transformers that has a `backend_tokenizer`. `options` amend its config."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     if is_gguf(folder):  # The model's usual class would rebuild the tokenizer its own way.
@@ -19,7 +19,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     alone = pieces.is_file() and not (folder / "tokenizer.json").is_file()
     if alone and (proto := read_sentencepiece(pieces)):
         config = read_json(folder / "tokenizer_config.json")
-        config = read_json(folder / "special_tokens_map.json") | config
+        config = read_json(folder / "special_tokens_map.json") | config | options
         tokenizer, named = build_tokenizer(proto, config, read_json(folder / "added_tokens.json"))
         own = folder / "chat_template.jinja"
         return PreTrainedTokenizerFast(
@@ -31,10 +31,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     with suppress(
         ImportError
     ):  # Some classes want other libraries, though tokenizer.json would do.
-        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        wrapper = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, **options
+        )
         if hasattr(wrapper, "backend_tokenizer"):
             return wrapper
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+    return PreTrainedTokenizerFast.from_pretrained(folder, **options)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -54,14 +54,21 @@ def save_decoder(folder):
     modules = {
         "": ("Transformer", None),
         "1_Pooling": ("Pooling", {"pooling_mode_lasttoken": True}),
-        "2_Dense": ("Dense", {}),
+        "2_Dense": ("Dense", {"bias": False}),
     }
     (folder / "modules.json").write_text(
-        json.dumps([{"path": p, "type": f"a.{t}"} for p, (t, _) in modules.items()])
+        json.dumps(
+            [
+                {"path": p, "type": f"sentence_transformers.models.{t}"}
+                for p, (t, _) in modules.items()
+            ]
+        )
     )
     for path, (_, settings) in list(modules.items())[1:]:
         (folder / path).mkdir()
         (folder / path / "config.json").write_text(json.dumps(settings))
+    prompts = {"prompts": {"query": "ask: "}}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     save_file({"linear.weight": torch.eye(5, 48)}, folder / "2_Dense/model.safetensors")
 
 
@@ -158,6 +165,8 @@ def test_a_decoder_with_last_token_pooling_and_a_dense_layer(server, folder):
         model(torch.tensor([tokenizer.encode(text)]))[0][0, -1, :5].tanh() for text in TEXTS
     ]
     np.testing.assert_allclose(embed(server, TEXTS, "decoder"), torch.stack(expected), atol=1e-3)
+    asked = embed(server, TEXTS[0], "decoder", input_type="search_query")
+    np.testing.assert_allclose(asked, embed(server, f"ask: {TEXTS[0]}", "decoder"), atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
