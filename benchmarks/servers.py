@@ -15,10 +15,10 @@ import psutil
 
 
 @contextmanager
-def running(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
+def running(*arguments: str, log_file: Path | None = None) -> Iterator[tuple[str, psutil.Process]]:
     """A Python command that says `ready at URL`. It can import the modules of this folder."""
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    with tempfile.NamedTemporaryFile("w+") as log:
+    with log_file.open("w") if log_file else tempfile.NamedTemporaryFile("w+") as log:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         process = subprocess.Popen([sys.executable, *arguments], stderr=log, env=environment)
         try:

@@ -1,0 +1,1 @@
+"""Fuzzers of our own parsers. `__main__.py` says how to run them."""
