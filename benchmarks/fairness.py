@@ -71,8 +71,8 @@ async def main(url: str) -> None:
             alone, step, _ = await flood(session, rng, disturbed=False)
             shared, _, waits = await flood(session, rng, disturbed=True)
             print(
-                f"a step {step * 1000:.0f} ms; first token of {len(waits)} requests, in steps: median "
-                f"{statistics.median(waits) / step:.1f}, worst {max(waits) / step:.1f}; "
+                f"a step {step * 1000:.0f} ms; first token of {len(waits)} requests, in steps: "
+                f"median {statistics.median(waits) / step:.1f}, worst {max(waits) / step:.1f}; "
                 f"{alone:.0f} tokens/s alone, times {shared / alone:.3f} beside them"
             )
 

@@ -1,6 +1,7 @@
 """Several workers on one port, and several replicas behind nginx."""
 
 import json
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -62,6 +63,10 @@ def test_a_conversation_outlives_either_replica(smol, tmp_path):
 
         workers = workers_of(first)
         assert len(workers) == 2
+        (memory,) = re.findall(
+            r"^process_resident_memory_bytes (.*)", first.http.get("/metrics").text, re.M
+        )
+        assert float(memory) > sum(worker.memory_info().rss for worker in workers)
         first.process.kill()  # Its workers must not stay behind and hold the port.
         wait_for(lambda: not any(x.is_running() and x.status() != "zombie" for x in workers))
         converse()

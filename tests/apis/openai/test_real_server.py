@@ -37,7 +37,7 @@ def reference(real, smol):
 
 
 def test_the_start_up_message(real):
-    assert "Loading weights" in real.log
+    assert "%|" not in real.log  # Away from a terminal it is JSON, and has no progress bars.
     assert f"curl {real.url}/v1/chat/completions" in real.log
 
 
