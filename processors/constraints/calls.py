@@ -1,13 +1,15 @@
 """The grammar of a reply's tool calls."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import TextGrammar
+from tokenlane.processors.constraints.budget import READING_SECONDS, SchemaFault, cpu_budget
 from tokenlane.processors.constraints.free_text import text_input_schema
 from tokenlane.processors.constraints.simplify import simplify
-from tokenlane.processors.constraints.validation import SchemaFault, Validator
+from tokenlane.processors.constraints.validation import Validator
 from tokenlane.processors.formats.grammar import Answer, Grammar, one_of
 from tokenlane.processors.formats.tool_format import Layout, ToolFormat, Tools
 
@@ -37,25 +39,24 @@ def read_tool(function: dict[str, Any], text_grammar: TextGrammar | None) -> Cal
             if text_grammar and text_grammar.syntax == "regex":
                 whole = {"pattern": f"^(?:{text_grammar.definition})$"}
                 parameters = parameters | {"properties": {"input": {"type": "string", **whole}}}
-            validator = Validator(parameters)
-            schema = (
-                text_input_schema(text_grammar)
-                if text_grammar
-                else simplify(validator, shape).schema
-            )
+            with cpu_budget(READING_SECONDS):
+                validator = Validator(parameters)
+                schema = (
+                    text_input_schema(text_grammar)
+                    if text_grammar
+                    else simplify(validator, shape).schema
+                )
         except SchemaFault as fault:
             kind = "custom" if text_grammar else "strict"
             raise RequestError(
                 f"Invalid `tools`: the {kind} tool `{name}`: {fault}.", param="tools"
             ) from None
         return CallableTool(name, validator, (schema,))
-    try:
+    exact = plain = ANY_OBJECT
+    with suppress(SchemaFault), cpu_budget(READING_SECONDS):
         repaired = Validator(parameters, repair=True)
-        exact, plain = (
-            simplify(repaired, shape, lenient=True, plain=p).schema for p in (False, True)
-        )
-    except (SchemaFault, RecursionError):
-        exact = plain = ANY_OBJECT
+        exact = plain = simplify(repaired, shape, lenient=True, plain=True).schema
+        exact = simplify(repaired, shape, lenient=True).schema
     return CallableTool(name, None, (exact, plain, ANY_OBJECT))
 
 

@@ -9,8 +9,10 @@ import regex
 
 from tokenlane.pipeline.request import OutputFormat
 from tokenlane.processors.constraints import patterns
+from tokenlane.processors.constraints.budget import SchemaFault, check_time
+from tokenlane.processors.constraints.safe_regex import compile_pattern
 from tokenlane.processors.constraints.simplify import simplify
-from tokenlane.processors.constraints.validation import SchemaFault, Validator
+from tokenlane.processors.constraints.validation import Validator
 from tokenlane.processors.formats import grammar
 from tokenlane.processors.formats.grammar import Grammar
 
@@ -40,7 +42,7 @@ def constrain_content(wanted: OutputFormat) -> Content:
                 lambda text, _: None if text in value else "it is none of the choices",
             )
         case "regex":
-            return Content(grammar.regex(patterns.for_output(value)), _regex_check(value))
+            return Content(_regex_grammar(value), _regex_check(value))
         case "grammar":
             ebnf = {"type": "grammar", "grammar": value}
             return Content(ebnf, lambda _, stopped: _UNCHECKED if stopped else None)
@@ -55,13 +57,17 @@ def json_fault(text: str, validator: Validator) -> str | None:
         return f"it is not JSON: {error}"
 
 
+def _regex_grammar(pattern: str) -> Grammar:
+    try:
+        return grammar.regex(patterns.for_output(pattern))
+    except regex.error as error:
+        raise SchemaFault(f"the pattern is broken: {error}") from None
+
+
 def _regex_check(pattern: str) -> Callable[[str, bool], str | None]:
     try:  # Engines differ on whether \w and \s reach past ASCII.
-        readings = [
-            regex.compile(pattern.replace(r"\z", r"\Z"), flags)
-            for flags in (regex.ASCII, regex.UNICODE)
-        ]
-    except (regex.error, ValueError) as error:
+        readings = [compile_pattern(pattern.replace(r"\z", r"\Z"), x) for x in (regex.ASCII, 0)]
+    except regex.error as error:
         raise SchemaFault(f"the pattern is broken: {error}") from None
 
     def fault_in(text: str, stopped: bool) -> str | None:
@@ -118,10 +124,11 @@ class _Tagged:
             return [self._rewrite(item, f"{place}[{i}]") for i, item in enumerate(node)]
         if not isinstance(node, dict):
             return node
+        check_time()
         if not node:
             raise SchemaFault(f"{place} is empty")
         if _kind(node) == "regex" and isinstance(node.get("pattern"), str):
-            return grammar.regex(patterns.for_output(node["pattern"]))
+            return _regex_grammar(node["pattern"])
         if _kind(node) not in ("json_schema", "qwen_xml_parameter"):
             return {key: self._rewrite(item, f"{place}.{key}", node) for key, item in node.items()}
         style = node.get("style", "json" if _kind(node) == "json_schema" else "qwen_xml")
@@ -150,7 +157,7 @@ class _Tagged:
         if fault := next(filter(None, values), None):
             return fault
         tags = root.get("tags", [root])
-        all_checked = all(tag.get("begin") in list(self._validators) for tag in tags)
+        all_checked = all(str(tag.get("begin")) in self._validators for tag in tags)
         is_free = root.get("type") == "triggered_tags" and not root.get("at_least_one")
         complete = all_checked and (is_free or (values and root.get("type") != "sequence"))
         return _UNCHECKED if stopped and not complete else None

@@ -8,14 +8,16 @@ import regex
 
 from tokenlane.pipeline.request import TextGrammar
 from tokenlane.processors.constraints import patterns
-from tokenlane.processors.constraints.validation import SchemaFault
+from tokenlane.processors.constraints.budget import SchemaFault, check_time
+from tokenlane.processors.constraints.safe_regex import compile_pattern
 from tokenlane.processors.formats import grammar
 from tokenlane.processors.formats.parameters import Schema
 
-_STRING = r'"(?:\\.|[^"\\\n])*"'
+_STRING = r'"(?:\\.|[^"\\\n])*+"'
+# The last branch takes an unclosed string or pattern whole, or each mark in it would be tried.
 _LARK_PIECE = re.compile(
     rf"//.*|#.*|(?P<low>{_STRING})\s*\.\.\s*(?P<high>{_STRING})|(?P<string>{_STRING})"
-    r"|/(?P<pattern>(?:\\.|[^/\\\n])+)/(?P<flags>[a-z]*)"
+    r"|/(?P<pattern>(?:\\.|[^/\\\n])+)/(?P<flags>[a-z]*)|(?P<unclosed>[\"/].*)"
 )
 _IMPORT = re.compile(
     r"^[ \t]*%import\s+common\s*(?:\.(\w+)(?:\s*->\s*(\w+))?|\(([\w\s,]+)\))", re.M
@@ -39,7 +41,7 @@ def text_input_schema(wanted: TextGrammar) -> Schema:
     """A simplified schema for `{"input": ...}`. Raises `SchemaFault`."""
     try:
         if wanted.syntax == "regex":
-            regex.compile(wanted.definition)
+            compile_pattern(wanted.definition)
             bare = patterns.for_output(wanted.definition.removeprefix("^").removesuffix("$"))
             forms = [grammar.regex(pattern) for pattern in (patterns.escaped(bare), bare)]
         else:
@@ -67,6 +69,7 @@ def _spell_out(imported: re.Match[str]) -> str:
 
 
 def _escape_piece(piece: re.Match[str]) -> str:
+    check_time()
     if piece["string"]:
         return _dump(_dump(_text_of(piece["string"]))[1:-1])
     if piece["low"]:
@@ -77,7 +80,7 @@ def _escape_piece(piece: re.Match[str]) -> str:
     elif piece["pattern"]:
         pattern, flags = piece["pattern"], piece["flags"]
     else:
-        return ""
+        return piece["unclosed"] or ""
     plain = patterns.for_output(pattern, dot_takes_newlines="s" in flags)
     return f"/{patterns.escaped(plain)}/{flags}"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-import regex
+from tokenlane.processors.constraints.safe_regex import compile_pattern
 
 _PIECE = re.compile(
     r"\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]"
@@ -28,6 +28,7 @@ _MOST_REPEATS = 64
 
 def for_output(pattern: str, *, dot_takes_newlines: bool = False) -> str:
     """A pattern that must match a whole text. xgrammar's own dot matches a newline too."""
+    compile_pattern(pattern.replace(r"\z", r"\Z"))  # What it refuses could take long to take apart.
     dot = _ANYTHING if dot_takes_newlines or pattern.startswith("(?s)") else r"[^\n]"
     pieces = (dot if piece == "." else piece for piece in _pieces(pattern.removeprefix("(?s)")))
     return _spell_out_optional_groups(p for p in pieces if p not in (*_STARTS, *_ENDS))
@@ -103,7 +104,7 @@ def _pieces(pattern: str) -> Iterator[str]:
 
 def _members(piece: str) -> list[str]:
     """The ASCII characters that it matches, if it stands for one character."""
-    return [] if _STRUCTURE.fullmatch(piece) else regex.findall(piece, _ASCII)
+    return [] if _STRUCTURE.fullmatch(piece) else compile_pattern(piece).findall(_ASCII)
 
 
 def _without(barred: str, piece: str) -> list[str]:
@@ -113,7 +114,7 @@ def _without(barred: str, piece: str) -> list[str]:
         return [piece]
     kept = [character for character in members if character not in barred]
     wide = "".join(_WIDE_ITEM.findall(piece)) if piece[0] == "[" else ""
-    if regex.match(piece, "\U000f0000"):  # It takes all that it does not name.
+    if compile_pattern(piece).match("\U000f0000"):  # It takes all that it does not name.
         return [f"[^{_as_class(c for c in _ASCII if c not in kept)}{wide}]"]
     return [f"[{_as_class(kept)}{wide}]"] if kept or wide else []
 

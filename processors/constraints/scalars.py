@@ -1,9 +1,11 @@
 """Strings and numbers that satisfy several schemas at once, in keywords that xgrammar enforces."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 from tokenlane.processors.constraints import patterns
+from tokenlane.processors.constraints.budget import SchemaFault, check_time
 from tokenlane.processors.formats.parameters import BARE_PATTERN, BARE_START, Schema
 
 # xgrammar counts longer strings only up to their first escape; see `lowering.py` in the engine.
@@ -28,6 +30,10 @@ _FORMATS = {
 _DECIMALS = 6  # xgrammar writes a number in a range with at most so many, and no exponent.
 _LARGEST_BOUND = 2**53
 _MOST_MULTIPLES = 256
+_MOST_COUNT = 2**31
+_MOST_FAR_VALUES = 16
+_MOST_DIGITS = 4000  # Python prints an integer of only a few more.
+_TOO_LONG = 10**_MOST_DIGITS
 
 
 def values_of(keyword: str, schemas: list[Schema]) -> list[Any]:
@@ -40,8 +46,10 @@ def counts(noun: str, schemas: list[Schema]) -> Schema | None:
     most = min(values_of(f"max{noun}", schemas), default=math.inf)
     if least > most:
         return None
+    if least >= _MOST_COUNT:
+        raise SchemaFault(f"its `min{noun}` is over the limit of {_MOST_COUNT - 1}")
     return ({f"min{noun}": least} if least else {}) | (
-        {f"max{noun}": int(most)} if most < 2**31 else {}
+        {f"max{noun}": int(most)} if most < _MOST_COUNT else {}
     )
 
 
@@ -78,35 +86,49 @@ def number(kind: str, schemas: list[Schema], gaps: set[str]) -> Schema | None:
     )
     steps = values_of("multipleOf", schemas)
     whole_steps = [int(step) for step in steps if step == int(step)]
-    if len(whole_steps) < len(steps) and not all(1 / step % 1 == 0 for step in steps):
+    if len(whole_steps) < len(steps) and any(1 % Fraction(repr(step)) for step in steps):
         gaps.add("multipleOf")
     if kind == "integer" or whole_steps:
         kind = "integer"
-        if math.isfinite(low):
+        if low > -math.inf:
             low, low_open = math.floor(low) + 1 if low_open else math.ceil(low), False
-        if math.isfinite(high):
+        if high < math.inf:
             high, high_open = math.ceil(high) - 1 if high_open else math.floor(high), False
     elif steps:
         gaps.add("multipleOf")
     if low > high or (low == high and (low_open or high_open)):
         return None
     result: Schema = {"type": kind}
-    if kind == "number" and high - low < 10.0 ** (3 - _DECIMALS):
+    # In fractions, since a bound may be an integer that no float can hold.
+    width = Fraction(high) - Fraction(low) if -math.inf < low and high < math.inf else math.inf
+    step = 1
+    for each in whole_steps:
+        check_time()
+        if (step := math.lcm(step, each)) >= _TOO_LONG:
+            raise SchemaFault(f"its `multipleOf` has more than {_MOST_DIGITS} digits")
+    if low > _LARGEST_BOUND or high < -_LARGEST_BOUND:  # No range of xgrammar's reaches it.
+        first = int(low if low > 0 else high)
+        ahead = step if low > 0 else -step
+        nearest = (-(-first // ahead) * ahead + ahead * n for n in range(_MOST_FAR_VALUES))
+        excluded = (low if low_open else None, high if high_open else None)
+        fitting = [n for n in nearest if low <= n <= high and n not in excluded]
+        return {"enum": fitting} if fitting else None
+    if kind == "number" and width < 10.0 ** (3 - _DECIMALS):
         gaps.add("maximum")
         return {"enum": [low]} if low == high else result
     for value, is_open, name in ((low, low_open, "Minimum"), (high, high_open, "Maximum")):
         if abs(value) < math.inf:
             within = max(min(value, _LARGEST_BOUND), -_LARGEST_BOUND)
             result[f"exclusive{name}" if is_open else name.lower()] = within
-            if (within - value) * (1 if name == "Minimum" else -1) < 0:
-                gaps.add(name.lower())
-    if (step := math.lcm(*whole_steps)) == 1:
+    if step == 1:
         return result
-    if high - low <= step * _MOST_MULTIPLES:
+    if width <= step * _MOST_MULTIPLES:
         multiples = list(range(-(-int(low) // step) * step, int(high) + 1, step))
         return {"enum": multiples} if multiples else None
     if len(result) == 1 and step <= _MOST_MULTIPLES:  # xgrammar ignores it beside a range.
         return result | {"multipleOf": step}
+    if step > _LARGEST_BOUND and low <= 0 <= high:
+        return {"enum": [n for n in (0, step, -step) if low <= n <= high]}
     gaps.add("multipleOf")
     return result
 

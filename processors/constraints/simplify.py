@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import regex
-from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
 
 from tokenlane.processors.constraints import patterns, scalars
+from tokenlane.processors.constraints.budget import SchemaFault, check_time
+from tokenlane.processors.constraints.safe_regex import compile_pattern, search
 from tokenlane.processors.constraints.scalars import counts, values_of
-from tokenlane.processors.constraints.validation import MALFORMED, SchemaFault, Validator, search
+from tokenlane.processors.constraints.validation import MALFORMED, Validator
 from tokenlane.processors.formats.parameters import Schema
 
 _MOST_PLACES = 20_000
 _MOST_DEPTH = 64
+_MOST_RIVALS = 32  # Past this, only the finished value is checked for fitting two of a `oneOf`.
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _IMPLIED_TYPES = {
     "object": ("properties", "required", "additionalProperties", "patternProperties"),
@@ -48,6 +49,8 @@ def simplify(
     try:
         builder = _Builder(validator, lenient=lenient, plain=plain)
         schema = builder.build([validator.schema, also or True], 0)
+    except TimeoutError:
+        raise SchemaFault("a pattern in it cannot be matched within the time limit") from None
     except MALFORMED:
         message = "a keyword that its draft does not know, or the target of a `$ref`, is malformed"
         raise SchemaFault(message) from None
@@ -69,8 +72,7 @@ class _Builder:
         self.definitions: dict[str, Schema | None] = {}
         self.referenced: set[str] = set()
         self._validator, self._lenient, self._plain = validator, lenient, plain
-        root = Resource.from_contents(validator.schema, DRAFT202012)
-        self._resolver = Registry().resolver_with_root(root)
+        self._resolver = validator.resolver
         self._names: dict[tuple[int, ...], str] = {}
         self._places = 0
 
@@ -92,6 +94,7 @@ class _Builder:
     def _flatten(self, given: list[Any]) -> list[Schema] | None:
         pending, found = list(given), dict[int, Schema]()
         for schema in pending:
+            check_time()
             if schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True)):
                 return None
             if isinstance(schema, dict) and id(schema) not in found:
@@ -116,6 +119,7 @@ class _Builder:
 
     def _choose(self, schemas: list[Schema], chosen: frozenset[Any], depth: int) -> Schema | None:
         """Moves all else into the branches of each `anyOf` and `oneOf`."""
+        check_time()
         self._places += 1
         if self._places > _MOST_PLACES:
             raise SchemaFault(f"it has more than the limit of {_MOST_PLACES} parts once expanded")
@@ -133,17 +137,23 @@ class _Builder:
                     return _any_of(_apart(branches) if keyword == "oneOf" else branches)
         listed = [[value] for value in values_of("const", schemas)] + values_of("enum", schemas)
         if listed:
-            valid = [
-                v
-                for v in listed[0]
-                if not any(self._validator.fault_in(v, _but_enum(s, listed[0])) for s in schemas)
-            ]
+            valid = listed[0]
+            for rest in (_unsettled(schema, listed[0]) for schema in schemas):
+                valid = self._satisfying(rest, valid)
             return {"enum": valid} if valid else None
         if (kinds := _types(schemas)) is None:
             return {}
         if self._lenient and True in values_of("nullable", schemas):  # OpenAPI's spelling
             kinds.append("null")
         return _any_of([self._typed(kind, schemas, depth + 1) for kind in kinds])
+
+    def _satisfying(self, schema: Schema, values: list[Any]) -> list[Any]:
+        if schema.keys() <= {"type", "title", "description", "default"} and (
+            "type" not in schema
+            or (schema["type"] == "string" and all(isinstance(v, str) for v in values))
+        ):
+            return values  # as nearly always, and however many they are
+        return [v for v in values if check_time() and not self._validator.fault_under(schema, v)]
 
     def _typed(self, kind: str, schemas: list[Schema], depth: int) -> Schema | None:
         if kind == "object":
@@ -163,7 +173,7 @@ class _Builder:
 
     def _compiles(self, pattern: str) -> bool:
         try:
-            regex.compile(pattern)
+            compile_pattern(pattern)
         except regex.error as error:
             if self._lenient:
                 return False
@@ -176,6 +186,8 @@ class _Builder:
         ]
         for keyword in ("dependentRequired", "dependencies"):
             for needs in values_of(keyword, schemas):
+                check_time()
+                required = list(dict.fromkeys(required))
                 required += [
                     n for name in required if isinstance(needs.get(name), list) for n in needs[name]
                 ]
@@ -184,19 +196,19 @@ class _Builder:
         declared += [
             name for names in values_of("enum", naming) for name in names if isinstance(name, str)
         ]
-        properties = {}
+        properties, needed = {}, dict.fromkeys(required)
         for name in dict.fromkeys(declared + required):
             value = self.build(
                 [x for schema in schemas for x in self._applying(schema, name)], depth
             )
             if value is not None:
                 properties[name] = value
-            elif name in required:
+            elif name in needed:
                 return None
         if (sizes := counts("Properties", schemas)) is None:
             return None
         result: Schema = {"type": "object", "properties": properties}
-        result |= {"required": list(dict.fromkeys(required))} if required else {}
+        result |= {"required": list(needed)} if required else {}
         extras = values_of("additionalProperties", schemas)
         keyed = [item for each in values_of("patternProperties", schemas) for item in each.items()]
         keyed = keyed or [
@@ -256,9 +268,14 @@ def _is_compound(schema: Schema | None) -> bool:
     return schema is not None and bool(schema.keys() & {"properties", "items", "anyOf"})
 
 
-def _but_enum(schema: Schema, values: list[Any]) -> Schema:
-    """Checking each of a long list's values against that same list would be quadratic."""
-    return {key: value for key, value in schema.items() if value is not values}
+def _unsettled(schema: Schema, values: list[Any]) -> Schema:
+    """Checking each of a long list's values, or branches, against that list would be quadratic."""
+    settled = {"anyOf", "allOf", "$ref", "$defs", "definitions"}  # They have been merged.
+    if len(schema.get("oneOf", ())) > _MOST_RIVALS:
+        settled.add("oneOf")
+    if schema.keys() & {"unevaluatedProperties", "unevaluatedItems"}:
+        settled.clear()
+    return {k: x for k, x in schema.items() if x is not values and k not in settled}
 
 
 def _types(schemas: list[Schema]) -> list[str] | None:
@@ -282,6 +299,7 @@ def _apart(branches: list[Schema | None]) -> list[Schema | None]:
     """For `oneOf`: an object may not have an optional property that would fit it to a rival."""
     results: list[Schema | None] = []
     for branch in branches:
+        check_time()
         if branch and branch.get("additionalProperties") is False:
             own = set(branch.get("required", ()))
             rivals = (set(other.get("required", ())) - own for other in branches if other)

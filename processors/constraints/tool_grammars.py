@@ -1,6 +1,8 @@
 """A request's tools, read and written into grammars only as far as an executor asks."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import blake2b
 from threading import Lock
@@ -9,8 +11,10 @@ from typing import Any, overload
 import msgspec
 from cachetools import LRUCache
 
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import TextGrammar
 from tokenlane.processors.constraints.argument_order import in_any_order
+from tokenlane.processors.constraints.budget import READING_SECONDS, SchemaFault, cpu_budget
 from tokenlane.processors.constraints.calls import (
     ANY_OBJECT,
     CallableTool,
@@ -18,6 +22,7 @@ from tokenlane.processors.constraints.calls import (
     read_tool,
 )
 from tokenlane.processors.constraints.content import json_fault
+from tokenlane.processors.constraints.size import encode_grammar
 from tokenlane.processors.constraints.validation import Validator
 from tokenlane.processors.formats.grammar import one_of
 from tokenlane.processors.formats.tool_format import ToolFormat, Tools
@@ -25,6 +30,16 @@ from tokenlane.processors.formats.tool_format import ToolFormat, Tools
 _MOST_FIRST = 4  # strict tools that are compiled at once, so that a runaway one gets a 400
 _LOOSENESS = 3
 _CACHE_BYTES = 16 << 20  # of the tools as they were sent
+
+
+@contextmanager
+def refusing(param: str, whose: str = "") -> Iterator[None]:
+    """Turns a constraint's fault into the client's error."""
+    try:
+        yield
+    except (SchemaFault, RecursionError) as fault:
+        cause = fault if isinstance(fault, SchemaFault) else "it is nested too deeply"
+        raise RequestError(f"Invalid `{param}`: {whose}{cause}.", param=param) from None
 
 
 class ToolReader:
@@ -67,7 +82,8 @@ class ToolSet:
         self._reader, self._salt, self._layouts = reader, salt, enforced_layouts(tool_format)
         self._build, self._whole = build, lru_cache(8)(self._with_chosen)
         self._cues: dict[str, list[str]] = {}
-        self.strict = {
+        self.strict: dict[str, CallableTool] = {}
+        self.strict |= {
             n: self._read(n) for n, f in functions.items() if f.get("strict") or n in texts
         }
         self.count, self.content = len(functions), content
@@ -82,10 +98,12 @@ class ToolSet:
         return self._cues
 
     def alone(self, name: str) -> Sequence[bytes]:
-        return [
-            msgspec.json.encode(one_of(*(x.call_grammar(name, schema)[1] for x in self._layouts)))
-            for schema in self._schemas(name)
-        ]
+        def build(place: int) -> bytes:
+            with refusing("tools", f"the tool `{name}`: "):
+                calls = (x.call_grammar(name, schemas[place])[1] for x in self._layouts)
+                return encode_grammar(one_of(*calls))
+
+        return _Built(build, len(schemas := self._schemas(name)))
 
     def whole(self, chosen: Mapping[str, int]) -> bytes:
         return self._whole(frozenset(chosen.items()))
@@ -93,10 +111,17 @@ class ToolSet:
     def fault_in(self, name: str, arguments: str) -> str | None:
         """For a tool that is not strict: against as much of its schema as is sound."""
         parameters = self._functions.get(name, {}).get("parameters") or {}
-        return json_fault(arguments, Validator(parameters, repair=True))
+        try:
+            with cpu_budget(READING_SECONDS):
+                validator = Validator(parameters, repair=True)
+        except SchemaFault:
+            validator = Validator(True)
+        return json_fault(arguments, validator)
 
     def _read(self, name: str) -> CallableTool:
-        return self._reader.read(self._functions[name], self._texts.get(name), self._salt)
+        return self.strict.get(name) or self._reader.read(
+            self._functions[name], self._texts.get(name), self._salt
+        )
 
     def _schemas(self, name: str) -> list[Any]:
         schemas = list(self._read(name).schemas)
@@ -112,7 +137,14 @@ class ToolSet:
         return self._build([(name, schemas.get(name)) for name in self._functions])
 
     def _with_all(self, looseness: int) -> bytes:
-        schemas = [self._read(name).schemas[: looseness + 1][-1] for name in self._functions]
+        # Each tool has a budget of its own. Those that the list has no time for take any object.
+        deadline = time.thread_time() + READING_SECONDS
+        schemas = [
+            self._read(name).schemas[: looseness + 1][-1]
+            if name in self.strict or time.thread_time() < deadline
+            else ANY_OBJECT
+            for name in self._functions
+        ]
         return self._build(list(zip(self._functions, in_any_order(schemas), strict=True)))
 
 

@@ -1,28 +1,26 @@
 """A client's JSON Schema under a real validator, which fetches nothing and cannot run away."""
 
-import copy
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from functools import cache
+from fractions import Fraction
+from functools import cache, cached_property
 from typing import Any
 
-import jsonschema_rs
 import regex
-from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
+from jsonschema import validators
 from jsonschema.exceptions import UnknownType, ValidationError, best_match
-from referencing import Registry
+from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from tokenlane.processors.constraints.budget import OutOfTime, SchemaFault, check_time, cpu_budget
+from tokenlane.processors.constraints.metaschema import checked
+from tokenlane.processors.constraints.safe_regex import search
 
 _SECONDS = 2.0
-_MOST_REPAIRS = 50
 # A metaschema checks only the keywords of its own draft, and not where a `$ref` leads.
 MALFORMED = (AttributeError, TypeError, LookupError, ValueError, UnknownType, regex.error)
-_deadline: ContextVar[float] = ContextVar("deadline")
-
-
-class SchemaFault(Exception):
-    """The schema itself is at fault. The message names the place."""
+_running: ContextVar["Validator"] = ContextVar("running")
 
 
 class Validator:
@@ -30,99 +28,70 @@ class Validator:
 
     def __init__(self, schema: Any, *, repair: bool = False) -> None:
         """With `repair`, what is broken is left out instead of refused."""
-        dialect = _dialect(schema)
-        self.schema = schema = _checked(schema, dialect, repair=repair)
-        # Or the library would go back to its own class, without our limits, at `$ref: "#"`.
-        bare = (
-            {k: v for k, v in schema.items() if k != "$schema"}
-            if isinstance(schema, dict)
-            else schema
-        )
-        self._validator = _bounded(dialect)(bare, registry=Registry())
+        self.schema, dialect = checked(schema, repair=repair)
+        try:
+            self._validator = _bounded(dialect)(self.schema, registry=Registry())
+        except MALFORMED:
+            raise SchemaFault("its `$id` is malformed") from None
 
-    def fault_in(self, value: Any, schema: Any = None) -> str | None:
-        """Why the value is not valid, against the whole schema or against a part of it."""
-        validator = self._validator if schema is None else self._validator.evolve(schema=schema)
-        _deadline.set(time.monotonic() + _SECONDS)
+    @cached_property
+    def resolver(self) -> Any:
+        return Registry().resolver_with_root(Resource.from_contents(self.schema, DRAFT202012))
+
+    def fault_in(self, value: Any) -> str | None:
+        """Why the value is not valid."""
+        try:
+            with cpu_budget(_SECONDS):
+                return self.fault_under(self.schema, value)
+        except SchemaFault as failure:
+            return f"it could not be checked ({type(failure).__name__})"
+
+    def fault_under(self, part: Any, value: Any) -> str | None:
+        """The same for a part of the schema, in the caller's budget."""
+        validator = self._validator if part is self.schema else self._validator.evolve(schema=part)
+        running = _running.set(self)
         try:
             error = best_match(validator.iter_errors(value))
-        except (TimeoutError, RecursionError, ArithmeticError, Unresolvable, *MALFORMED) as failure:
+        except TimeoutError:
+            raise OutOfTime("a pattern in it cannot be matched within the time limit") from None
+        except (RecursionError, ArithmeticError, Unresolvable, *MALFORMED) as failure:
             return f"it could not be checked ({type(failure).__name__})"
+        finally:
+            _running.reset(running)
         return error and f"at {error.json_path}, `{error.validator}` fails: {error.message[:200]}"
-
-
-def search(pattern: str, text: str) -> bool:
-    """Unlike `re`, this has a time limit and lets other threads run."""
-    seconds = max(_deadline.get(time.monotonic() + _SECONDS) - time.monotonic(), 0.01)
-    return bool(regex.search(pattern, text, timeout=seconds, concurrent=True))
-
-
-def _dialect(schema: Any) -> Any:
-    """Schemas often follow an older draft than they name, or name none."""
-    named: Any = Draft202012Validator
-    if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
-        named = validators.validator_for(schema, default=named)
-    candidates = (named, Draft202012Validator, Draft7Validator, Draft4Validator)
-    return next((each for each in candidates if _surely_follows(schema, each)), named)
-
-
-def _surely_follows(schema: Any, dialect: Any) -> bool:
-    """Hundreds of times as fast as `jsonschema`, which an agent's tools would wait seconds for."""
-    try:
-        return bool(_meta_validator(dialect).is_valid(schema))
-    except ValueError:  # It has no draft 3, and refuses some values that Python has.
-        return bool(dialect(dialect.META_SCHEMA).is_valid(schema))
-
-
-@cache
-def _meta_validator(dialect: Any) -> Any:
-    return jsonschema_rs.validator_for(dialect.META_SCHEMA, validate_formats=False, offline=True)
-
-
-def _first_fault(schema: Any, dialect: Any) -> ValidationError | None:
-    if _surely_follows(schema, dialect):
-        return None
-    fault: ValidationError | None = best_match(dialect(dialect.META_SCHEMA).iter_errors(schema))
-    return fault
-
-
-def _checked(schema: Any, dialect: Any, *, repair: bool) -> Any:
-    schema = copy.deepcopy(schema)
-    for _ in range(_MOST_REPAIRS):
-        if (fault := _first_fault(schema, dialect)) is None:
-            return schema
-        if not repair:
-            raise SchemaFault(f"at {fault.json_path}: {fault.message[:200]}")
-        if not fault.absolute_path:
-            break
-        *steps, last = fault.absolute_path
-        holder = schema
-        for step in steps:
-            holder = holder[step]
-        if steps[-1:] == ["properties"]:
-            holder[last] = {}
-        else:
-            del holder[last]
-    return {}
 
 
 @cache
 def _bounded(dialect: Any) -> Any:
     def in_time(check: Callable[..., Any]) -> Callable[..., Any]:
         def checking(*arguments: Any) -> Any:
-            if time.monotonic() > _deadline.get():
-                raise TimeoutError
+            check_time()
             return check(*arguments)
 
         return checking
 
+    # The library's own use `re`, which holds the GIL, take quadratic time, or divide floats.
     ours = {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
+        "unevaluatedProperties": _unevaluated_properties,
+        "uniqueItems": _unique_items,
+        "multipleOf": _multiple_of,
     }
-    keywords = {name: in_time(check) for name, check in (dialect.VALIDATORS | ours).items()}
-    return validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    keywords = {name: in_time(ours.get(name, own)) for name, own in dialect.VALIDATORS.items()}
+    bounded = validators.extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    evolve = bounded.evolve
+
+    def stay_bounded(validator: Any, **changes: Any) -> Any:
+        """At a `$schema`, the library would go back to its own class."""
+        check_time()
+        if isinstance(schema := changes.get("schema"), dict) and "$schema" in schema:
+            changes["schema"] = {key: x for key, x in schema.items() if key != "$schema"}
+        return evolve(validator, **changes)
+
+    bounded.evolve = stay_bounded
+    return bounded
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
@@ -137,8 +106,57 @@ def _pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) 
                 yield from validator.descend(value[key], inner, path=key)
 
 
+def _undeclared(value: dict[str, Any], schema: Any) -> list[str]:
+    names, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+    return [key for key in value if key not in names and not any(search(p, key) for p in patterns)]
+
+
 def _additional_properties(validator: Any, inner: Any, value: Any, schema: Any) -> Iterator[Any]:
-    patterns = schema.get("patternProperties", ())
-    for key in value if isinstance(value, dict) else ():
-        if key not in schema.get("properties", ()) and not any(search(p, key) for p in patterns):
-            yield from validator.descend(value[key], inner, path=key)
+    for key in _undeclared(value, schema) if isinstance(value, dict) else ():
+        yield from validator.descend(value[key], inner, path=key)
+
+
+def _unevaluated_properties(validator: Any, inner: Any, value: Any, schema: Any) -> Iterator[Any]:
+    def holds(part: Any) -> bool:
+        return next(validator.descend(value, part), None) is None
+
+    left = dict(value) if isinstance(value, dict) else {}
+    pending = [{key: x for key, x in schema.items() if key != "unevaluatedProperties"}]
+    while pending and left:
+        check_time()
+        if not isinstance(each := pending.pop(), dict):
+            continue
+        if "additionalProperties" in each or "unevaluatedProperties" in each:
+            return
+        left = {key: left[key] for key in _undeclared(left, each)}
+        pending += filter(holds, (*each.get("anyOf", ()), *each.get("oneOf", ())))
+        pending += each.get("allOf", ())
+        pending += [x for key, x in each.get("dependentSchemas", {}).items() if key in value]
+        if "if" in each:
+            pending += [each["if"], each.get("then")] if holds(each["if"]) else [each.get("else")]
+        references = (each[key] for key in ("$ref", "$dynamicRef", "$recursiveRef") if key in each)
+        pending += [_running.get().resolver.lookup(target).contents for target in references]
+    for key in left:
+        for error in validator.descend(value[key], inner, path=key):
+            yield ValidationError(f"{key!r} is not allowed: {error.message}")
+
+
+def _unique_items(validator: Any, wanted: bool, value: Any, schema: Any) -> Iterator[Any]:
+    if wanted and isinstance(value, list) and len(set(map(_comparable, value))) < len(value):
+        yield ValidationError(f"{value!r} has non-unique elements")
+
+
+def _comparable(value: Any) -> Hashable:
+    """In JSON, 1.0 is 1 and true is not."""
+    check_time()
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_comparable, value))
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Any]:
+    """In decimals, as they were written: 19.99 is a multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")

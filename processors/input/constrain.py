@@ -12,15 +12,17 @@ from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import InputRequest, OutputOptions, ReasoningState
+from tokenlane.processors.constraints.budget import READING_SECONDS, cpu_budget
 from tokenlane.processors.constraints.calls import CallableTool, constrain_answer
 from tokenlane.processors.constraints.content import Content, constrain_content, json_fault
-from tokenlane.processors.constraints.tool_grammars import ToolReader, ToolSet
-from tokenlane.processors.constraints.validation import SchemaFault
+from tokenlane.processors.constraints.size import encode_grammar
+from tokenlane.processors.constraints.tool_grammars import ToolReader, ToolSet, refusing
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
 from tokenlane.processors.formats.framed_answer import framed
 from tokenlane.processors.formats.tool_format import Tools
 
 _CACHE_BYTES = 64 << 20
+_REFUSAL_BYTES = 4096
 _GROWTH = 16  # from the bytes that ask for a constraint, to those of its schemas and grammars
 
 
@@ -61,6 +63,17 @@ class _Check:
         return self.content.fault_in(outcome.text, outcome.stopped_by_processor)
 
 
+@dataclass(frozen=True)
+class _Refusal:
+    """What is kept of an error, whose traceback would keep the whole request."""
+
+    message: str
+    param: str | None
+
+
+_Built = tuple[Constraint, _Check | None]
+
+
 class Constrain(InputProcessor):
     """Runs after every input chain, so that no deployment can leave a constraint unenforced."""
 
@@ -72,8 +85,8 @@ class Constrain(InputProcessor):
         self._tool_format = tool_format_of(model) if model.tool_format else None
         self._reasoning = reasoning_format_of(model) if model.reasoning_format else None
         self._reader, self._lock = ToolReader(), Lock()
-        self._known: LRUCache[bytes, tuple[Constraint, _Check | None, int]] = LRUCache(
-            _CACHE_BYTES, getsizeof=lambda entry: min(entry[2], _CACHE_BYTES)
+        self._known: LRUCache[bytes, tuple[_Built | _Refusal, int]] = LRUCache(
+            _CACHE_BYTES, getsizeof=lambda entry: min(entry[1], _CACHE_BYTES)
         )
 
     def process(self, request: InputRequest) -> None:
@@ -98,11 +111,17 @@ class Constrain(InputProcessor):
         with self._lock:
             known = self._known.get(key)
         if known is None:
-            built = self._build(output, tools_json, state, budget, request.cache_salt)
-            known = *built, len(encoded) * _GROWTH
+            try:
+                with refusing("tools"), cpu_budget(2 * READING_SECONDS):  # with all strict tools
+                    built = self._build(output, tools_json, state, budget, request.cache_salt)
+                known = built, len(encoded) * _GROWTH
+            except RequestError as error:  # Clients try again, and it may have taken seconds.
+                known = _Refusal(str(error), error.param), _REFUSAL_BYTES
             with self._lock:
                 self._known[key] = known
-        request.constraint, request.check, _ = known
+        if isinstance(verdict := known[0], _Refusal):
+            raise RequestError(verdict.message, param=verdict.param)
+        request.constraint, request.check = verdict
 
     def _build(
         self,
@@ -111,7 +130,7 @@ class Constrain(InputProcessor):
         state: ReasoningState,
         budget: int | None,
         salt: str,
-    ) -> tuple[Constraint, _Check | None]:
+    ) -> _Built:
         param = (
             output.format.param
             if output.format
@@ -119,11 +138,11 @@ class Constrain(InputProcessor):
             if output.tools
             else "thinking_token_budget"
         )
-        try:
+        with refusing(param), cpu_budget(READING_SECONDS):
             content = constrain_content(output.format) if output.format else None
-        except SchemaFault as fault:
-            raise RequestError(f"Invalid `{param}`: {fault}.", param=param) from None
+            alone = encode_grammar(content.grammar) if content and output.tools else None
 
+        @refusing(param)
         def whole(tools: Tools) -> bytes:
             answer = constrain_answer(
                 self._tool_format,
@@ -135,11 +154,10 @@ class Constrain(InputProcessor):
             answer = framed(answer, self._tool_format)
             thinks = self._reasoning if state != "closed" else None
             grammar = thinks.grammar(answer, state, budget) if thinks else answer.grammar()
-            return msgspec.json.encode(grammar)
+            return encode_grammar(grammar)
 
         must_call, parallel, tools = output.must_call, output.parallel_tool_calls, None
         if self._tool_format and output.tools:
-            alone = msgspec.json.encode(content.grammar) if content else None
             tools = ToolSet(
                 tools_json,
                 output.text_grammars,

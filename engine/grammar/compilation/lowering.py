@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 import xgrammar
 
 from tokenlane.engine.grammar.compilation.any_order import ANY_ORDER, MarkedObjects, parameter_rules
+from tokenlane.engine.grammar.compilation.long_integers import with_long_integers
 from tokenlane.engine.grammar.compilation.printing import printed, without_unused_rules
 from tokenlane.engine.grammar.compilation.whitespace import as_printed
 
@@ -114,15 +116,14 @@ class _Lowering:
     def _as_ebnf(self, node: Any, objects: MarkedObjects) -> str:
         """A structural tag can neither turn whitespace off nor count escapes."""
         compact = self._compact_json
-        ebnf = str(
-            xgrammar.Grammar.from_json_schema(
-                json.dumps(objects.schema),
-                any_whitespace=not compact,
-                separators=(",", ":") if compact else None,
-                max_whitespace_cnt=None if compact else node["max_whitespace_cnt"],
-                any_order=bool(node.get("any_order")),
-            )
+        convert = partial(
+            xgrammar.Grammar.from_json_schema,
+            any_whitespace=not compact,
+            separators=(",", ":") if compact else None,
+            max_whitespace_cnt=None if compact else node["max_whitespace_cnt"],
+            any_order=bool(node.get("any_order")),
         )
+        ebnf = with_long_integers(objects.schema, lambda text: str(convert(text)))
         if not compact and node["max_whitespace_cnt"] == _USUAL_WHITESPACE:
             ebnf = as_printed(ebnf)
         ebnf = objects.reordered(ebnf)

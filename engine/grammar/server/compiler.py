@@ -23,6 +23,7 @@ _ATTEMPTS = 2
 _MOST_AT_ONCE = 8
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
+_INLINE_BYTES = 1 << 20
 
 
 class Compiler:
@@ -53,13 +54,20 @@ class Compiler:
         extra_seconds: float = 0,
     ) -> tuple[int, Grammar]:
         """The first that compiles, after its place. `tool` is whose grammars they are."""
-        for place, seconds in enumerate(_SECONDS[: len(grammars)]):
-            ready = isinstance(grammars, tuple | list)
-            grammar = (
-                grammars[place] if ready else await asyncio.to_thread(grammars.__getitem__, place)
-            )
-            job = CompileJob(grammar, constraint.compact_json, seconds + extra_seconds, mode)
-            key = blake2b(msgspec.msgpack.encode((job, constraint.cache_salt))).digest()
+
+        def job_at(place: int) -> tuple[bytes, CompileJob]:
+            seconds = _SECONDS[place] + extra_seconds
+            job = CompileJob(grammars[place], constraint.compact_json, seconds, mode)
+            return blake2b(msgspec.msgpack.encode((job, constraint.cache_salt))).digest(), job
+
+        for place in (places := range(min(len(grammars), len(_SECONDS)))):
+            ready = isinstance(grammars, tuple | list) and len(grammars[place]) < _INLINE_BYTES
+            try:
+                key, job = job_at(place) if ready else await asyncio.to_thread(job_at, place)
+            except RequestError:  # It is too large to be written.
+                if place == places[-1]:
+                    raise
+                continue
             if not (result := self._known.get(key) or await self._shared(key, job)).fault:
                 return place, Grammar(key, result.serialized, lazy=mode == "lazy")
         param, whose = ("tools", f"the tool `{tool}`: ") if tool else (constraint.param, "")

@@ -46,8 +46,9 @@ class DeferredTools:
 
     async def _whole(self) -> Grammar:
         """Tools that compile alone may still be too much together."""
-        exact = await asyncio.to_thread(self._tools.whole, self._chosen)
+        exact = b""
         try:
+            exact = await asyncio.to_thread(self._tools.whole, self._chosen)
             return (await self._compiler.first_of([exact], self._constraint, "lazy"))[1]
         except RequestError:
             loosest = dict.fromkeys(self._chosen, -1)
