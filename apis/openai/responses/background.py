@@ -4,9 +4,10 @@ Everything goes through the store, so any replica can poll, stream or cancel one
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from tokenlane.apis.http.errors import as_request_error
 from tokenlane.apis.http.replies import Start
@@ -14,12 +15,16 @@ from tokenlane.apis.openai.dialect import error_body
 from tokenlane.apis.openai.responses.foreground import named_events
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.writer import ResponseWriter, failure_events
-from tokenlane.apis.openai.store.store import LEASE_SECONDS, UNFINISHED, Store
+from tokenlane.apis.openai.store.leases import OUTAGE_SECONDS, UNFINISHED
+from tokenlane.apis.openai.store.store import Store
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.reply import Reply
 
+logger = logging.getLogger(__name__)
+
 _INTERVAL_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 2.0
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -59,39 +64,61 @@ class BackgroundResponses:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _work(self, job: ResponseJob, reply: Reply, writer: ResponseWriter) -> None:
-        generating = asyncio.create_task(_generate(reply, writer))
-        unsaved: list[Json] = []
-        saved_at = time.monotonic()
+        changed = asyncio.Event()
+        generating = asyncio.create_task(_generate(reply, writer, changed))
+        saving = asyncio.create_task(self._save(job, writer, generating, changed))
         try:
-            while time.monotonic() - saved_at < LEASE_SECONDS:
-                await asyncio.wait([generating], timeout=_INTERVAL_SECONDS)
-                response = writer.response
-                unsaved += writer.take()
-                try:
-                    still_ours = await self._store.advance(
-                        response, job.inputs, unsaved, job.owner, job.addition
-                    )
-                except ServerError:  # The store may come back while the lease lasts.
-                    await asyncio.sleep(_INTERVAL_SECONDS)
-                    continue
-                if not still_ours or response["status"] not in UNFINISHED:
-                    return
-                unsaved, saved_at = [], time.monotonic()
+            with self._store.leases.holding(writer.response["id"], saving.cancel):
+                await asyncio.wait([saving])
+            if not saving.cancelled():
+                saving.result()
         finally:
+            saving.cancel()
             generating.cancel()
             reply.close()
 
+    async def _save(
+        self,
+        job: ResponseJob,
+        writer: ResponseWriter,
+        generating: asyncio.Task[None],
+        changed: asyncio.Event,
+    ) -> None:
+        """Writes only when there is news. While the store is out, generation goes on."""
+        while await changed.wait():
+            await asyncio.wait([generating], timeout=_INTERVAL_SECONDS)
+            changed.clear()
+            response, events = writer.response, writer.take()
+            if events and not await self._advance(job, response, events):
+                return
+            if events and response["status"] not in UNFINISHED:
+                return
 
-async def _generate(reply: Reply, writer: ResponseWriter) -> None:
+    async def _advance(self, job: ResponseJob, response: Json, events: list[Json]) -> bool:
+        deadline, pause = time.monotonic() + OUTAGE_SECONDS, _INTERVAL_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(ServerError):
+                return await self._store.advance(
+                    response, job.inputs, events, job.owner, job.addition
+                )
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        logger.error("The background response %s is lost: it cannot be stored.", response["id"])
+        return False
+
+
+async def _generate(reply: Reply, writer: ResponseWriter, changed: asyncio.Event) -> None:
     writer.begin()
+    changed.set()
     try:
         async with aclosing(reply.events()) as steps:
             async for _, events in steps:
                 for event in events:
                     writer.feed(event)
+                changed.set()
         writer.announce()
     except Exception as error:
         writer.fail(error_body(as_request_error(error))["error"])
+    changed.set()
 
 
 class StoredEventStream:

@@ -65,6 +65,7 @@ class Database:
         # Apart, so that writers who wait for a lock hold up no reader.
         self._reads = ThreadPoolExecutor(_THREADS, "store-read")
         self._writes = ThreadPoolExecutor(_THREADS, "store-write")
+        self._urgent_writes = ThreadPoolExecutor(1, "store-urgent")
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         return await asyncio.wrap_future(self._reads.submit(self._run, self._engine, work))
@@ -72,13 +73,15 @@ class Database:
     def read_blocking(self, work: Callable[[Connection], T]) -> T:
         return self._run(self._engine, work)
 
-    async def write(self, work: Callable[[Connection], T]) -> T:
-        """Returns once the transaction is committed."""
-        return await asyncio.wrap_future(self._writes.submit(self._run, self._writer, work))
+    async def write(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
+        """Returns once the transaction is committed. An `urgent` one queues behind no other."""
+        threads = self._urgent_writes if urgent else self._writes
+        return await asyncio.wrap_future(threads.submit(self._run, self._writer, work))
 
     def close(self) -> None:
         self._reads.shutdown()
         self._writes.shutdown()
+        self._urgent_writes.shutdown()
         self._engine.dispose()
 
     def _run(self, engine: Engine, work: Callable[[Connection], T], tries: int = _TRIES) -> T:

@@ -18,16 +18,24 @@ from tokenlane.apis.openai.store.chains import ChainNode, Item
 from tokenlane.apis.openai.store.conversations import Addition, Conversations
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.files import Files
+from tokenlane.apis.openai.store.leases import (
+    LEASE_SECONDS,
+    OUTAGE_SECONDS,
+    Leases,
+    renewed,
+)
+from tokenlane.apis.openai.store.leases import UNFINISHED as UNFINISHED
 from tokenlane.apis.openai.store.schema import conversations, events, items, responses
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 
-UNFINISHED = ("queued", "in_progress")
-LEASE_SECONDS = 10.0
 _SWEEP_SECONDS = 600
 _SWEEP_BATCH = 100
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-_ABANDONED = {"code": "server_error", "message": "The server that was working on it has stopped."}
+_ABANDONED = {
+    "code": "server_error",
+    "message": "The server that was working on it has stopped, or could not write to the store.",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Store:
         self._database = Database(url)
         self.encryption_key = self._database.encryption_key
         self.files = Files(self._database, max_age=max_age, max_size=max_files_size)
+        self.leases = Leases(self._database)
         self.batches = Batches(self._database, self.files, max_age=max_age)
         self.conversations = Conversations(self._database, max_age, self._count)
         self._max_age, self._max_size = max_age, max_size
@@ -61,7 +70,7 @@ class Store:
         owner: str = "",
         addition: Addition | None = None,
     ) -> None:
-        """One that is unfinished is leased to this server, which must keep calling `advance`."""
+        """One that is unfinished is leased to this server, which must hold it in `leases`."""
 
         def work(connection: Connection) -> int:
             values, size = _save(connection, response, inputs, owner)
@@ -84,18 +93,19 @@ class Store:
 
         def work(connection: Connection) -> int | None:
             ours = (responses.c.id == response["id"]) & responses.c.status.in_(UNFINISHED)
-            body = msgspec.json.encode(new_events) if new_events else b""
-            renewed = {
-                "lease_until": time.time() + LEASE_SECONDS,
-                "size": responses.c.size + len(body),
-            }
-            status = response["status"]
+            # A commit may have gone through although its connection was lost.
+            last = _last_number(connection, response["id"])
+            unsaved = [event for event in new_events if event["sequence_number"] > last]
+            body = msgspec.json.encode(unsaved) if unsaved else b""
+            status, grown = response["status"], responses.c.size + len(body)
             if not connection.execute(
-                update(responses).where(ours).values(status=status, **renewed)
+                update(responses)
+                .where(ours)
+                .values(status=status, lease_until=renewed(), size=grown)
             ).rowcount:
                 return None
-            if new_events:
-                number = new_events[-1]["sequence_number"]
+            if unsaved:
+                number = unsaved[-1]["sequence_number"]
                 connection.execute(
                     insert(events).values(response_id=response["id"], last_number=number, body=body)
                 )
@@ -124,12 +134,12 @@ class Store:
             response["output"] = [node.item for node in chain[count:]]
             if row.status == "failed" and not response["error"]:
                 response["error"] = _ABANDONED
-            return StoredResponse(response, chain[:count], chain), _lapsed(row)
+            return StoredResponse(response, chain[:count], chain), self.leases.lapsed(row)
 
         stored, lapsed = await self._database.read(work)
         if not lapsed:
             return stored
-        await self._end(response_id, "failed", responses.c.lease_until < time.time())
+        await self.leases.fail_if_abandoned(response_id)
         return (await self._database.read(work))[0]
 
     async def events_after(
@@ -150,13 +160,10 @@ class Store:
                 for e in msgspec.json.decode(body)
                 if e["sequence_number"] > number
             ]
-            last = connection.scalar(
-                select(func.coalesce(func.max(events.c.last_number), -1)).where(own)
-            )
             return (
                 found,
-                int(last or 0),
-                row is not None and row.status in UNFINISHED and not _lapsed(row),
+                _last_number(connection, response_id),
+                row is not None and row.status in UNFINISHED and not self.leases.lapsed(row),
             )
 
         return await self._database.read(work)
@@ -169,7 +176,12 @@ class Store:
         return await self._database.read(work) if ids else {}
 
     async def cancel(self, response_id: str) -> None:
-        await self._end(response_id, "cancelled")
+        ending = update(responses).where(
+            responses.c.id == response_id, responses.c.status.in_(UNFINISHED)
+        )
+        await self._database.write(
+            lambda c: c.execute(ending.values(status="cancelled", lease_until=None)).rowcount
+        )
 
     async def delete(self, response_id: str, owner: str = "") -> bool:
         def work(connection: Connection) -> bool:
@@ -231,17 +243,10 @@ class Store:
             select(responses).where((responses.c.id == response_id) & fresh & visible)
         ).first()
 
-    async def _end(self, response_id: str, status: str, *conditions: Any) -> None:
-        ending = update(responses).where(
-            responses.c.id == response_id, responses.c.status.in_(UNFINISHED), *conditions
-        )
-        await self._database.write(
-            lambda c: c.execute(ending.values(status=status, lease_until=None)).rowcount
-        )
 
-
-def _lapsed(row: Any) -> bool:
-    return row.status in UNFINISHED and row.lease_until < time.time()
+def _last_number(connection: Connection, response_id: str) -> int:
+    last = func.coalesce(func.max(events.c.last_number), -1)
+    return int(connection.scalar(select(last).where(events.c.response_id == response_id)) or 0)
 
 
 def _save(
@@ -265,7 +270,8 @@ def _save(
 def _oldest(connection: Connection, now: float) -> list[tuple[float, Callable[[], int]]]:
     """Responses and conversations by age, each with the function that removes it."""
     made, changed = responses.c.created_at, conversations.c.updated_at
-    idle = select(responses.c.id, made).where(func.coalesce(responses.c.lease_until, 0) < now)
+    unleased = func.coalesce(responses.c.lease_until, 0) < now - OUTAGE_SECONDS
+    idle = select(responses.c.id, made).where(unleased)
     found: list[tuple[float, Callable[[], int]]] = [
         (row.created_at, partial(_remove, connection, row.id))
         for row in connection.execute(idle.order_by(made).limit(_SWEEP_BATCH))

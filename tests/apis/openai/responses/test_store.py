@@ -18,7 +18,7 @@ from support.postgres import sql
 from support.responses import check_stream, events_of, last_prompt, respond, text_of
 from support.servers import in_thread, launched, wait_for
 from support.steered import EXECUTOR, HANG
-from tokenlane.apis.openai.store import migrations
+from tokenlane.apis.openai.store import database, leases, migrations
 from tokenlane.apis.openai.store.database import resolve_url
 from tokenlane.deployment import StoreConfig
 from tokenlane.pipeline.errors import ConfigError
@@ -172,6 +172,65 @@ def test_kill_9_loses_nothing_that_was_promised(serve, url, smol, tmp_path):
         followed = other.http.get(f"/v1/responses/{running['id']}", params={"stream": "true"})
         assert "has stopped" in check_stream(events_of(followed))["error"]["message"]
         assert status(other, running) == "failed"
+
+
+@pytest.fixture
+def statements():
+    """The first word of each that any store runs."""
+
+    def note(connection, cursor, statement, *_):
+        seen.append(statement.split()[0])
+
+    seen = []
+    sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", note)
+    yield seen
+    sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", note)
+
+
+def test_waiting_responses_write_only_to_renew_their_leases(serve, url, statements, monkeypatch):
+    monkeypatch.setattr(leases, "_RENEW_SECONDS", 1e6)
+    with serve() as server:
+        server.executor.script = [HANG]
+        waiting = [respond(server, input="a", background=True) for _ in range(3)]
+        wait_for(lambda: all(status(server, each) == "in_progress" for each in waiting))
+        statements.clear()
+        wait_for(lambda: statements.count("SELECT") >= 3)  # It looks for cancellations.
+        assert not {"UPDATE", "INSERT"}.intersection(statements)
+
+        sql(url, "UPDATE tokenlane_responses SET lease_until = 1")
+        assert status(server, waiting[0]) == "in_progress"  # Its own server knows better.
+        monkeypatch.setattr(leases, "_RENEW_SECONDS", 0)
+        with serve() as other:
+            assert status(other, waiting[0]) == "in_progress"
+        wait_for(lambda: sql(url, "SELECT min(lease_until) FROM tokenlane_responses") > 1)
+        for each in waiting:
+            server.client.responses.cancel(each["id"])
+        wait_for(lambda: server.executor.aborts == 3)
+
+
+def test_a_response_outlasts_a_lock_that_outlasts_its_lease(
+    thinking_model, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(database, "_WAIT_SECONDS", 0.05)
+    file, executor = tmp_path / "store.db", thinking_model.executor
+    executor.reset()
+    store = {"url": f"sqlite:///{file}"}
+    with (
+        in_thread(thinking_model, store=store) as one,
+        in_thread(thinking_model, store=store) as two,
+    ):
+        executor.script, executor.pause = ["word " * 40], 0.02
+        running = respond(one, input="a", background=True)
+        with closing(sqlite3.connect(file, isolation_level=None)) as lock:
+            lock.executescript(
+                "BEGIN IMMEDIATE; UPDATE tokenlane_responses SET lease_until = 1; COMMIT;"
+                "BEGIN IMMEDIATE;"
+            )
+            wait_for(lambda: caplog.text.count("database is locked") >= 2)
+            assert {status(one, running), status(two, running)} <= {"queued", "in_progress"}
+        followed = two.http.get(f"/v1/responses/{running['id']}", params={"stream": "true"})
+        final = check_stream(events_of(followed))
+        assert (final["status"], text_of(final)) == ("completed", "word " * 40)
 
 
 def test_version_1_gains_owners(serve, url):
