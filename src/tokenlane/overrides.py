@@ -1,5 +1,6 @@
 """Values from the command line, laid over those of the deployment file."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ import yaml
 
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.faults import explain
+from tokenlane.pipeline.utf16 import whole_characters
 
 T = TypeVar("T")
 
@@ -29,17 +31,26 @@ class Override(NamedTuple):
         readings: tuple[Any, ...] = (text,)
         with suppress(yaml.YAMLError, ValueError, RecursionError):
             readings = (yaml.safe_load(text), text)
+        with suppress(ValueError, RecursionError):  # PyYAML refuses its tabs, and misreads 1e-5.
+            readings = (json.loads(text), text) if text.startswith(("{", "[")) else readings
         return cls(f"--set {key}", path, readings)
 
     def apply(self, settings: T, within: Sequence[str] = ()) -> T:
         faults = []
-        for value in self.readings:
+        for path, value in (self._mended([[*within, *self.path], x]) for x in self.readings):
             try:
-                changed = self._assign(msgspec.to_builtins(settings), (*within, *self.path), value)
+                changed = self._assign(msgspec.to_builtins(settings), path, value)
                 return msgspec.convert(changed, type(settings), strict=False)
             except msgspec.ValidationError as error:
                 faults.append(explain(error, type(settings))[1])
         raise ConfigError(f"{self.flag}: {faults[0]}")
+
+    def _mended(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._mended(key): self._mended(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._mended, value))
+        return whole_characters(value, self.flag) if isinstance(value, str) else value
 
     def _assign(self, node: Any, path: Sequence[str], value: Any) -> Any:
         if not path:

@@ -1,5 +1,6 @@
 """Reads a YAML file into a struct, with faults that name the line and the key."""
 
+import json
 import os
 import re
 import secrets
@@ -12,10 +13,13 @@ import yaml
 
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.faults import explain
+from tokenlane.pipeline.utf16 import whole_characters
 
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}\n]*))?\}")
+_JSON_EXPONENT = re.compile(r"-?[\d.]+[eE][-+]?\d+")
+_RAW_ONLY_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
 def read_yaml(file: Path, kind: type[T]) -> T:
@@ -58,6 +62,14 @@ def as_yaml(value: object) -> str:
     return _VARIABLE.sub(r"$\g<0>", text)
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(_VARIABLE.sub("0", text))
+    except ValueError:
+        return False
+    return True
+
+
 class _Document:
     """The file's nodes, kept to find the line of a fault."""
 
@@ -68,6 +80,9 @@ class _Document:
         self._word = f"v{secrets.token_hex(8)}"
         self._lines: dict[str, int] = {}
         self._visited: set[int] = set()
+        self._is_json = _is_json(text)
+        if self._is_json:  # PyYAML reads YAML 1.1, of which JSON is not quite a subset.
+            text = _RAW_ONLY_IN_JSON.sub(lambda x: f"\\u{ord(x[0]):04x}", text.replace("\t", " "))
         loader = yaml.SafeLoader(_VARIABLE.sub(self._hide, text))
         root = loader.get_single_node()
         if root is not None:
@@ -90,12 +105,15 @@ class _Document:
             return
         self._visited.add(id(node))
         if isinstance(node, yaml.ScalarNode):
-            place = f"line {line}, `{path}`"
-            node.value = re.sub(
+            place = f"line {line}, `{path or 'the top level'}`"
+            if self._is_json and not node.style and _JSON_EXPONENT.fullmatch(node.value):
+                node.tag = "tag:yaml.org,2002:float"
+            expanded = re.sub(
                 rf"{self._word}(\d+)_",
                 lambda m: _expand(self._variables[int(m[1])], place),
                 node.value,
             )
+            node.value = whole_characters(expanded, place)
         elif isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
                 self._visit(item, f"{path}[{index}]")
