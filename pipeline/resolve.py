@@ -46,11 +46,17 @@ def resolve(
             message = f"`{name}` is not supported: only the `sglang` executor passes it on."
             raise RequestError(message, param=name, code="unsupported_parameter")
     end_token_ids = frozenset() if sampling.ignore_eos else model.end_token_ids
+    stop_token_ids = end_token_ids.union(sampling.stop_token_ids)
+    if sampling.min_tokens and len(stop_token_ids) >= model.vocab_size:
+        raise RequestError(
+            "`stop_token_ids` leaves no token that could be generated before `min_tokens`.",
+            param="stop_token_ids",
+        )
     return GenerationRequest(
         token_ids=tuple(request.token_ids),
         max_tokens=max_tokens,
         min_tokens=sampling.min_tokens,
-        stop_token_ids=end_token_ids.union(sampling.stop_token_ids),
+        stop_token_ids=stop_token_ids,
         temperature=_given(sampling.temperature, defaults.temperature),
         top_p=_given(sampling.top_p, defaults.top_p),
         top_k=min(max(_given(sampling.top_k, defaults.top_k), 0), model.vocab_size),

@@ -16,6 +16,8 @@ from tokenlane.pipeline.errors import RequestError
 T = TypeVar("T")
 HttpRequest = Request[Any, Any, Any]
 
+_UNENCODED = ("", "identity", "utf-8", "utf8")  # Some clients name their charset there.
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")  # gzip and zstd
 _PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -41,6 +43,9 @@ async def body_chunks(
     request: HttpRequest, most: int, refusal: RequestError
 ) -> AsyncIterator[bytes]:
     """Raises `refusal` as soon as it is plain that there are more bytes than that."""
+    codings = ",".join(request.headers.getall("content-encoding", [])).lower().split(",")
+    if coding := next((x for x in map(str.strip, codings) if x not in _UNENCODED), None):
+        raise _encoded(f"has `Content-Encoding: {coding:.40}`")
     if (request.content_length or 0) > most:
         raise refusal
     size = 0
@@ -54,8 +59,15 @@ async def body_chunks(
         raise failure or RequestError("The request body is incomplete.") from None
 
 
+def _encoded(how: str) -> RequestError:
+    message = f"The request body {how}, which is not supported. Send it uncompressed."
+    return RequestError(message, code="unsupported_content_encoding", status=415)
+
+
 def parse_fields(body: bytes) -> dict[str, Any]:
     """The top-level fields. As clients mean them: null is absent, and 16.0 is 16."""
+    if body.startswith(_COMPRESSED):
+        raise _encoded("is compressed")
     try:
         fields = decode_json(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

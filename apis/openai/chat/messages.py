@@ -2,12 +2,13 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenlane.apis.http.body import convert, invalid, unsupported
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.common.thinking import read_answer
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.request import Message, Role, ToolCall
 
 
@@ -24,7 +25,7 @@ class _Call(Struct):
 
 class WireMessage(Struct):
     role: Literal[Role, "function"]
-    content: str | list[Any] | None = None
+    content: str | list[Any] | UnsetType | None = UNSET
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -43,7 +44,10 @@ class WireMessage(Struct):
         if calls and self.role != "assistant":
             field = "tool_calls" if self.tool_calls else "function_call"
             raise invalid(f"{at}.{field}", "only an assistant message can have calls")
-        content = self.refusal if self.refusal and not self.content else self.content
+        if self.content is UNSET and self.role != "assistant":  # Null and empty are meant.
+            raise RequestError(f"`{at}.content` is required.", param=f"{at}.content")
+        content = None if self.content is UNSET else self.content
+        content = self.refusal if self.refusal and not content else content
         reasoning = self.reasoning_content or self.reasoning or None
         if isinstance(content, list) and self.role == "assistant":
             content, reasoning = read_answer(content, f"{at}.content", reasoning)

@@ -1,5 +1,8 @@
 """Bad input gets OpenAI's error shape, names its field, and never reaches the executor."""
 
+import gzip
+import json
+
 import pytest
 
 from support.conversations import TIDE, assistant, user
@@ -98,6 +101,54 @@ def test_fields_of_one_route(scripted, route, fields, param):
 )
 def test_broken_bodies(scripted, body):
     assert "body" in refusal(scripted, CHAT, content=body)["message"]
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/responses", "/v1/files"])
+@pytest.mark.parametrize("coding", ["gzip", "identity, ZSTD", "unheard-of"])
+def test_an_encoded_body_is_refused_by_its_coding(scripted, route, coding):
+    body = {"files": {"file": b"a"}} if route == "/v1/files" else {"content": gzip.compress(b"{}")}
+    error = refusal(scripted, route, 415, headers={"content-encoding": coding}, **body)
+    assert f"Content-Encoding: {coding.split()[-1].lower()}" in error["message"]
+
+
+def test_a_body_is_judged_by_what_it_is(scripted):
+    body = json.dumps(VALID[CHAT]).encode()
+    assert "compressed" in refusal(scripted, CHAT, 415, content=gzip.compress(body))["message"]
+    for coding in ("identity", "UTF-8"):
+        reply = scripted.http.post(CHAT, content=body, headers={"content-encoding": coding})
+        assert reply.status_code == 200
+
+
+@pytest.mark.parametrize("role", ["user", "system", "developer", "tool", "function"])
+def test_a_message_with_no_content_is_refused(scripted, role):
+    message = {"role": role, "text": "A misnamed field."}
+    error = refusal(scripted, CHAT, json={"messages": [user("Hi"), message]})
+    assert error["param"] == "messages[1].content" and "required" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("item", "param"),
+    [({"role": "user"}, "content"), ({"type": "function_call_output", "call_id": "a"}, "output")],
+)
+def test_so_is_an_item(scripted, item, param):
+    error = refusal(scripted, "/v1/responses", json={"input": [item]})
+    assert error["param"] == f"input[0].{param}"
+
+
+@pytest.mark.parametrize("content", [None, "", []])
+def test_content_that_is_null_or_empty_is_accepted(scripted, content):
+    empty = [{"role": role, "content": content} for role in ("system", "user")]
+    messages = [*empty, {"role": "assistant"}, user("Hi")]
+    assert scripted.http.post(CHAT, json={"messages": messages}).status_code == 200
+
+
+def test_stop_tokens_must_leave_one_for_min_tokens(scripted):
+    model = scripted.executor.model
+    others = sorted(set(range(model.vocab_size)) - model.end_token_ids)
+    body = {"prompt": "Hi", "stop_token_ids": others, "min_tokens": 1}
+    assert refusal(scripted, COMPLETIONS, json=body)["param"] == "stop_token_ids"
+    for change in ({"min_tokens": 0}, {"ignore_eos": True}, {"stop_token_ids": others[1:]}):
+        assert scripted.http.post(COMPLETIONS, json=body | change | {"max_tokens": 2}).is_success
 
 
 def test_context_length_gives_both_numbers(scripted):
