@@ -7,7 +7,8 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
-class Logprobs(Struct, frozen=True, array_like=True):
+# There may be millions of the next four, and none can be in a cycle, so the collector skips them.
+class Logprobs(Struct, frozen=True, array_like=True, gc=False):
     """From the model's own distribution, before penalties, temperature and filters."""
 
     logprob: float
@@ -15,21 +16,21 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top: tuple[tuple[int, float], ...]  # (token id, logprob), most likely first
 
 
-class Token(Struct, frozen=True, array_like=True):
+class Token(Struct, frozen=True, array_like=True, gc=False):
     """A generated token, not yet decoded."""
 
     id: int
     logprobs: Logprobs | None = None
 
 
-class Text(Struct, frozen=True):
+class Text(Struct, frozen=True, gc=False):
     """A piece of the answer, with the tokens that it came from."""
 
     text: str
     tokens: tuple[Token, ...] = ()
 
 
-class Reasoning(Struct, frozen=True):
+class Reasoning(Struct, frozen=True, gc=False):
     """A piece of the model's thinking. Its markers' tokens come with no text."""
 
     text: str

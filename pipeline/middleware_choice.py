@@ -13,13 +13,15 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing, asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from tokenlane.pipeline.channel import Channel
+from tokenlane.pipeline.collected import without_tokens
 from tokenlane.pipeline.errors import PluginMistake, RequestError, ServerError
 from tokenlane.pipeline.events import Event, Finished, Text, Token, Usage
+from tokenlane.pipeline.pacing import give_way
 from tokenlane.pipeline.reply import AnyChoice
 from tokenlane.pipeline.request import Embedding, InputRequest
 from tokenlane.pipeline.stack import Layer, Layers
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 _Take = Callable[[], Awaitable[list[Event]]]
 
 _MOST_DEPTH = 8  # models whose middleware calls the next
+_EVENTS_AT_ONCE = 64
 _MOST_UNREAD, _PAUSE_SECONDS = 1024, 0.01
 
 
@@ -41,6 +44,7 @@ class Place:
 
     index: int
     calls: "count[int]"  # is shared by all that are made for one choice
+    starting: asyncio.Semaphore  # is shared by a reply's choices: each start takes a thread
     depth: int = 0
 
 
@@ -85,13 +89,16 @@ class MiddlewareChoice:
         self._announces = False
 
     async def next(self) -> list[Event]:
-        events, self._peeked = self._peeked or await self._output.take(), []
+        self._peeked = self._peeked or await self._output.take()
+        await give_way()
+        events = self._peeked
+        events, self._peeked = events[:_EVENTS_AT_ONCE], events[_EVENTS_AT_ONCE:]
         if type(last := events[-1]) is Finished:
             self.finished = True
             self._end_calls()
             events[-1] = Finished(last.reason, self.usage, last.stop_string)
         if not (self._place.index or self._place.depth):
-            self._model.observer.replied(events)
+            self._model.observer.replied(list(without_tokens(events)))
         return events
 
     def close(self) -> None:
@@ -138,11 +145,9 @@ class MiddlewareChoice:
     async def start(self, call: "_Call", request: InputRequest) -> AnyChoice:
         place = self._place
         if call.own:
-            choice: AnyChoice = await call.model.start_choice(request, place.index)
+            choice: AnyChoice = await call.model.start_choice(request, place)
         else:
-            choice = await call.model.start_stack(
-                request, Place(place.index, place.calls, place.depth + 1)
-            )
+            choice = await call.model.start_stack(request, replace(place, depth=place.depth + 1))
         call.choice = choice
         if self._announces:
             self._announces = False

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenlane.pipeline.attachment import StoredFile
+from tokenlane.pipeline.collected import without_tokens
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import Event, Token, Usage
 from tokenlane.pipeline.model import ModelInfo
@@ -27,6 +28,11 @@ class GenerationLog:
     reason: str | None = None
     usage: Usage = field(default_factory=Usage)
     timings: Sequence[Timing] = ()  # of the output chain
+
+    def add(self, tokens: Sequence[Token], events: Sequence[Event]) -> None:
+        self.first_token = self.first_token or time.time()
+        self.tokens += (Token(token.id) for token in tokens)
+        self.events += without_tokens(events)
 
 
 class RequestObserver:

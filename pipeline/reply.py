@@ -8,7 +8,7 @@ from contextvars import copy_context
 from threading import Lock
 from typing import Protocol
 
-from tokenlane.pipeline.collected import collect
+from tokenlane.pipeline.collected import collect, without_tokens
 from tokenlane.pipeline.constraint import Outcome
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.events import (
@@ -24,6 +24,7 @@ from tokenlane.pipeline.events import (
 from tokenlane.pipeline.executor import Step, StepStream
 from tokenlane.pipeline.observer import GenerationLog, RequestObserver
 from tokenlane.pipeline.output_chain import OpenChain
+from tokenlane.pipeline.pacing import give_way
 from tokenlane.pipeline.processor import Ending
 from tokenlane.pipeline.request import InputRequest
 
@@ -91,7 +92,9 @@ class Choice:
 
     async def next(self) -> list[Event]:
         try:
+            await give_way()  # Before, as thousands may start at once. After, as they may wake so.
             step = await self._steps.next()
+            await give_way()
             self.last_tokens, before, self._stepped = (
                 step.tokens,
                 self._stepped,
@@ -112,11 +115,9 @@ class Choice:
             elif isinstance(event, ToolCallStart):
                 self._called = True
         if log := self._log:
-            log.first_token = log.first_token or time.time()
-            log.tokens += step.tokens
-            log.events += events
+            log.add(step.tokens, events)
         if self.request.check:
-            self._to_check += events
+            self._to_check += without_tokens(events)
         if events and isinstance(last := events[-1], Finished):
             events[-1] = await self._finish(last)
         return events
@@ -238,6 +239,7 @@ class Reply:
                 advance(index)
             while waiting:
                 index, task = await ready.get()
+                await give_way()
                 del waiting[index]
                 yield index, task.result()
                 if not self.choices[index].finished:

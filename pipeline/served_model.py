@@ -1,6 +1,7 @@
 """A model under its served name: its middleware, its chains and its executor, put together."""
 
 import asyncio
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from tokenlane.pipeline.middleware_choice import MiddlewareChoice, Place
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.observer import GenerationLog, RequestObserver
 from tokenlane.pipeline.output_chain import OpenChain, OutputChain
+from tokenlane.pipeline.pacing import give_way
 from tokenlane.pipeline.processor import ChainKind, Ending, InputProcessor, Plugin
 from tokenlane.pipeline.reply import AnyChoice, Choice, Reply, tell_ending
 from tokenlane.pipeline.request import Chat, Completion, Embedding, InputRequest, TextPart
@@ -31,7 +33,7 @@ from tokenlane.pipeline.truncation import drop_oldest_turns
 # Runs the input chain of the named model elsewhere. If told to, it also explains each step.
 Preprocess = Callable[[str, InputRequest, bool], None]
 
-_CHOICES_AT_ONCE = 16  # Then other requests get a turn.
+_STARTED_AT_ONCE = 4  # of the generations that middleware asks for, for one reply
 _CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedding: "embedding"}
 
 
@@ -157,38 +159,42 @@ class ServedModel:
             if _has_attachments(request):
                 await in_thread(partial(self.read_ahead, request))
         copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
-        choices = [
-            MiddlewareChoice(self, layers, request, Place(index % n, count()))
-            for index, request in enumerate(copies)
-        ]
-        (reply := Reply(n)).choices.extend(choices)
+        reply, starting = Reply(n), asyncio.Semaphore(_STARTED_AT_ONCE)
         try:
-            for choice in choices[::n]:
+            for index, request in enumerate(copies):
+                await give_way()
+                place = Place(index % n, count(), starting)
+                reply.choices.append(MiddlewareChoice(self, layers, request, place))
+            for choice in reply.choices[::n]:
+                assert isinstance(choice, MiddlewareChoice)
                 await choice.begun(or_submitted=not confirm)
         except BaseException:
             reply.close()
             raise
         return reply
 
-    async def start_choice(self, request: InputRequest, index: int) -> AnyChoice:
+    async def start_choice(self, request: InputRequest, place: Place) -> AnyChoice:
         """Past the middleware."""
-        return (await self._start([request], [index], confirm=False)).choices[0]
+        async with place.starting:
+            await give_way()
+            return (await self._start([request], [place.index], confirm=False)).choices[0]
 
     async def start_stack(self, request: InputRequest, place: Place) -> AnyChoice:
         if layers := self._layers_for(request):
             return MiddlewareChoice(self, layers, request, place)
-        return await self.start_choice(request, place.index)
+        return await self.start_choice(request, place)
 
-    async def score(self, requests: Sequence[InputRequest]) -> tuple[list[list[float]], Usage]:
+    async def score(self, requests: Sequence[InputRequest]) -> tuple[list[Sequence[float]], Usage]:
         """The logprob of each request's `label_token_ids` as its next token."""
-        scores: list[list[float]] = [[] for _ in requests]
+        scores: list[Sequence[float]] = [() for _ in requests]
         refusal = ""
         with closing(await self.generate(requests)) as reply:
             async with aclosing(reply.events()) as steps:
                 async for index, events in steps:
+                    reply.choices[index].last_tokens = ()  # Or all would be freed at once.
                     for event in events:
                         if isinstance(event, Token) and event.logprobs:
-                            scores[index] = [logprob for _, logprob in event.logprobs.top]
+                            scores[index] = array("d", (x for _, x in event.logprobs.top))
                         refusal += event.text if isinstance(event, Refusal) else ""
             if not all(scores):
                 message = refusal or "This model's middleware gave no scores."
@@ -208,6 +214,7 @@ class ServedModel:
         try:
             for request, log, (generation, length) in zip(requests, logs, resolved, strict=True):
                 for index in indexes:
+                    await give_way()
                     chain = await self._open(request)
                     try:
                         steps = await self.executor.submit(_for_choice(generation, index))
@@ -218,8 +225,6 @@ class ServedModel:
                     own = log if index == indexes[0] else self._log(request)
                     reply.choices.append(Choice(request, length, chain, steps, self.observer, own))
                     streams.append(steps)
-                    if not len(streams) % _CHOICES_AT_ONCE:
-                        await asyncio.sleep(0)
             if confirm and streams:  # Later ones may be queued until this one has been read.
                 await self.executor.confirm(streams[0])
         except BaseException:

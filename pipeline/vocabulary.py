@@ -48,8 +48,11 @@ class Vocabulary:
 
     def pieces(self, token_ids: Iterable[int]) -> list[str]:
         """Each token's text. A character that spans tokens goes to the last of them."""
+        return list(self.iter_pieces(token_ids))
+
+    def iter_pieces(self, token_ids: Iterable[int]) -> Iterator[str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return [decoder.decode(self.token_bytes(token_id)) for token_id in token_ids]
+        return (decoder.decode(self.token_bytes(token_id)) for token_id in token_ids)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens)[0]

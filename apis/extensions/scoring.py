@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from msgspec import Meta, Struct
 
 from tokenlane.apis.http.body import HttpRequest, convert, invalid
 from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.long_json import mapped
 from tokenlane.apis.http.replies import respond_when_done
 from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.common.generation import Priority
 from tokenlane.apis.openai.embeddings import Truncation, usage_of
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest, OutputOptions, Sampling
 
@@ -29,6 +32,7 @@ class ScoreBody(Struct):
     item_first: bool = False
     model: str | None = None
     lora_path: str | None = None
+    priority: Priority = 0
 
 
 class _Document(Struct):
@@ -42,12 +46,14 @@ class RerankBody(Struct):
     return_documents: bool = True
     truncate_prompt_tokens: Truncation | None = None
     model: str | None = None
+    priority: Priority = 0
 
 
 class ClassifyBody(Struct):
     input: _Filled | Annotated[list[_Filled], _Many]
     truncate_prompt_tokens: Truncation | None = None
     model: str | None = None
+    priority: Priority = 0
 
 
 def _check_repeats(query: str | list[int], times: int, request: HttpRequest) -> None:
@@ -57,18 +63,13 @@ def _check_repeats(query: str | list[int], times: int, request: HttpRequest) -> 
         raise invalid("query", cause)
 
 
-@post("/v1/score", status_code=200, opt={"body": ScoreBody})
-async def score(request: HttpRequest) -> ASGIApp:
-    """How likely each label is as the next token after the query and an item."""
-    body = convert(await read_fields(request), ScoreBody)
-    model = context_of(request).model(body.model, "generate", body.lora_path)
+def _read_items(body: ScoreBody) -> list[InputRequest]:
     items: Any = [body.items] if isinstance(body.items, str) else body.items
     query: Any = body.query or type(items[0])()
     if not isinstance(query, str | list):
         raise invalid("items", "each must be a text or a list of token ids")
     items = convert(items, list[str] if isinstance(query, str) else list[list[int]], "items")
-    _check_repeats(query, len(items), request)
-    requests = [
+    return [
         InputRequest(
             payload=Completion(prompt=item + query if body.item_first else query + item),
             sampling=Sampling(
@@ -77,13 +78,23 @@ async def score(request: HttpRequest) -> ASGIApp:
                 ignore_eos=True,
                 logprobs=0,
                 label_token_ids=body.label_token_ids,
+                priority=body.priority,
             ),
             output=OutputOptions(keep_stop=True),
         )
         for item in items
     ]
 
-    def probabilities(logprobs: list[float]) -> list[float]:
+
+@post("/v1/score", status_code=200, opt={"body": ScoreBody})
+async def score(request: HttpRequest) -> ASGIApp:
+    """How likely each label is as the next token after the query and an item."""
+    body = convert(await read_fields(request), ScoreBody)
+    model = context_of(request).model(body.model, "generate", body.lora_path)
+    _check_repeats(body.query, 1 if isinstance(body.items, str) else len(body.items), request)
+    requests = await context_of(request).read(_read_items, body)
+
+    def probabilities(logprobs: Sequence[float]) -> list[float]:
         total = float(np.logaddexp.reduce(logprobs)) if body.apply_softmax else 0
         return [math.exp(logprob - total) for logprob in logprobs]
 
@@ -92,7 +103,7 @@ async def score(request: HttpRequest) -> ASGIApp:
         return {
             "object": "scoring",
             "model": model.name,
-            "scores": list(map(probabilities, logprobs)),
+            "scores": mapped(logprobs, probabilities),
             "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens),
         }
 
@@ -112,7 +123,8 @@ async def rerank(request: HttpRequest) -> ASGIApp:
                 pair=text,
                 truncate=body.truncate_prompt_tokens,
                 param=f"documents[{i}]",
-            )
+            ),
+            sampling=Sampling(priority=body.priority),
         )
         for i, text in enumerate(texts)
     ]
@@ -130,7 +142,7 @@ async def rerank(request: HttpRequest) -> ASGIApp:
         return {
             "id": reply_id,
             "model": model.name,
-            "results": results,
+            "results": mapped(results, dict),
             "usage": usage_of(requests),
         }
 
@@ -145,16 +157,21 @@ async def classify(request: HttpRequest) -> ASGIApp:
     context_of(request).limits.check("batch_inputs", len(texts), "input")
     truncate, labels = body.truncate_prompt_tokens, model.info.labels
     requests = [
-        InputRequest(payload=Embedding(prompt=text, truncate=truncate, param=f"input[{i}]"))
+        InputRequest(
+            payload=Embedding(prompt=text, truncate=truncate, param=f"input[{i}]"),
+            sampling=Sampling(priority=body.priority),
+        )
         for i, text in enumerate(texts)
     ]
 
+    def entry(numbered: tuple[int, Any]) -> dict[str, Any]:
+        index, row = numbered
+        label = labels[row.argmax()]
+        return {"index": index, "label": label, "probs": row.tolist(), "num_classes": len(row)}
+
     async def result() -> dict[str, Any]:
         rows = [np.frombuffer(vector, np.float32) for vector in await model.encode(requests)]
-        data = [
-            {"index": i, "label": labels[x.argmax()], "probs": x.tolist(), "num_classes": len(x)}
-            for i, x in enumerate(rows)
-        ]
+        data = mapped(list(enumerate(rows)), entry)
         return {"object": "list", "model": model.name, "data": data, "usage": usage_of(requests)}
 
     return respond_when_done(result)

@@ -9,15 +9,18 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, Protocol
 
-import msgspec
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tokenlane.apis.http.context import RequestContext
 from tokenlane.apis.http.errors import as_request_error
-from tokenlane.apis.http.sse import STREAM_HEADERS
+from tokenlane.apis.http.long_json import json_pieces
+from tokenlane.apis.http.sse import EVENT_END, STREAM_HEADERS
+from tokenlane.pipeline.pacing import give_way
 from tokenlane.pipeline.reply import Reply
 
 Start = Callable[[], Awaitable[Reply]]
+
+_CHUNK_BYTES = 1 << 20  # A longer reply is sent as it is written, so with no `Content-Length`.
 
 
 class Streaming(Protocol):
@@ -63,6 +66,26 @@ def respond_when_done(result: Callable[[], Awaitable[Any]]) -> ASGIApp:
         await _send_json(await result(), send)
 
     return _as_app(work)
+
+
+def respond_with_bytes(result: Callable[[], Awaitable[bytes]], media_type: bytes) -> ASGIApp:
+    async def work(send: Send, context: RequestContext) -> None:
+        await _send_whole([await result()], media_type, send)
+
+    return _as_app(work)
+
+
+async def in_chunks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
+    """Makes the pieces, giving way in between. All chunks but the last are full."""
+    chunk = bytearray()
+    for piece in pieces:
+        for start in range(0, len(piece), _CHUNK_BYTES):
+            chunk += piece[start : start + _CHUNK_BYTES]
+            if len(chunk) >= _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+            await give_way()
+    yield bytes(chunk)
 
 
 def respond_with_json(value: Any) -> ASGIApp:
@@ -116,21 +139,30 @@ async def _until_hang_up(
 
 
 async def _send_json(value: Any, send: Send) -> None:
-    body = msgspec.json.encode(value)
-    length = str(len(body)).encode()
-    await _begin(send, [(b"content-type", b"application/json"), (b"content-length", length)])
-    await send({"type": "http.response.body", "body": body, "more_body": False})
+    await _send_whole(json_pieces(value), b"application/json", send)
+
+
+async def _send_whole(pieces: Iterable[bytes], media_type: bytes, send: Send) -> None:
+    headers = [(b"content-type", media_type)]
+    async with aclosing(in_chunks(pieces)) as chunks:
+        async for body in chunks:
+            more = len(body) >= _CHUNK_BYTES
+            if headers:
+                length = [] if more else [(b"content-length", b"%d" % len(body))]
+                await _begin(send, headers + length)
+                headers = []
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
 async def _send_stream(encoder: Streaming, send: Send, context: RequestContext) -> None:
-    quiet, dialect = True, context.dialect
+    quiet, dialect, chunk = True, context.dialect, EVENT_END
 
     async def keep_alive() -> None:
         nonlocal quiet
         while True:
             quiet = True
             await asyncio.sleep(context.settings.keep_alive_seconds / 2)
-            if quiet:
+            if quiet and chunk.endswith(EVENT_END):  # A long event comes in several chunks.
                 body = dialect.keep_alive
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
@@ -138,9 +170,11 @@ async def _send_stream(encoder: Streaming, send: Send, context: RequestContext) 
     keeping_alive = asyncio.create_task(keep_alive())
     try:
         async with aclosing(encoder.stream()) as chunks:
-            async for chunk in chunks:
-                quiet = False
-                await context.send({"type": "http.response.body", "body": chunk, "more_body": True})
+            async for written in chunks:
+                quiet, chunk = False, written or chunk
+                await context.send(
+                    {"type": "http.response.body", "body": written, "more_body": True}
+                )
     except asyncio.CancelledError:
         if not context.failure:  # With one, it is the server that ends the stream.
             raise
@@ -149,6 +183,8 @@ async def _send_stream(encoder: Streaming, send: Send, context: RequestContext) 
     finally:
         keeping_alive.cancel()
     ending = encoder.failure(dialect.error_body(context.failure)) if context.failure else b""
+    if ending and not chunk.endswith(EVENT_END):
+        ending = EVENT_END + ending
     await send(
         {"type": "http.response.body", "body": ending + dialect.stream_end, "more_body": False}
     )

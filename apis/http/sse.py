@@ -1,8 +1,11 @@
 """Server-sent events."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+
+from tokenlane.apis.http.long_json import json_pieces
 
 _encode = msgspec.json.Encoder().encode
 STREAM_HEADERS = (
@@ -10,13 +13,30 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 )
+EVENT_END = b"\n\n"
 # JSON allows these raw, but some clients split lines on them.
 _LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\x85\u2028\u2029"}
 
 
-def sse(data: Any) -> bytes:
+def json_line(data: Any) -> bytes:
+    """JSON that no reader takes for several lines. It has no newline at its end."""
     encoded = _encode(data)
-    if not encoded.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            encoded = encoded.replace(raw, escaped)
-    return b"data: %b\n\n" % encoded
+    return encoded if encoded.isascii() else _escaped(encoded)
+
+
+def sse(data: Any) -> bytes:
+    return b"data: %b\n\n" % json_line(data)
+
+
+def sse_pieces(data: Any) -> Iterator[bytes]:
+    """The same, for data that may hold a `LongArray`."""
+    yield b"data: "
+    for piece in json_pieces(data):
+        yield piece if piece.isascii() else _escaped(piece)
+    yield EVENT_END
+
+
+def _escaped(encoded: bytes) -> bytes:
+    for raw, escaped in _LINE_BREAKS.items():
+        encoded = encoded.replace(raw, escaped)
+    return encoded

@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 import regex
 
+from tokenlane.apis.http.long_decoding import decode_in_parts
+
 _LONE_SURROGATE = regex.compile(
     r"(?:\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})(*SKIP)(*FAIL)"
     r"|\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
@@ -20,8 +22,9 @@ def replace_lone_surrogates(json_text: str) -> str:
 
 def decode_json(given: bytes | str) -> Any:
     """Only what fails to decode is searched for them."""
+    data = given.encode() if isinstance(given, str) else given
     try:
-        return msgspec.json.decode(given)
+        return decode_in_parts(data)
     except msgspec.DecodeError:
-        text = given if isinstance(given, str) else given.decode()
-    return msgspec.json.decode(replace_lone_surrogates(text))
+        text = data.decode()
+    return decode_in_parts(replace_lone_surrogates(text).encode())

@@ -10,10 +10,12 @@ from msgspec import Meta, Struct
 
 from tokenlane.apis.http.body import HttpRequest, convert, extra_fields, invalid
 from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.long_json import mapped
 from tokenlane.apis.http.replies import respond_when_done
 from tokenlane.apis.openai.common.content import read_image
 from tokenlane.apis.openai.common.fields import read_fields
-from tokenlane.pipeline.request import Embedding, InputRequest
+from tokenlane.apis.openai.common.generation import Priority
+from tokenlane.pipeline.request import Embedding, InputRequest, Sampling
 
 Truncation = Annotated[int, Meta(ge=-1)]
 
@@ -24,6 +26,7 @@ class EmbeddingBody(Struct):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     truncate_prompt_tokens: Truncation | None = None
+    priority: Priority = 0
 
 
 class _Item(Struct, forbid_unknown_fields=True):
@@ -48,22 +51,29 @@ async def create_embeddings(request: HttpRequest) -> ASGIApp:
     extra = extra_fields(fields, body)
 
     def read(items: list[tuple[Any, str]]) -> list[InputRequest]:
-        return [InputRequest(payload=_read(x, at, truncate), extra=dict(extra)) for x, at in items]
+        return [
+            InputRequest(
+                payload=_read(item, at, truncate),
+                sampling=Sampling(priority=body.priority),
+                extra=dict(extra),
+            )
+            for item, at in items
+        ]
 
     requests = await context_of(request).read(read, placed)
 
+    def entry(numbered: tuple[int, bytes]) -> dict[str, Any]:
+        index, vector = numbered
+        return {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(vector).decode()
+            if body.encoding_format == "base64"
+            else np.frombuffer(vector, np.float32).tolist(),
+        }
+
     async def result() -> dict[str, Any]:
-        vectors = await model.encode(requests, body.dimensions)
-        data = [
-            {
-                "object": "embedding",
-                "index": index,
-                "embedding": base64.b64encode(vector).decode()
-                if body.encoding_format == "base64"
-                else np.frombuffer(vector, np.float32).tolist(),
-            }
-            for index, vector in enumerate(vectors)
-        ]
+        data = mapped(list(enumerate(await model.encode(requests, body.dimensions))), entry)
         return {"object": "list", "model": model.name, "data": data, "usage": usage_of(requests)}
 
     return respond_when_done(result)

@@ -42,6 +42,7 @@ from tokenlane.pipeline.executor import (
 )
 from tokenlane.pipeline.image import Image
 from tokenlane.pipeline.model import ModelInfo
+from tokenlane.pipeline.pacing import give_way
 
 logger = logging.getLogger(__name__)
 
@@ -230,6 +231,7 @@ class LocalExecutor(Executor, WindowExecutor):
         opened: list[tuple[int, Results]] = []
         try:
             for request in requests:
+                await give_way()
                 pixels = {}
                 if request.image and self._preprocess:
                     pixels = pack_arrays(await asyncio.to_thread(self._preprocess, request.image))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenlane.pipeline.heavy_work import work_on
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import InputRequest
@@ -26,6 +27,10 @@ class AdaptHistory(InputProcessor):
         self._format = tool_format_of(model)
 
     def process(self, request: InputRequest) -> None:
+        with work_on(request):
+            self._adapt(request)
+
+    def _adapt(self, request: InputRequest) -> None:
         chat = request.chat
         if (probed := self._templates.choose(chat)) is None:
             return

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.heavy_work import work_on
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.prompt import MarkedText
@@ -73,7 +74,8 @@ class ChatTemplate(InputProcessor):
         kept = [str(each.text) for each in request.chat.messages if each.role != "assistant"]
         refuse_oversize(self.model.tokenizer, kept, request)
         try:
-            self._render(request)
+            with work_on(request):
+                self._render(request)
         except OverLimit as error:
             message = f"The chat template went {error}."
             raise RequestError(message, param="messages", code="limit_exceeded") from None

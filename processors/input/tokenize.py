@@ -6,6 +6,7 @@ import secrets
 from tokenizers import AddedToken, Tokenizer
 
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.heavy_work import work_on
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.processor import InputProcessor, InputStage, Options
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
@@ -45,8 +46,9 @@ class Tokenize(InputProcessor):
             return
         tokenizer, payload = self.model.tokenizer, request.payload
         refuse_oversize(tokenizer, [span.text for span in prompt.spans], request)
-        pieces = self._splitter.cut(prompt.spans)
-        ids = self._cache.encode(request.cache_salt, pieces, self._encode_pieces)
+        with work_on(request):
+            pieces = self._splitter.cut(prompt.spans)
+            ids = self._cache.encode(request.cache_salt, pieces, self._encode_pieces)
         if isinstance(payload, Completion) and payload.add_special_tokens:
             ids = [*self._opening, *ids, *self._closing]
         if request.images and ids.count(self.model.image_token_id or -1) != len(request.images):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from tokenlane.pipeline.events import Event, Finished, FinishReason, Reasoning, Text, ToolCallEnd
 from tokenlane.pipeline.processor import OutputProcessor, OutputStream
 from tokenlane.pipeline.request import Chat, InputRequest
-from tokenlane.processors.text.matching import open_end
+from tokenlane.processors.text.matching import longest_open_end
 
 _GLIMPSE = 3  # characters
 
@@ -43,7 +43,7 @@ class _Matching(OutputStream):
         self._held_length = 0
 
     def _look_for(self, stops: list[str]) -> None:
-        self._stops = stops
+        self._stops, self._longest = sorted(stops), max(map(len, stops))
         # Finds the start of any stop string, or a part of that at the end of the text.
         whole = map(re.escape, {stop[:_GLIMPSE] for stop in stops})
         begun = (re.escape(x[:n]) + r"\Z" for x in stops for n in range(1, _GLIMPSE))
@@ -71,7 +71,7 @@ class _Matching(OutputStream):
             found = text[start:end]
             finished = Finished("stop", stop_string=found if found in self._asked else None)
             return (*self._cut(len(text) - (end if self._keep else start)), finished)
-        self._tail = max((open_end(text, stop) for stop in self._stops), key=len)
+        self._tail = longest_open_end(text, self._stops, self._longest)
         return tuple(self._release(keeping=len(self._tail)))
 
     def flush(self, reason: FinishReason) -> Iterable[Event]:

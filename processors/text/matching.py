@@ -1,7 +1,8 @@
 """Finding fixed texts, whole or begun."""
 
 import re
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
@@ -27,4 +28,13 @@ def open_end(text: str, stop: str) -> str:
         if stop.startswith(text[start:]):
             return text[start:]
         start += 1
+    return ""
+
+
+def longest_open_end(text: str, sorted_stops: Sequence[str], longest: int) -> str:
+    """The longest `open_end` for any of them, in a time that hardly grows with their number."""
+    for start in range(max(len(text) - longest + 1, 0), len(text)):
+        place = bisect_right(sorted_stops, end := text[start:])
+        if place < len(sorted_stops) and sorted_stops[place].startswith(end):
+            return end
     return ""

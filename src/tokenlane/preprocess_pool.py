@@ -1,5 +1,6 @@
 """Input chains in a pool of processes, for chains that hold the GIL too long for threads."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from queue import SimpleQueue
+from typing import Any
 
 from tokenlane.apis.observability.logs import configure_logging, request_id
 from tokenlane.deployment import Deployment
@@ -46,14 +48,14 @@ class PreprocessPool:
 
     def prepare(self, name: str, request: InputRequest, explain: bool = False) -> None:
         """Blocks."""
-        work = partial(_prepare, name, request, request_id.get(), explain)
+        work = partial(_prepare, name, _pickled(request), request_id.get(), explain)
         process = self._idle.get()
         try:
             try:
                 job = process.submit(work)
             except BrokenProcessPool:  # It died while idle.
                 job = (process := self._spawn()).submit(work)
-            prepared = job.result()
+            prepared = pickle.load(_Yielding(job.result()))
         except BrokenProcessPool:
             process = self._spawn()
             raise ServerError("The process that prepared this request has died.") from None
@@ -73,6 +75,21 @@ class PreprocessPool:
         )
         process.submit(_load)  # It would otherwise start only with the first request.
         return process
+
+
+class _Yielding(io.BytesIO):
+    """Pickle calls it for each frame, and in a Python method other threads get the GIL."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size)
+
+    def write(self, data: Any, /) -> int:
+        return super().write(data)
+
+
+def _pickled(request: InputRequest) -> bytes:
+    pickle.dump(request, file := _Yielding())
+    return file.getvalue()
 
 
 def _start(deployment: Deployment, infos: Sequence[ModelInfo]) -> None:
@@ -100,7 +117,8 @@ def _stop() -> None:
     _plugins.close()
 
 
-def _prepare(name: str, request: InputRequest, its_id: str | None, explain: bool) -> InputRequest:
+def _prepare(name: str, pickled: bytes, its_id: str | None, explain: bool) -> bytes:
+    request: InputRequest = pickle.loads(pickled)
     request_id.set(its_id)
     _load()
     try:
@@ -117,4 +135,4 @@ def _prepare(name: str, request: InputRequest, its_id: str | None, explain: bool
         except Exception:
             message = f"`request.state[{key!r}]` must pickle, to leave a preprocessing worker."
             raise ServerError(message) from None
-    return request
+    return pickle.dumps(request)

@@ -18,12 +18,14 @@ import msgspec
 
 from tokenlane.apis.extensions.inspect.views import history
 from tokenlane.apis.http.context import RequestContext
+from tokenlane.apis.http.long_json import json_pieces
 from tokenlane.apis.observability.metrics import SHARED_FOLDER_VARIABLE
 from tokenlane.pipeline.json_object import Json
 
 logger = logging.getLogger(__name__)
 
 _MOST_BYTES = 64 << 20  # of all, compressed
+_MOST_INDENTED_BYTES = 256 << 10  # Deep nesting makes it hundreds of times as long.
 _MOST_PENDING = 64
 _OWN_ROUTES = ("/explain", "/inspect/generate")
 _TABLE = """
@@ -89,7 +91,8 @@ class RecentRequests:
     def _save(self, summary: Json, context: RequestContext) -> None:
         try:
             details = summary | history(context) | {"body": _indented(context.body)}
-            packed = zlib.compress(msgspec.json.encode(details), 1)
+            packer = zlib.compressobj(1)
+            packed = b"".join([*map(packer.compress, json_pieces(details)), packer.flush()])
             if len(packed) > _MOST_BYTES // 2:
                 logger.warning("The inspector leaves out a request that is too large")
                 return
@@ -123,5 +126,5 @@ def _summary(key: str, context: RequestContext, route: str) -> Json:
 def _indented(body: bytes) -> str:
     """As text, since a browser would round a long seed."""
     with suppress(msgspec.DecodeError, RecursionError):
-        body = msgspec.json.format(body)
+        body = msgspec.json.format(body) if len(body) <= _MOST_INDENTED_BYTES else body
     return body.decode("utf-8-sig", errors="replace")

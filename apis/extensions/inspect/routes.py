@@ -9,7 +9,8 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
 
-from litestar import MediaType, Response, Router, get, post
+import msgspec
+from litestar import Response, Router, get, post
 from litestar.connection import ASGIConnection
 from litestar.datastructures import State
 from litestar.exceptions import NotFoundException
@@ -19,8 +20,8 @@ from litestar.types import ASGIApp
 from tokenlane.apis.extensions.inspect.views import history, readable, tagged
 from tokenlane.apis.http.body import HttpRequest
 from tokenlane.apis.http.context import context_of
-from tokenlane.apis.http.replies import respond_with_events
-from tokenlane.apis.http.sse import sse
+from tokenlane.apis.http.replies import in_chunks, respond_with_events, respond_with_json
+from tokenlane.apis.http.sse import sse, sse_pieces
 from tokenlane.apis.observability.record import RequestRecord
 from tokenlane.apis.openai.chat.request import ChatBody, read_chat
 from tokenlane.apis.openai.common.fields import read_fields
@@ -87,10 +88,10 @@ async def recent_requests(request: HttpRequest, state: State) -> Json:
 
 
 @get("/inspect/requests/{key:str}")
-async def recent_request(key: FromPath[str], request: HttpRequest, state: State) -> Response[bytes]:
+async def recent_request(key: FromPath[str], request: HttpRequest, state: State) -> ASGIApp:
     if (found := await state.recent.find(key, context_of(request).owner)) is None:
         raise RequestError("That request is no longer kept.", code="not_found", status=404)
-    return Response(found, media_type=MediaType.JSON)
+    return respond_with_json(msgspec.Raw(found))
 
 
 async def _read(request: HttpRequest, state: State) -> tuple[ServedModel, InputRequest]:
@@ -108,9 +109,9 @@ async def _read(request: HttpRequest, state: State) -> tuple[ServedModel, InputR
 
 
 @post("/explain", status_code=200, opt={"body": ChatBody})
-async def explain_request(request: HttpRequest, state: State) -> Json:
+async def explain_request(request: HttpRequest, state: State) -> ASGIApp:
     """What each input processor does to a body of Chat, Responses or Completions."""
-    return await asyncio.to_thread(_explain, *await _read(request, state))
+    return respond_with_json(await asyncio.to_thread(_explain, *await _read(request, state)))
 
 
 def _explain(model: ServedModel, request: InputRequest) -> Json:
@@ -140,8 +141,10 @@ class _Trace:
         async with aclosing(self._reply.events()) as steps:
             async for _, events in steps:
                 tokens = self._reply.choices[0].last_tokens
-                frame = {"raw": decoder.decode(b"".join(self._spell(x.id) for x in tokens))}
-                yield sse(frame | {"events": tagged(events)} | await self._ending(events))
+                frame: Json = {"raw": decoder.decode(b"".join(self._spell(x.id) for x in tokens))}
+                frame |= {"events": tagged(events)} | await self._ending(events)
+                async for chunk in in_chunks(sse_pieces(frame)):
+                    yield chunk
 
     def failure(self, error: Json) -> bytes:
         return sse(error)

@@ -1,15 +1,16 @@
 """Requests and their generations, as the page shows them. All of it may be slow."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from operator import eq
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
 
+from tokenlane.apis.http.long_json import LongArray, mapped
 from tokenlane.apis.observability.record import RequestRecord
 from tokenlane.pipeline.events import Event, Reasoning, Refusal, Text
 from tokenlane.pipeline.explain import preparation
@@ -18,6 +19,8 @@ from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.observer import GenerationLog
 
 _WORD = re.compile(r"\w+|\s+|.")
+_TOKENS_AT_ONCE = 2048
+_MOST_CHARACTERS = 1 << 20  # to cut into words, which holds the GIL
 _MOST_PAIRS = 25_000_000  # of words to compare. Past this, all between the equal ends has changed.
 
 
@@ -25,13 +28,21 @@ def readable(report: Json, model: ModelInfo) -> Json:
     """A preparation, with its tokens spelled out and its changes marked word by word."""
     control = {*model.vocabulary.special_ids, *model.marker_tokens.values()}
     ids = [i for i in report["token_ids"] or () if 0 <= i < model.vocab_size]
-    pairs = zip(ids, model.vocabulary.pieces(ids), strict=True)
-    tokens = [{"id": i, "text": text, "control": i in control} for i, text in pairs]
+
+    def tokens() -> Iterator[list[Json]]:
+        pairs = zip(ids, model.vocabulary.iter_pieces(ids), strict=True)
+        while part := list(islice(pairs, _TOKENS_AT_ONCE)):
+            yield [{"id": i, "text": text, "control": i in control} for i, text in part]
+
     steps = [
-        step | {"changes": [x | {"diff": diff(x["before"], x["after"])} for x in step["changes"]]}
+        step | {"changes": mapped([_marked(x) for x in step["changes"]], dict)}
         for step in report["steps"]
     ]
-    return report | {"tokens": tokens, "steps": steps}
+    return report | {"tokens": LongArray(tokens), "steps": steps}
+
+
+def _marked(change: Json) -> Json:
+    return change | {"diff": diff(change["before"], change["after"])}
 
 
 def diff(before: Any, after: Any) -> list[tuple[str, str]]:
@@ -58,7 +69,8 @@ def _equal_start(a: list[str], b: list[str]) -> int:
 def _words(value: Any) -> list[str]:
     if value is None:
         return []
-    return _WORD.findall(value if isinstance(value, str) else msgspec.json.encode(value).decode())
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return _WORD.findall(text) if len(text) <= _MOST_CHARACTERS else [text]
 
 
 def tagged(events: Iterable[Event]) -> list[Json]:
@@ -78,7 +90,7 @@ def _joined(events: Iterable[Event]) -> list[Json]:
 def history(record: RequestRecord) -> Json:
     """Its generations, and what middleware made of them. The lists may still be growing."""
     generations = [_generation(log, record.started) for log in list(record.generations)]
-    return {"generations": generations, "reply": _joined(list(record.reply))}
+    return {"generations": mapped(generations, dict), "reply": _joined(list(record.reply))}
 
 
 def _generation(log: GenerationLog, arrival: float) -> Json:

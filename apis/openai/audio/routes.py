@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 import msgspec
 from litestar import Router, post
@@ -12,7 +11,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from tokenlane.apis.http.body import HttpRequest
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.form import read_form
-from tokenlane.apis.http.replies import respond_when_done, respond_with_stream
+from tokenlane.apis.http.replies import respond_with_bytes, respond_with_stream
 from tokenlane.apis.openai.audio.encoder import TranscriptEncoder
 from tokenlane.apis.openai.audio.request import AudioForm, options_of, read_audio_form
 from tokenlane.pipeline.audio.recording import Recording
@@ -59,23 +58,7 @@ async def _answer(
                 await respond_with_stream(encoder)(scope, receive, send)
             else:
                 media_type = _MEDIA_TYPES.get(body.response_format, b"application/json")
-                await _respond_whole(encoder, media_type)(scope, receive, send)
-
-
-def _respond_whole(encoder: TranscriptEncoder, media_type: bytes) -> ASGIApp:
-    async def written() -> msgspec.Raw:
-        return msgspec.Raw(await encoder.whole())
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_as_type(message: Any) -> None:
-            if message["type"] == "http.response.start":
-                headers = dict(message["headers"]) | {b"content-type": media_type}
-                message["headers"] = list(headers.items())
-            await send(message)
-
-        await respond_when_done(written)(scope, receive, send_as_type)
-
-    return app
+                await respond_with_bytes(encoder.whole, media_type)(scope, receive, send)
 
 
 def audio_router() -> Router:

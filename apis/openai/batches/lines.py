@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from tokenlane.apis.http.body import invalid, unsupported
 from tokenlane.apis.http.limits import too_large
-from tokenlane.apis.http.sse import sse
+from tokenlane.apis.http.sse import json_line
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.store.batch_lease import LineResult
 from tokenlane.pipeline.errors import RequestError
@@ -148,4 +148,4 @@ def _usage(given: Json) -> Usage:
 
 def _encode(line: Line, response: Json | None, error: Json | None) -> bytes:
     head = {"id": f"batch_req_{secrets.token_hex(16)}", "custom_id": line.custom_id}
-    return sse(head | {"response": response, "error": error})[6:-1]
+    return json_line(head | {"response": response, "error": error}) + b"\n"

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenlane.apis.openai.chat.request import ChatBody
 from tokenlane.apis.openai.common.annotations import annotations
 from tokenlane.apis.openai.common.choices import ChoicesEncoder
-from tokenlane.apis.openai.common.logprobs import token_entries
+from tokenlane.apis.openai.common.gathered import Gathered
+from tokenlane.apis.openai.common.logprobs import entries_in_slices, long_entries, prompt_logprobs
 from tokenlane.apis.openai.settings import ReasoningField
 from tokenlane.pipeline.collected import collect
 from tokenlane.pipeline.events import (
@@ -14,11 +15,9 @@ from tokenlane.pipeline.events import (
     Citation,
     Event,
     Finished,
-    PromptLogprobs,
     Reasoning,
     Refusal,
     Text,
-    Token,
     ToolCallArguments,
     ToolCallStart,
 )
@@ -37,24 +36,23 @@ class ChatEncoder(ChoicesEncoder):
     def __init__(
         self, model: ServedModel, body: ChatBody, reply: Reply, reasoning_field: ReasoningField
     ) -> None:
-        super().__init__(model, body, reply)
+        super().__init__(model, body, reply, scored=body.logprobs, echo=False)
         self._body = body
         both = reasoning_field == "both"
         self._reasoning_keys = ("reasoning_content", "reasoning") if both else (reasoning_field,)
         self._unsent_reasoning: defaultdict[int, list[str]] = defaultdict(list)
-        self._prompt_logprobs: Json = {}
         # Sent in one chunk at the end: the SDK cannot join two such lists.
         self._annotations: defaultdict[int, list[Event]] = defaultdict(list)
         self._written = [0] * len(reply.choices)  # characters of content
 
     async def whole(self) -> Json:
-        return await super().whole() | self._prompt_logprobs
+        whole = await super().whole()
+        if tokens := next((x.tokens for x in self.prompts.values() if x.tokens), None):
+            whole["prompt_logprobs"] = prompt_logprobs(self.vocabulary, tokens)
+        return whole
 
-    def whole_choice(self, index: int, events: Sequence[Event]) -> Json:
-        shown = list(self._shown(events))
-        reasoning, content, calls = collect(shown)
-        if scored := next((x for x in events if isinstance(x, PromptLogprobs)), None):
-            self._prompt_logprobs = {"prompt_logprobs": self.prompt_logprobs(scored)}
+    def whole_choice(self, index: int, gathered: Gathered) -> Json:
+        reasoning, content, calls = collect(events := gathered.events)
         refusal = "".join(event.text for event in events if isinstance(event, Refusal))
         message: Json = {
             "role": "assistant",
@@ -70,10 +68,11 @@ class ChatEncoder(ChoicesEncoder):
             message["tool_calls"] = [_call(*call) for call in calls]
         finished = events[-1]
         assert isinstance(finished, Finished)
+        entries = long_entries(self.vocabulary, gathered.tokens)
         return {
             "index": index,
             "message": message,
-            "logprobs": self._logprobs(t for e in shown if isinstance(e, Text) for t in e.tokens),
+            "logprobs": {"content": entries, "refusal": None} if self._body.logprobs else None,
             "finish_reason": self._reason(finished),
         }
 
@@ -84,7 +83,7 @@ class ChatEncoder(ChoicesEncoder):
     def chunk_choices(self, index: int, events: Sequence[Event]) -> Iterator[Json]:
         body = self._body
         as_they_are = body.include_reasoning and body.separate_reasoning
-        for event in events if as_they_are else self._shown(events):
+        for event in events if as_they_are else self.shown(events):
             if isinstance(event, Reasoning):
                 if event.text and body.stream_reasoning:
                     yield _chunk(index, dict.fromkeys(self._reasoning_keys, event.text))
@@ -96,7 +95,7 @@ class ChatEncoder(ChoicesEncoder):
             if isinstance(event, Text):
                 self._written[index] += len(event.text)
                 if event.text or body.logprobs:
-                    yield _chunk(index, {"content": event.text}, self._logprobs(event.tokens))
+                    yield _chunk(index, {"content": event.text}, self._logprobs(event))
             elif isinstance(event, ToolCallArguments):
                 yield self._call_chunk(index, event.index, {"function": {"arguments": event.text}})
             elif isinstance(event, ToolCallStart):
@@ -119,17 +118,17 @@ class ChatEncoder(ChoicesEncoder):
         legacy = finished.reason == "tool_calls" and self._body.functions
         return "function_call" if legacy else finished.reason
 
-    def _shown(self, events: Iterable[Event]) -> Iterator[Event]:
+    def shown(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             if not isinstance(event, Reasoning):
                 yield event
             elif event.text and self._body.include_reasoning:
                 yield event if self._body.separate_reasoning else Text(event.text, event.tokens)
 
-    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
+    def _logprobs(self, event: Text) -> Json | None:
         if not self._body.logprobs:
             return None
-        return {"content": token_entries(self.vocabulary, tokens), "refusal": None}
+        return {"content": entries_in_slices(self.vocabulary, event.tokens), "refusal": None}
 
 
 def _call(start: ToolCallStart, arguments: str) -> Json:

@@ -7,13 +7,15 @@ from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.replies import respond
 from tokenlane.apis.openai.chat.encoder import ChatEncoder
 from tokenlane.apis.openai.chat.request import ChatBody, read_chat
-from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.common.fields import check_copies, read_fields
 
 
 @post("/v1/chat/completions", status_code=200, opt={"body": ChatBody})
 async def create_chat_completion(request: HttpRequest, state: State) -> ASGIApp:
-    body, chat = await context_of(request).read(read_chat, await read_fields(request))
+    fields = await read_fields(request)
+    body, chat = await context_of(request).read(read_chat, fields)
     model = context_of(request).model(body.model, "generate", body.lora_path)
+    await check_copies(request, fields, model, body.n)
     return respond(
         lambda: model.generate([chat], body.n),
         lambda reply: ChatEncoder(model, body, reply, state.settings.reasoning_field),

@@ -1,6 +1,7 @@
 """A body's top-level fields, held to the limits under the names that the APIs give them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -8,8 +9,12 @@ import msgspec
 from tokenlane.apis.http.body import HttpRequest, convert, read_json
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.limits import Limits
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.pacing import give_way
+from tokenlane.pipeline.served_model import ServedModel
 
+_IDS_PER_VALUE = 16
 _STOPS = ("stop", "stop_sequences")
 _ARRAYS = {
     **{"messages": "messages", "tools": "tools", "functions": "tools"},
@@ -25,10 +30,35 @@ _FORMATS = {"response_format", "text", "structured_outputs", "structural_tag", "
 
 async def read_fields(request: HttpRequest, *, conversation: bool = True) -> Json:
     """`conversation` says what an `input` array holds."""
+    await give_way()  # A thousand requests may arrive at once.
     context, fields = context_of(request), await read_json(request)
-    _check_limits(context.limits, fields, conversation=conversation)
+    await context.read(partial(_check_limits, context.limits, conversation=conversation), fields)
     context.add_salt(convert(fields.get("cache_salt", ""), str, "cache_salt"))
     return fields
+
+
+async def check_copies(request: HttpRequest, fields: Json, model: ServedModel, n: int) -> None:
+    """Behind middleware, each choice works on a copy of the request."""
+    if n > 1 and model.middleware.steps:
+        context = context_of(request)
+        if n * await context.read(_count_values, fields) > (most := context.limits.json_values):
+            message = (
+                f"Counted once for each choice, the body is over the limit of {most} JSON values "
+                "(`limits.json_values`)."
+            )
+            raise RequestError(message, param="n", code="limit_exceeded")
+
+
+def _count_values(fields: Json) -> int:
+    """Token ids count little, as a copy only points to them."""
+    count, waiting = 0, list[Any]([fields])
+    while waiting:
+        members = waiting.pop()
+        members = members.values() if isinstance(members, dict) else members
+        ids = sum(type(each) is int for each in members) if isinstance(members, list) else 0
+        count += len(members) - ids + ids // _IDS_PER_VALUE
+        waiting += (each for each in members if isinstance(each, dict | list))
+    return count
 
 
 def _check_limits(limits: Limits, fields: Mapping[str, Any], *, conversation: bool) -> None:

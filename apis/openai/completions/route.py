@@ -4,15 +4,17 @@ from litestar.types import ASGIApp
 from tokenlane.apis.http.body import HttpRequest
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.replies import respond
-from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.common.fields import check_copies, read_fields
 from tokenlane.apis.openai.completions.encoder import CompletionEncoder
 from tokenlane.apis.openai.completions.request import CompletionBody, read_completion
 
 
 @post("/v1/completions", status_code=200, opt={"body": CompletionBody})
 async def create_completion(request: HttpRequest) -> ASGIApp:
-    body, prompts = await context_of(request).read(read_completion, await read_fields(request))
+    fields = await read_fields(request)
+    body, prompts = await context_of(request).read(read_completion, fields)
     model = context_of(request).model(body.model, "generate", body.lora_path)
+    await check_copies(request, fields, model, body.n)
     return respond(
         lambda: model.generate(prompts, body.n),
         lambda reply: CompletionEncoder(model, body, reply),

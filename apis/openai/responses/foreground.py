@@ -1,10 +1,11 @@
 """A response that is generated while its client waits."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 
-from tokenlane.apis.http.sse import sse
+from tokenlane.apis.http.replies import in_chunks
+from tokenlane.apis.http.sse import sse, sse_pieces
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.writer import ResponseWriter
 from tokenlane.apis.openai.store.store import Store
@@ -15,6 +16,12 @@ from tokenlane.pipeline.reply import Reply
 
 def named_events(events: Iterable[Json]) -> bytes:
     return b"".join([b"event: %b\n%b" % (event["type"].encode(), sse(event)) for event in events])
+
+
+def _named_pieces(events: Iterable[Json]) -> Iterator[bytes]:
+    for event in events:
+        yield b"event: %b\n" % event["type"].encode()
+        yield from sse_pieces(event)
 
 
 class ForegroundEncoder:
@@ -40,7 +47,11 @@ class ForegroundEncoder:
     async def stream(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self.batches()) as batches:
             async for events in batches:
-                if events:
+                if self._job.body.wants_logprobs:  # The last events each repeat them all.
+                    async for chunk in in_chunks(_named_pieces(events)):
+                        if chunk:
+                            yield chunk
+                elif events:
                     yield named_events(events)
 
     def failure(self, error: Json) -> bytes:

@@ -4,6 +4,8 @@ import secrets
 import time
 from typing import Any
 
+import msgspec
+
 from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.apis.openai.common.annotations import plugin_data, url_citation
 from tokenlane.apis.openai.common.logprobs import token_entries
@@ -61,7 +63,7 @@ class ResponseWriter:
         self._output: list[Json] = []
         self._item: Json = {}  # the open one, as it was when it began
         self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[bytes] = []  # Encoded, they take little memory, and no time later.
         self._custom = CustomInput()
         self._part = ""  # the type of the open message's one part
         self._written = 0  # characters in the messages before it
@@ -96,7 +98,8 @@ class ResponseWriter:
                 if self._part != "output_text":
                     self._open_message(_text_part("", [], []))
                 logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
-                self._logprobs += logprobs
+                if logprobs:
+                    self._logprobs.append(msgspec.json.encode(logprobs)[1:-1])
                 self._pieces.append(event.text)
                 self._emit_item(
                     "output_text.delta", content_index=0, delta=event.text, logprobs=logprobs
@@ -279,8 +282,9 @@ class ResponseWriter:
                 annotation_index=index,
                 annotation=each,
             )
-        self._emit_item("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
-        return _text_part(text, cited, self._logprobs)
+        logprobs = _joined(self._logprobs)
+        self._emit_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
+        return _text_part(text, cited, logprobs)
 
     def _cite_late(self, citation: Citation) -> None:
         """Its message has been sent, so only the final response can have it."""
@@ -327,5 +331,14 @@ def _cited(citation: Citation, text: str, begin: int) -> Json:
     return {"type": "url_citation", **url_citation(citation, len(text), begin)}
 
 
-def _text_part(text: str, citations: list[Json], logprobs: list[Json]) -> Json:
+def _joined(runs: list[bytes]) -> msgspec.Raw | list[Json]:
+    """Runs of encoded items, as one array."""
+    if not runs:
+        return []
+    runs[0] = b"[" + runs[0]
+    runs[-1] += b"]"
+    return msgspec.Raw(b",".join(runs))
+
+
+def _text_part(text: str, citations: list[Json], logprobs: msgspec.Raw | list[Json]) -> Json:
     return {"type": "output_text", "text": text, "annotations": citations, "logprobs": logprobs}
