@@ -16,6 +16,7 @@ from tokenlane.engine.pooling.modules import (
     POOLED,
     SENTENCE,
     TOKENS,
+    Features,
     activation,
     load_stages,
     pooling,
@@ -97,7 +98,7 @@ class SentenceHead(Head):
     def __call__(self, items: Sequence[Encode]) -> Tensor:
         inputs = self._padded(items)
         pooled = inputs["attention_mask"][:, :, None].float()
-        features = {TOKENS: self.model(**inputs)[0].float(), POOLED: pooled}
+        features: Features = {TOKENS: self.model(**inputs)[0].float(), POOLED: pooled}
         for stage in self._stages:
             stage(features)
         return features[self.result]

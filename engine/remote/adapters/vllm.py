@@ -48,7 +48,7 @@ class VllmExecutor(RemoteExecutor):
             "detokenize": False,
             "stop_token_ids": self._stop_ids(request),
         }
-        if (biases := len(sampling["logit_bias"] or ())) > _MOST_BIASES:
+        if (biases := sum(bias != 0 for _, bias in request.logit_bias)) > _MOST_BIASES:
             message = f"vLLM takes at most {_MOST_BIASES} entries of `logit_bias`, not {biases}."
             raise RequestError(message, param="logit_bias")
         body: Json = {"token_ids": request.token_ids, "sampling_params": sampling}
