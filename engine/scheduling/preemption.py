@@ -6,6 +6,8 @@ from tokenlane.engine.fair_queue import Lane, rank
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.sequence import Sequence
 
+_LEAST_SLICE_TOKENS = 256
+
 Lanes = Iterable[Lane[Sequence]]
 Holding = Callable[[Lane[Sequence]], int]
 
@@ -29,21 +31,29 @@ def victim(
 
 
 def victim_for(
-    own: Lane[Sequence], lanes: Lanes, spared: Container[Sequence], *, lacks_place: bool
+    own: Lane[Sequence], lanes: Lanes, spared: Container[Sequence], blocks_short: int
 ) -> Sequence | None:
-    """To admit the first that waits in `own`, which lacks either a place in the batch or blocks.
+    """To admit the first that waits in `own`. If it is short of no blocks, it lacks a place.
 
-    Another tenant must hold twice as much, or two busy ones would keep preempting each other.
+    None unless those that must give way hold enough between them.
     """
     head = own.waiting[0]
-    held, need = (places_held, 1) if lacks_place else (blocks_held, blocks_for(len(head.tokens)))
+    held, need = (blocks_held, blocks_for(len(head.tokens))) if blocks_short else (places_held, 1)
 
     def yields(lane: Lane[Sequence]) -> bool:
         if lane.background != own.background:
             return lane.background
-        return (held(lane) - need) / lane.weight >= (2 * held(own) + need) / own.weight
+        if lane.counter < own.counter:
+            return False
+        # Twice as much, or two busy tenants would keep preempting each other.
+        if (held(lane) - need) / lane.weight >= (2 * held(own) + need) / own.weight:
+            return True
+        # Where only one fits they take turns, each as long as the prompt that has waited.
+        turn = _LEAST_SLICE_TOKENS + len(head.tokens)
+        return not own.running and (lane.counter - own.counter) * lane.weight > turn
 
-    if found := victim((x for x in lanes if x is not own and yields(x)), spared, held):
-        return found
-    last = victim([own], spared, places_held)
-    return last if last and last.share.priority > head.share.priority else None
+    others = [lane for lane in lanes if lane is not own and yields(lane)]
+    lesser = [x for x in own.running if x.share.priority > head.share.priority and x not in spared]
+    if sum(map(blocks_held, others)) + sum(len(x.blocks) for x in lesser) < blocks_short:
+        return None
+    return victim(others, spared, held) or max(lesser, key=rank, default=None)

@@ -30,17 +30,15 @@ class Residency:
         self.admissions = count(1)
 
     @property
-    def has_place(self) -> bool:
+    def _has_place(self) -> bool:
         return bool(self._free_indexes) and (not self._states or self._states.pool.free > 0)
 
     def admit(self, sequence: Sequence) -> bool:
         """It begins after its cached prefix. False if there is no room."""
-        if not self.has_place:
+        if not self._has_place:
             return False
-        reusable = sequence.first_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
-        known = self._pool.find(map(sequence.block_key, range(reusable)))
-        hits = known[: self._resumable(sequence, len(known))]
-        if not self._has_room(sequence, hits):
+        known, hits = self._cached_prefix(sequence)
+        if self._blocks_short(sequence, hits):
             return False
         for block in hits:
             self._pool.share(block)
@@ -51,8 +49,12 @@ class Residency:
         for keeper in self._keepers:
             keeper.admit(sequence, len(hits))
         if self._states and self._prefix_caching:
-            self._states.plan_snapshots(sequence, len(known))
+            self._states.plan_snapshots(sequence, known)
         return True
+
+    def blocks_short(self, sequence: Sequence) -> int:
+        """How many more must be free to admit it."""
+        return self._blocks_short(sequence, self._cached_prefix(sequence)[1])
 
     def grow(self, sequence: Sequence, length: int, end: int) -> bool:
         """For `length` tokens, and a chunk that ends at `end`. False if too few blocks are free."""
@@ -86,6 +88,12 @@ class Residency:
         self._free_indexes.append(sequence.index)
         self._on_release(sequence.id)
 
+    def _cached_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """How many of its blocks are known, and those that it can go on from."""
+        reusable = sequence.first_logit_position // BLOCK_TOKENS if self._prefix_caching else 0
+        known = self._pool.find(map(sequence.block_key, range(reusable)))
+        return len(known), known[: self._resumable(sequence, len(known))]
+
     def _resumable(self, sequence: Sequence, blocks: int) -> int:
         """How many of these cached blocks the other kinds of layer can go on from."""
         for keeper in self._keepers:
@@ -93,9 +101,9 @@ class Residency:
                 return self._resumable(sequence, fewer)
         return blocks
 
-    def _has_room(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _blocks_short(self, sequence: Sequence, hits: list[int]) -> int:
         """For the whole prompt, or a long one could be preempted again and again."""
         wanted = blocks_for(len(sequence.tokens)) - sum(map(self._pool.is_held, hits))
-        return wanted <= self._pool.free and (
-            not self._windows or self._windows.has_room(sequence, len(hits))
-        )
+        if wanted > self._pool.free:
+            return wanted - self._pool.free
+        return int(bool(self._windows and not self._windows.has_room(sequence, len(hits))))

@@ -130,20 +130,21 @@ class Scheduler:
                 due.append(sequence)
 
     def _add_prompts(self, lanes: list[Lane[Sequence]], plan: StepPlan) -> None:
-        # Once the first in line finds no room, nobody may pass it.
-        admitting = not any(
-            lane.waiting and lane.background < lanes[0].background for lane in self.queue.lanes
-        )
-        while ready := [x for x in lanes if plan.begun[x] or (admitting and x.waiting)]:
+        """Others pass a lane that finds no room, until they are so far ahead that it preempts."""
+        blocked = plan.blocked
+        if any(
+            x.waiting and x.background < lanes[0].background and x not in blocked
+            for x in self.queue.lanes
+        ):
+            blocked.update(lanes)  # What it admitted would be preempted in the next step.
+        while ready := [x for x in lanes if plan.begun[x] or (x.waiting and x not in blocked)]:
             lane = min(ready, key=Lane.turn)
             if not plan.is_open_to(lane):
                 return
-            begun = min(plan.begun[lane], key=rank, default=None)
-            if begun is None or (
-                admitting and lane.waiting and rank(lane.waiting[0]) < rank(begun)
-            ):
-                admitting = self._admit(lane, plan)
-            elif not self._add_prompt(begun, lane, plan):
+            waiting = lane.waiting[:1] if lane not in blocked else []
+            if (first := min(plan.begun[lane] + waiting, key=rank)) in waiting:
+                blocked.update([] if self._admit(lane, plan) else [lane])
+            elif not self._add_prompt(first, lane, plan):
                 return
 
     def _admit(self, lane: Lane[Sequence], plan: StepPlan) -> bool:
@@ -153,10 +154,8 @@ class Scheduler:
         if len(sequence.tokens) > self._switch_length:
             sequence.use_long_rope()
         while not residency.admit(sequence):
-            lacks_place = not residency.has_place
-            if not (
-                other := victim_for(lane, self.queue.lanes, plan.prompts, lacks_place=lacks_place)
-            ):
+            short = residency.blocks_short(sequence)
+            if not (other := victim_for(lane, self.queue.lanes, plan.prompts, short)):
                 return False
             self._preempt(other, plan)
         if sequence.cached_tokens is None:

@@ -38,6 +38,7 @@ class StepPlan:
         self.begun: dict[Lane[Sequence], list[Sequence]] = {}  # admitted, with more prompt to read
         self.prompts: dict[Sequence, Chunk] = {}
         self.preempted: set[Sequence] = set()
+        self.blocked: set[Lane[Sequence]] = set()  # those that admit no more
         self._lanes: set[Lane[Sequence]] = set()  # those taken on
         self._decoded = self._prompt_tokens = self._prompt_logit_rows = 0
         self._most_tokens, self._beside_live = budget.tokens, False

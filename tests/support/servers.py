@@ -35,6 +35,7 @@ class Server:
     process: subprocess.Popen | None = None
     log: str = ""
     executor: Any = None
+    app: Any = None
 
     def __post_init__(self):
         self.http = httpx.Client(base_url=self.url, timeout=120)
@@ -121,7 +122,9 @@ def in_thread(*models, store=None, start=False, port=0, **settings):
             plugins.enter_context(model.plugins_started())
         thread = threading.Thread(target=lambda: uvloop.run(serve()))
         server = Server(
-            f"http://127.0.0.1:{listener.getsockname()[1]}", executor=models[0].executor
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+            executor=models[0].executor,
+            app=running.config.app,
         )
         thread.start()
         try:

@@ -9,7 +9,10 @@ from tokenlane.apis.http.admission import BATCH_LINE, AdmissionMiddleware
 from tokenlane.apis.http.auth import Tenant
 from tokenlane.apis.openai.batches.lines import Line, answered, unsent
 from tokenlane.apis.openai.store.batch_lease import LineResult
+from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.executor import Executor
+from tokenlane.pipeline.model import Task
+from tokenlane.pipeline.selection import select_model
 
 Deliver = Callable[[LineResult], Awaitable[None]]
 
@@ -25,10 +28,15 @@ class Dispatcher:
     """Runs one batch's lines, `concurrency` at a time, and fewer beside live traffic."""
 
     def __init__(
-        self, app: AdmissionMiddleware, owner: str, batch_id: str, concurrency: int
+        self,
+        app: AdmissionMiddleware,
+        owner: str,
+        batch_id: str,
+        concurrency: int,
+        paused: Callable[[], bool] = lambda: False,
     ) -> None:
         self._app, self._batch_id, self._concurrency = app, batch_id, concurrency
-        self._tenant = Tenant(owner)
+        self._tenant, self._paused = Tenant(owner), paused
         self._lines = self._bytes = 0  # in flight
         self._freed = asyncio.Event()
 
@@ -52,12 +60,18 @@ class Dispatcher:
                     await self._freed.wait()
 
     def _most_lines(self, line: Line) -> int:
-        live, executors = self._app.live_models(), self._executors(line)
-        shared = any(x.name in live and x.executor in executors for x in self._app.models)
+        live, executor = self._app.live_models(), self._executor(line)
+        shared = any(x.name in live and x.executor is executor for x in self._app.models)
         return min(self._concurrency, _LINES_BESIDE_LIVE) if shared else self._concurrency
 
-    def _executors(self, line: Line) -> list[Executor]:
-        return [model.executor for model in self._app.models if line.model in (None, model.name)]
+    def _executor(self, line: Line) -> Executor | None:
+        """None if its route will refuse it."""
+        self._tenant = self._app.tenants.get(self._tenant.owner, self._tenant)  # after a reload
+        models = [model for model in self._app.models if self._tenant.may_use(model.name)]
+        with suppress(RequestError):
+            task: Task = "embed" if line.url == "/v1/embeddings" else "generate"
+            return select_model(models, line.model, task).executor
+        return None
 
     async def _answer(self, line: Line, deliver: Deliver) -> None:
         try:
@@ -67,9 +81,9 @@ class Dispatcher:
             self._freed.set()
 
     async def _try(self, line: Line) -> LineResult:
-        """An engine that restarts, or a server that shuts down, must not use up the lines."""
+        """A restart of the engine, a reload or a shutdown must not use up the lines."""
         for pause in (*_PAUSES_SECONDS, None):
-            while self._app.draining or self._is_down(line):
+            while self._app.draining or self._paused() or self._is_down(line):
                 await asyncio.sleep(_POLL_SECONDS)
             request_id, status, body = await self._send(line)
             if status not in _PASSING_FAULTS or pause is None:
@@ -78,8 +92,8 @@ class Dispatcher:
         return answered(line, request_id, status, body)
 
     def _is_down(self, line: Line) -> bool:
-        executors = self._executors(line)
-        return bool(executors) and not any(executor.healthy for executor in executors)
+        executor = self._executor(line)
+        return executor is not None and not executor.healthy
 
     async def _send(self, line: Line) -> tuple[str, int, bytes]:
         unread, sent = [{"type": "http.request", "body": line.body}], list[Any]()
@@ -90,7 +104,6 @@ class Dispatcher:
         async def send(message: Any) -> None:
             sent.append(message)
 
-        self._tenant = self._app.tenants.get(self._tenant.owner, self._tenant)  # after a reload
         scope = {
             "type": "http",
             "method": "POST",

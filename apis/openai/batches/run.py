@@ -27,7 +27,9 @@ class BatchRun:
         self, lease: BatchLease, app: AdmissionMiddleware, concurrency: int, no_room: RequestError
     ) -> None:
         self._lease, self._app, self._no_room = lease, app, no_room
-        self._dispatcher = Dispatcher(app, lease.owner, lease.batch["id"], concurrency)
+        self._dispatcher = Dispatcher(
+            app, lease.owner, lease.batch["id"], concurrency, self._must_stop
+        )
         self._unsaved: list[LineResult] = []
         self._unsaved_bytes, self._saved_at = 0, time.monotonic()
         self._saving = asyncio.Lock()

@@ -12,7 +12,7 @@ from tokenlane.pipeline.errors import ServerError
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_AT_ONCE = 4
+_BATCHES_AT_ONCE = 4  # and one of each owner that has none among them
 _POLL_SECONDS = 1
 _SWEEP_SECONDS = 60
 
@@ -45,12 +45,12 @@ class BatchRunner:
             await asyncio.wait(tasks)
 
     async def _claim(self, app: AdmissionMiddleware) -> None:
-        while not app.draining and len(self._running) < 2 * _BATCHES_AT_ONCE:
-            # When full, it still closes those that are cancelled or expired.
-            has_room = len(self._running) < _BATCHES_AT_ONCE
-            models = ["", *(model.name for model in app.models)] if has_room else []
+        while not app.draining:
+            models = ["", *(model.name for model in app.models if model.executor.healthy)]
+            busy, full = set(self._running.values()), len(self._running) >= _BATCHES_AT_ONCE
+            closing = len(self._running) - len(busy) < 2 * _BATCHES_AT_ONCE
             lease = await self._batches.claim(
-                models, list(app.tenants), set(self._running.values())
+                models, list(app.tenants), busy if full else (), closing=closing
             )
             if lease is None:
                 return

@@ -16,6 +16,7 @@ from tokenlane.pipeline.events import Usage
 from tokenlane.pipeline.json_object import Json
 
 LEASE_SECONDS = 10.0
+RESERVED_LINE_BYTES = 320  # Every line gets at least an error, even when there is no more room.
 
 
 class LineResult(NamedTuple):
@@ -76,7 +77,7 @@ class BatchLease:
         """Results and their counts are committed together."""
 
         def work(connection: Connection) -> tuple[Json, bool]:
-            size = batches.c.size + sum(len(result.body) for result in results)
+            size = batches.c.size + sum(len(x.body) - RESERVED_LINE_BYTES for x in results)
             batch = self._change(connection, partial(_counted, results=results), size=size)
             rows = [
                 {"batch_id": batch["id"], "line": x.line, "failed": x.failed}

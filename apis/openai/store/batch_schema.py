@@ -56,7 +56,7 @@ batches = Table(
     Column("expires_at", Double, nullable=False),
     Column("lease", String(32), nullable=False),  # Only the holder of this may write results.
     Column("lease_until", Double, nullable=False),
-    Column("size", BigInteger, nullable=False),  # of its results, until they are files
+    Column("size", BigInteger, nullable=False),  # of its results, and reserved for more
     Column("body", LargeBinary, nullable=False),  # JSON
 )
 

@@ -8,7 +8,12 @@ from functools import partial
 import msgspec
 from sqlalchemy import Connection, delete, func, insert, select, true
 
-from tokenlane.apis.openai.store.batch_lease import BatchLease, change_batch, with_status
+from tokenlane.apis.openai.store.batch_lease import (
+    RESERVED_LINE_BYTES,
+    BatchLease,
+    change_batch,
+    with_status,
+)
 from tokenlane.apis.openai.store.batch_schema import UNFINISHED, batches, is_id, page_of
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.files import Files, file_not_found, find_file
@@ -27,7 +32,8 @@ class Batches:
 
     async def create(self, batch: Json, owner: str) -> None:
         def work(connection: Connection) -> None:
-            self._files.check_room(connection, owner, 1)
+            size = batch["request_counts"]["total"] * RESERVED_LINE_BYTES
+            self._files.check_room(connection, owner, size)
             if not find_file(connection, batch["input_file_id"], owner, lock=True):
                 raise file_not_found(batch["input_file_id"], "input_file_id")
             unfinished = (batches.c.owner == owner, batches.c.status.in_(UNFINISHED))
@@ -43,7 +49,7 @@ class Batches:
                 "body": msgspec.json.encode(batch),
             }
             connection.execute(
-                insert(batches).values(**copied, **own, lease="", lease_until=0, size=0)
+                insert(batches).values(**copied, **own, lease="", lease_until=0, size=size)
             )
 
         await self._database.write(work)
@@ -68,11 +74,16 @@ class Batches:
         )
 
     async def claim(
-        self, models: Collection[str], owners: Collection[str], busy: Collection[str]
+        self,
+        models: Collection[str],
+        owners: Collection[str],
+        busy: Collection[str],
+        *,
+        closing: bool = True,
     ) -> BatchLease | None:
         """The oldest that nobody runs, of these models and owners (none: any owner).
 
-        Those of `busy` owners come last. Any server may close one that is cancelled or expired.
+        None of a `busy` owner. With `closing`, also any that is cancelled or expired.
         """
         now = time.time()
         free = batches.c.status.in_(UNFINISHED) & (batches.c.lease_until < now)
@@ -80,9 +91,9 @@ class Batches:
         known = owner.in_([*owners, ""]) if owners else true()
         over = batches.c.status.in_(("cancelling", "finalizing")) | (batches.c.expires_at < now)
         query = select(batches.c.id, owner).where(
-            free, over | (known & batches.c.model.in_(models))
+            free, (over & closing) | (known & owner.not_in(busy) & batches.c.model.in_(models))
         )
-        query = query.order_by(owner.in_(busy), batches.c.id).limit(1)
+        query = query.order_by(batches.c.id).limit(1)
 
         def take(connection: Connection, batch_id: str, token: str) -> Json | None:
             return change_batch(connection, free & (batches.c.id == batch_id), _begun, lease=token)

@@ -84,6 +84,7 @@ class Files:
     def room(self, connection: Connection, owner: str) -> int:
         counted = case((files.c.size > _LEAST_BYTES, files.c.size), else_=_LEAST_BYTES)
         kept = owned_by(files.c.owner, owner) & ((files.c.expires_at > time.time()) | _IN_USE)
+        kept &= files.c.visible | (files.c.purpose != "batch_output")  # Its batch still counts.
         running = owned_by(batches.c.owner, owner) & batches.c.status.in_(UNFINISHED)
         used = (
             select(func.sum(counted)).where(kept),

@@ -1,5 +1,6 @@
 """tokenlane batch"""
 
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -31,6 +32,9 @@ def run(options: Namespace) -> int:
     deployment = deployment_of(options)
     most = deployment.server.limits.body_bytes()
     with ExitStack() as resources:
+        # It then ends as on Ctrl-C, with what has been answered written out.
+        before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        resources.callback(signal.signal, signal.SIGTERM, before)
         # Both are opened first, so that a wrong path shows before minutes of loading.
         source = resources.enter_context(TemporaryFile())  # It is read twice, and may be a pipe.
         target = resources.enter_context(_open_files(options.input, options.output, source))

@@ -214,10 +214,41 @@ def test_batches_belong_to_their_key_and_are_paged(thinking_model):
             )
 
 
+def test_a_key_with_many_batches_holds_up_no_other(thinking_model):
+    (executor := thinking_model.executor).reset()
+    executor.earlier_scripts = [[HANG]] * 4
+    with in_thread(thinking_model, api_keys=["none", "other"]) as server:
+        fifth = [submit(server, numbered(1)) for _ in range(5)][-1]
+        wait_for(lambda: len(executor.requests) == 4)
+        assert retrieve(server, fifth).status == "validating"
+        server.client.api_key = "other"
+        assert len(finished(server, submit(server, numbered(1)))[1]) == 1
+
+
+def test_lines_wait_for_their_engine_and_for_a_model_that_a_reload_took(smol, monkeypatch):
+    model, healthy = served(smol, name="m", executor=EXECUTOR), [True]
+    monkeypatch.setattr(type(model.executor), "healthy", property(lambda _: healthy[0]))
+    model.executor.pause = 0.01
+    with in_thread(model, batch_concurrency=1) as server:
+        batch = submit(server, [line(str(n), model="m", messages=[user("a")]) for n in range(9)])
+        wait_for(lambda: model.executor.requests)
+        models, settings = server.app.models, server.app.settings
+        server.app.configure([], settings)
+        wait_for(lambda: retrieve(server, batch).request_counts.completed)
+        healthy[0], sent = False, len(model.executor.requests)
+        server.app.configure(models, settings)
+        assert retrieve(server, batch).request_counts.failed == 0
+        assert len(model.executor.requests) == sent < 9
+        healthy[0] = True
+        assert len(finished(server, batch)[1]) == 9
+
+
 def test_results_stop_at_the_limit_on_files(thinking_model):
     (executor := thinking_model.executor).reset()
     executor.earlier_scripts, executor.script = [["long " * 600]], [HANG]
-    with in_thread(thinking_model, store={"max_files_size": 3000}) as server:
+    with in_thread(thinking_model, store={"max_files_size": 4000}) as server:
+        with pytest.raises(openai.APIStatusError, match="max_files_size"):
+            submit(server, b"1\n" * 10)
         _, results, errors = finished(server, submit(server, numbered(2)))
     assert len(results) == 1
     assert "store.max_files_size" in errors[0]["error"]["message"]

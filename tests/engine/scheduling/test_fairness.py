@@ -116,3 +116,27 @@ def test_background_work_goes_on_beside_a_live_request():
     engine = make_engine()
     generate(engine, [request([1], 40), request([2] * 20, 5, share=Share(background=True))])
     assert engine.runner.steps[-1] == [(0, 1)]
+
+
+def test_a_prompt_that_does_not_fit_holds_up_nobody_and_still_gets_its_turn():
+    engine = make_engine(blocks=100, tokens=512)
+    engine.add(0, request(prompt(0, 500), 1000, share=Share("a")))
+    engine.add(1, request(prompt(1, 5), 100, share=Share("batch", background=True)))
+    for _ in range(3):
+        engine.step()
+    engine.add(2, request(prompt(2, 1200), 1, share=Share("b")))
+    engine.step()
+    engine.add(3, request(prompt(3, 5), 1, share=Share("c")))
+    assert dict(engine.step().steps).keys() >= {0, 3}
+    assert dict(engine.step().steps).keys() == {0, 1}
+    for number in range(4, 300):  # Small ones never stop coming.
+        engine.add(number, request(prompt(number, 200), 30, share=Share("a")))
+    assert steps_until_a_token(engine, 2) < 200
+
+
+def test_tenants_take_turns_at_a_single_place():
+    engine = make_engine(sequences=1)
+    engine.add(0, request([1], 1500, share=FLOOD))
+    engine.step()
+    engine.add(1, request([2], 1, share=OTHER))
+    assert steps_until_a_token(engine, 1) < 300
