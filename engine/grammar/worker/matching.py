@@ -1,6 +1,7 @@
 """Following a sequence through its grammar."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
@@ -88,16 +89,18 @@ class Matcher:
         stop_token_ids: Collection[int],
     ) -> None:
         self.stop_token_ids = frozenset({*vocabulary.end_ids, *stop_token_ids})
+        self._has_own_stops = not self.stop_token_ids.issubset(vocabulary.end_ids)
         self._matcher = xgrammar.GrammarMatcher(
             compiled, override_stop_tokens=sorted(self.stop_token_ids) or None
         )
         self._size = len(vocabulary.tokens)
         self._spellings = vocabulary.tokens
-        # The first row is for the next token, and the second for looking further ahead.
-        self._bitmask = xgrammar.allocate_token_bitmask(2, self._size + len(_PROBES))
-        self._words, self._words_ahead = self._bitmask.numpy().view(np.uint32)
+        # For the next token, for looking further ahead, and for trials.
+        self._bitmask = xgrammar.allocate_token_bitmask(3, self._size + len(_PROBES))
+        self._words, self._words_ahead, self._words_tried = self._bitmask.numpy().view(np.uint32)
         self._filled = False
         self._control_words, self._control_bits = control_bits
+        self._control_ids = vocabulary.control_ids
         self._slow_masks = 0
         self.fault = ""  # why it allows nothing any more
 
@@ -135,8 +138,8 @@ class Matcher:
                 accepted += moved
                 Matcher._fill_together(moved, masks, [each[2] for each in level])
         finally:
-            for matcher in accepted:
-                matcher._matcher.rollback(1)
+            for matcher, count in Counter(accepted).items():
+                matcher._roll_back(count, matcher._words)
         matchers[0]._bar_control_tokens(words)
 
     def accept(self, token_id: int) -> bool:
@@ -161,17 +164,58 @@ class Matcher:
             self._fill_row(self._bitmask, 1)
             words = self._words_ahead
         if tokens:
-            self._matcher.rollback(len(tokens))
+            self._roll_back(len(tokens), self._words)
         return tokens
 
+    def dead_end(self) -> str:
+        """Why it allows no token now. Empty if it allows some."""
+        self._fill()
+        stopped = "its constraint can go on only with tokens that are in `stop_token_ids`"
+        if self.fault or self._words.any():
+            return self.fault
+        return stopped if self._has_own_stops else "its constraint allows no token here"
+
+    def _roll_back(self, count: int, words: np.ndarray) -> None:
+        """To where the mask was `words`.
+
+        xgrammar ends a spent token budget only for the token that follows the filling of a mask.
+        A spent budget leaves few choices, so no other mask need be filled again.
+        """
+        self._matcher.rollback(count)
+        if _few(words):
+            self._matcher.fill_next_token_bitmask(self._bitmask, 2)
+
+    def _keep_markers_whole(self, words: np.ndarray) -> None:
+        """If a marker must come next, bars its pieces. A model knows it only as one token."""
+        if not (words[self._control_words] & self._control_bits).any():
+            return
+        allowed = _few(words)
+        markers = [self._spellings[token] for token in allowed if token in self._control_ids]
+        pieces = [token for token in allowed if token not in self._control_ids]
+
+        def begin_markers(tokens: list[int], before: bytes = b"") -> bool:
+            texts = [self._spellings[x] if x < self._size else b"" for x in tokens]
+            return bool(texts) and all(
+                text and any(m.startswith((before + text)[: len(m)]) for m in markers)
+                for text in texts
+            )
+
+        if not (markers and begin_markers(pieces)):
+            return
+        for piece in pieces:  # It may begin other text too.
+            if piece in self.stop_token_ids or not self._matcher.accept_token(piece):
+                return
+            self._matcher.fill_next_token_bitmask(self._bitmask, 2)
+            following = _few(self._words_tried)
+            self._roll_back(1, words)
+            if not begin_markers(following, self._spellings[piece]):
+                return
+        for piece in pieces:
+            words[piece // 32] &= ~np.uint32(1 << piece % 32)
+
     def _longest_forced(self, words: np.ndarray) -> int | None:
-        if not 0 < np.count_nonzero(words) <= _MOST_FORCED_CHOICES:
+        if not (allowed := _few(words)):
             return None
-        allowed = [
-            index * 32 + bit
-            for index in np.flatnonzero(words).tolist()
-            for bit in _set_bits(int(words[index]))
-        ]
         if allowed[-1] >= self._size or not self.stop_token_ids.isdisjoint(allowed):
             return None
         longest = max(allowed, key=lambda token: len(self._spellings[token]))
@@ -190,6 +234,7 @@ class Matcher:
         if self._slow_masks >= _MOST_SLOW_MASKS:
             self.fault = "its grammar is too ambiguous to follow at speed"
             masks[row] = 0
+        self._keep_markers_whole(masks.numpy().view(np.uint32)[row])
 
     @staticmethod
     def _fill_together(matchers: Sequence["Matcher"], masks: torch.Tensor, rows: list[int]) -> None:
@@ -201,9 +246,12 @@ class Matcher:
             [matcher._matcher for matcher in matchers], masks, rows
         )
         slow = time.perf_counter() - started > _SLOW_SECONDS
+        words = masks.numpy().view(np.uint32)
         for matcher, row in zip(matchers, rows, strict=True):
             if slow or matcher.fault:  # Only one by one does it show whose fault that is.
                 matcher._fill_row(masks, row)
+            else:
+                matcher._keep_markers_whole(words[row])
 
     def _follows(self, token: int, words: np.ndarray) -> bool:
         """Moves past a draft token, if these words allow it and it ends nothing."""
@@ -214,6 +262,14 @@ class Matcher:
         """In those rows of [rows, words] that are inside a quoted string."""
         text, control = (words[:, x // 32] >> x % 32 & 1 for x in (self._size, self._size + 1))
         words[:, self._control_words] &= ~(self._control_bits * (text > control)[:, None])
+
+
+def _few(words: np.ndarray) -> list[int]:
+    """The tokens that a mask allows. Empty if they are many."""
+    if np.count_nonzero(words) > _MOST_FORCED_CHOICES:
+        return []
+    places = np.flatnonzero(words).tolist()
+    return [index * 32 + bit for index in places for bit in _set_bits(int(words[index]))]
 
 
 def _set_bits(word: int) -> Iterator[int]:

@@ -9,7 +9,7 @@ from support.models import THINKING_TEMPLATE, constrained, served, variant
 from tokenlane.engine.grammar.compilation.lowering import compile_grammar
 from tokenlane.engine.grammar.server.delivery import HeldGrammars
 from tokenlane.engine.grammar.server.vocabulary import grammar_vocabulary
-from tokenlane.engine.grammar.worker.matching import Grammars
+from tokenlane.engine.grammar.worker.matching import Grammars, Matcher, mask_words
 from tokenlane.engine.local.messages import Grammar
 from tokenlane.engine.weights.checkpoint import download_weights
 
@@ -96,3 +96,55 @@ def test_a_grammar_is_sent_once_and_forgotten_when_there_are_too_many(monkeypatc
         with held.sending(Grammar(key, b"x" * 10)) as needed:
             sent.append(bool(needed.serialized))
     assert (sent, forgotten) == ([True, True, False, True, False, True], [b"b", b"c"])
+
+
+@pytest.fixture(scope="module")
+def thinker(smol):
+    model = served(variant(smol, THINKING_TEMPLATE, special=MARKERS))
+    return model, Grammars(grammar_vocabulary(model.info))
+
+
+def matcher_after(thinker, text, stop_ids=(), **fields):
+    model, grammars = thinker
+    source = constrained(model, **fields).constraint.grammars[0]
+    matcher = grammars.follow(compile_grammar(source, grammars.tokenizer), stop_ids, ())
+    for token_id in model.info.tokenizer.encode(text).ids:
+        assert token_id in choices(model, matcher).values()
+        matcher.accept(token_id)
+    return matcher
+
+
+def choices(model, matcher):
+    matcher.mask(logits := torch.zeros(model.info.vocab_size))
+    ids = logits.isfinite().nonzero()[:, 0].tolist()
+    return {model.info.tokenizer.id_to_token(token_id): token_id for token_id in ids}
+
+
+def test_a_marker_that_must_come_is_not_spelled_out(thinker):
+    matcher = matcher_after(thinker, "<think>one two", thinking_token_budget=2)
+    assert choices(thinker[0], matcher).keys() == {"</think>"}
+    rivals = {"guided_choice": ["<tool_call>", "<q>"], "reasoning_effort": "none"}
+    assert "<" in choices(thinker[0], matcher_after(thinker, "", **rivals))
+
+
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_looking_ahead_does_not_stretch_a_thinking_budget(smol, in_a_batch):
+    model = served(variant(smol, THINKING_TEMPLATE))  # Its markers are plain text.
+    thinker = model, Grammars(grammar_vocabulary(model.info))
+    opened = {"chat_template_kwargs": {"opened": True}}
+    matcher = matcher_after(thinker, "one two", thinking_token_budget=2, **opened)
+    begun = choices(model, matcher)["<"]
+    if in_a_batch:
+        masks = torch.zeros(2, mask_words(model.info.vocab_size), dtype=torch.int32)
+        Matcher.fill_masks([matcher], [[begun]], masks)
+    else:
+        assert matcher.forced_tokens(4)
+    matcher.accept(begun)
+    assert all(token.startswith("/") for token in choices(model, matcher))
+
+
+def test_stop_tokens_can_leave_a_grammar_no_way_on(thinker):
+    fields = {"guided_choice": ["7 seas"], "reasoning_effort": "none"}
+    seven = thinker[0].info.tokenizer.token_to_id("7")
+    assert not matcher_after(thinker, "", **fields).dead_end()
+    assert "stop_token_ids" in matcher_after(thinker, "", [seven], **fields).dead_end()
