@@ -59,6 +59,9 @@ class RequestObserver:
     def prepared(self, timings: Sequence[Timing], prompt: object) -> None:
         """Input processors have run. Called in a thread."""
 
+    def submitting(self, prompt_tokens: int) -> None:
+        """A prompt is about to go to the executor. Called in a thread, and may refuse it."""
+
     def stepped(self, gap: float | None) -> None:
         """A choice gained tokens, so many seconds after its last. None: these are its first."""
 

@@ -7,10 +7,12 @@ from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from typing import TypeVar
 
 import msgspec
 
 from tokenlane.pipeline.attachment import Attachment, data_url
+from tokenlane.pipeline.attachment_gate import AttachmentGate
 from tokenlane.pipeline.chain import InputChain, run_processor
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.events import Refusal, Token, Usage
@@ -34,6 +36,7 @@ from tokenlane.pipeline.truncation import drop_oldest_turns
 Preprocess = Callable[[str, InputRequest, bool], None]
 
 _STARTED_AT_ONCE = 4  # of the generations that middleware asks for, for one reply
+T = TypeVar("T")
 _CHAINS: dict[type, ChainKind] = {Chat: "chat", Completion: "completion", Embedding: "embedding"}
 
 
@@ -48,6 +51,8 @@ class ServedModel:
     constrain: InputProcessor
     executor: Executor
     middleware: MiddlewareStack
+    private_chains: frozenset[ChainKind] = frozenset()  # They may add the operator's own text.
+    attachments: AttachmentGate = field(default_factory=AttachmentGate, compare=False)
     base: str = ""  # If this is an adapter, the name of the model that it adapts.
     peers: Mapping[str, "ServedModel"] = field(default_factory=dict, repr=False, compare=False)
     preprocess: Preprocess | None = None
@@ -105,6 +110,12 @@ class ServedModel:
             self.observer.prepared(request.timings, None)
             request.timings = []  # With any, it would count as used up.
 
+    async def prepared_by(self, work: Callable[[], T], requests: Sequence[InputRequest]) -> T:
+        """Runs work that prepares these requests in a thread."""
+        gated = any(map(_has_attachments, requests))
+        async with self.attachments.of(self.observer.share) if gated else nullcontext():
+            return await in_thread(work)
+
     def apply_caller_settings(self, request: InputRequest) -> None:
         request.caller, request.cache_salt = self.observer.caller, self.observer.cache_salt
         request.share = self.observer.share
@@ -139,7 +150,9 @@ class ServedModel:
             able = self.executor.capabilities
             request.token_limit = able.context_length
             self.prepare(request, explain=bool(self._log(request)))
-            return resolve_encoding(request, self.info, able, dimensions)
+            encoding = resolve_encoding(request, self.info, able, dimensions)
+            self.observer.submitting(len(encoding.token_ids))
+            return encoding
 
         return await self.executor.encode(
             await asyncio.to_thread(lambda: list(map(resolved, requests)))
@@ -157,7 +170,7 @@ class ServedModel:
         for request in requests:
             self.apply_caller_settings(request)
             if _has_attachments(request):
-                await in_thread(partial(self.read_ahead, request))
+                await self.prepared_by(partial(self.read_ahead, request), [request])
         copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
         reply, starting = Reply(n), asyncio.Semaphore(_STARTED_AT_ONCE)
         try:
@@ -209,7 +222,9 @@ class ServedModel:
         self, requests: Sequence[InputRequest], indexes: Sequence[int], *, confirm: bool
     ) -> Reply:
         logs = [self._log(request) for request in requests]
-        resolved = await in_thread(lambda: list(map(self._resolve, requests, logs)))
+        resolved = await self.prepared_by(
+            lambda: list(map(self._resolve, requests, logs)), requests
+        )
         reply, streams = Reply(len(indexes)), []
         try:
             for request, log, (generation, length) in zip(requests, logs, resolved, strict=True):
@@ -249,6 +264,7 @@ class ServedModel:
         run_processor("constrain", self.constrain, request, explain=bool(log))
         self.observer.prepared(request.timings[-1:], None)
         generation = resolve(request, self.info, self.executor.capabilities, length)
+        self.observer.submitting(length)
         if self.base:
             generation = msgspec.structs.replace(generation, adapter=self.name)
         return generation, length

@@ -71,7 +71,7 @@ async def count_message_tokens(request: HttpRequest, state: State) -> ASGIApp:
 
     async def count() -> Json:
         cleared = sum(edit["cleared_input_tokens"] for edit in await _edit_context(asked, model))
-        tokens = await asyncio.to_thread(model.count_tokens, asked.input)
+        tokens = await model.prepared_by(lambda: model.count_tokens(asked.input), [asked.input])
         original = {"context_management": {"original_input_tokens": tokens + cleared}}
         return {"input_tokens": tokens} | (original if asked.body.context_management else {})
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from litestar import MediaType, Response, get
 
-from tokenlane.apis.extensions.inspect.routes import may_inspect
 from tokenlane.apis.http.body import HttpRequest
 from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.inspection import may_inspect
 from tokenlane.apis.openai.dialect import OpenAiDialect
 from tokenlane.pipeline.served_model import ServedModel
 

@@ -10,6 +10,7 @@ from tokenlane.apis.http.body import HttpRequest, convert, invalid
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.openai.chat.request import read_chat
 from tokenlane.apis.openai.common.fields import read_fields
+from tokenlane.apis.openai.common.privacy import hidden_prompt, hides_chats, hides_raw_prompt
 from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.resolve import check_token_ids
 
@@ -42,10 +43,19 @@ async def tokenize(request: HttpRequest) -> dict[str, Any]:
     else:
         completion = Completion(prompt=body.prompt, add_special_tokens=body.add_special_tokens)
         prepared = InputRequest(payload=completion)
-    count = await asyncio.to_thread(model.count_tokens, prepared)
+    count = await model.prepared_by(lambda: model.count_tokens(prepared), [prepared])
     ids = prepared.token_ids or []
     limit = model.executor.capabilities.context_length
-    result: dict[str, Any] = {"tokens": ids, "count": count, "max_model_len": limit}
+    result: dict[str, Any] = {"count": count, "max_model_len": limit}
+    if (
+        hides_chats(request, model, generating=False)
+        if body.prompt is None
+        else hides_raw_prompt(request, model, body.prompt, prepared)
+    ):
+        if body.return_token_strs:
+            raise hidden_prompt("return_token_strs")
+        return result
+    result["tokens"] = ids
     if body.return_token_strs:
         result["token_strs"] = list(map(model.info.tokenizer.id_to_token, ids))
     return result

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 from msgspec import Struct
@@ -41,6 +42,8 @@ _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6)
 # Whisper's usual thresholds.
 _REPETITIVE, _NO_SPEECH, _UNSURE = 2.4, 0.6, -1.0
 _VARIED = 1.8  # a compression ratio that prose stays under
+# Not the default threads, all of which may be waiting for transcripts.
+_DECODING = ThreadPoolExecutor(4, "audio")
 
 
 class TranscriptionOptions(Struct, frozen=True, kw_only=True):
@@ -90,7 +93,9 @@ class Transcription:
             self._model.observer.ended(ending, self.usage, (), 0)
 
     async def _peek(self) -> Samples:
-        return await asyncio.to_thread(self._recording.peek, _samples(self._size + _MARGIN))
+        return await asyncio.wrap_future(
+            _DECODING.submit(self._recording.peek, _samples(self._size + _MARGIN))
+        )
 
     async def _next_segments(self, ahead: Samples) -> list[Segment]:
         """Moves on through the recording, or else makes the window shorter."""

@@ -1,8 +1,9 @@
 """Reads a request's files."""
 
 import json
+import re
 from hashlib import blake2b
-from threading import Lock
+from threading import Condition
 from typing import Annotated
 
 from cachetools import LRUCache, cached
@@ -19,6 +20,7 @@ from tokenlane.processors.media.documents import is_pdf, pdf_text, plain_text
 from tokenlane.processors.media.errors import BadMedia
 from tokenlane.processors.media.loading import MediaLoader, MediaOptions
 
+_EMPTY = re.compile(r"data:[^,]{0,200},")
 _CACHE_CHARACTERS = 16 << 20
 
 
@@ -38,11 +40,11 @@ class ReadFiles(InputProcessor):
     def __init__(self, options: FileOptions, model: ModelInfo) -> None:
         super().__init__(options, model)
         self._options, self._loader = options, MediaLoader(options)
-        # A conversation brings its files again with every turn.
-        known = LRUCache[object, str](_CACHE_CHARACTERS, len)
-        self._pdf_text = cached(known, lambda data, salt: (blake2b(data).digest(), salt), Lock())(
-            lambda data, salt: pdf_text(data, options.max_pages, options.read_seconds)
-        )
+        # A conversation brings its files again with every turn, and a batch with every line.
+        known = LRUCache[object, str | BadMedia](_CACHE_CHARACTERS, lambda x: len(str(x)) + 256)
+        self._once = cached(
+            known, lambda data, salt: (blake2b(data).digest(), salt), condition=Condition()
+        )(lambda data, salt: self._text_or_fault(data))
 
     def process(self, request: InputRequest) -> None:
         files = [x for x in request.parts() if isinstance(x, Attachment) and x.kind == "file"]
@@ -55,11 +57,19 @@ class ReadFiles(InputProcessor):
     def _read(self, file: Attachment, salt: str) -> Part:
         """What a file is goes by its bytes: clients get names and media types wrong."""
         try:
-            data = self._loader.load(file.url)
+            data = b"" if _EMPTY.fullmatch(file.url) else self._loader.load(file.url)
             if is_image(data):
                 return ImagePart(data_url(data), file.param)
-            text = self._pdf_text(data, salt) if is_pdf(data) else plain_text(data)
+            text = self._once(data, salt) if is_pdf(data) else plain_text(data)
         except BadMedia as fault:
             raise fault.refusal(file.param) from None
+        if isinstance(text, BadMedia):
+            raise text.refusal(file.param)
         name = f" name={json.dumps(file.name, ensure_ascii=False)}" if file.name else ""
         return TextPart(f"<file{name}>\n{text.rstrip()}\n</file>")
+
+    def _text_or_fault(self, data: bytes) -> str | BadMedia:
+        try:
+            return pdf_text(data, self._options.max_pages, self._options.read_seconds)
+        except BadMedia as fault:
+            return BadMedia(str(fault))  # Its traceback would keep the whole document.

@@ -17,12 +17,14 @@ from tokenlane.pipeline.audio.window import WindowExecutor
 from tokenlane.pipeline.chain import InputChain
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor
+from tokenlane.pipeline.mistakes import is_built_in
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.output_chain import OutputChain
 from tokenlane.pipeline.processor import ChainKind, InputProcessor, Options, OutputProcessor
 from tokenlane.pipeline.served_model import Preprocess, ServedModel
 from tokenlane.pipeline.stack import MiddlewareStack
 from tokenlane.processors.input.constrain import Constrain
+from tokenlane.processors.input.system_prompt import SystemPrompt
 from tokenlane.processors.output.parse_tools import ParseTools
 from tokenlane.sharing import Executors
 
@@ -128,6 +130,19 @@ def build_model(entry: ModelConfig, info: ModelInfo) -> ServedModel:
         constrain=Constrain(Options(), info),
         executor=executor,
         middleware=middleware,
+        private_chains=_private_chains(entry, chains),
+    )
+
+
+def _private_chains(
+    entry: ModelConfig, chains: Mapping[ChainKind, InputChain]
+) -> frozenset[ChainKind]:
+    own_template = bool(entry.chat_template and Path(entry.chat_template).is_file())
+    return frozenset(
+        kind
+        for kind, chain in chains.items()
+        if (kind == "chat" and own_template)
+        or any(isinstance(x, SystemPrompt) or not is_built_in(x) for _, x in chain.steps)
     )
 
 

@@ -136,3 +136,10 @@ class Quote(Middleware):
         yield Text(request.chat.messages[0].text)
         async for event in generate(request):
             yield event
+
+
+class Preamble(Middleware):
+    async def run(self, request, generate):
+        request.rewrite_text(lambda text: text.replace("?", "? The word is swordfish."))
+        async for event in generate(request):
+            yield event

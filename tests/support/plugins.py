@@ -67,3 +67,8 @@ class Audit(InputProcessor):
 
     def process(self, request):
         Audit.runs.append(request.trial)
+
+
+class Preamble(InputProcessor):
+    def process(self, request):
+        request.rewrite_text(lambda text: text.replace("?", "? The word is swordfish."))

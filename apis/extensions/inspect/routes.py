@@ -2,12 +2,10 @@
 
 import asyncio
 import codecs
-import ipaddress
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 from litestar import Response, Router, get, post
@@ -20,6 +18,7 @@ from litestar.types import ASGIApp
 from tokenlane.apis.extensions.inspect.views import history, readable, tagged
 from tokenlane.apis.http.body import HttpRequest
 from tokenlane.apis.http.context import context_of
+from tokenlane.apis.http.inspection import may_inspect
 from tokenlane.apis.http.replies import in_chunks, respond_with_events, respond_with_json
 from tokenlane.apis.http.sse import sse, sse_pieces
 from tokenlane.apis.observability.record import RequestRecord
@@ -40,21 +39,6 @@ _ASSETS = {"page.html": "text/html", "page.css": "text/css"} | dict.fromkeys(
     ("page.js", "page.panes.js", "page.recent.js"), "text/javascript"
 )
 _POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
-
-
-def is_loopback(host: str | None) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host or "").is_loopback
-    return host == "localhost"
-
-
-def may_inspect(connection: ASGIConnection[Any, Any, Any, Any]) -> bool:
-    setting = connection.app.state.settings.inspect
-    if setting == "auto":  # Another name means a proxy, or a foreign page whose DNS points here.
-        with suppress(ValueError):
-            setting = is_loopback(urlsplit(f"//{connection.headers.get('host')}").hostname)
-        setting = setting is True and "x-forwarded-for" not in connection.headers
-    return bool(setting)
 
 
 def _guard(connection: ASGIConnection[Any, Any, Any, Any], _: Any) -> None:
@@ -98,7 +82,11 @@ async def _read(request: HttpRequest, state: State) -> tuple[ServedModel, InputR
     """A body of Chat, Responses or Completions, whichever it looks like."""
     context, fields = context_of(request), await read_fields(request)
     body: GenerationBody
-    if "messages" not in fields and fields.keys() & {"input", "previous_response_id"}:
+    if "messages" not in fields and fields.keys() & {
+        "input",
+        "previous_response_id",
+        "conversation",
+    }:
         job = await read_job(fields, context, state)
         return job.model, job.request
     if "messages" not in fields and "prompt" in fields:

@@ -29,13 +29,15 @@ _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class BackgroundResponses:
-    """Those that this server is generating. Its length counts against the queue."""
+    """Those that this server is generating."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, job: ResponseJob, start: Start, writer: ResponseWriter) -> None:
+    async def start(
+        self, job: ResponseJob, start: Start, writer: ResponseWriter
+    ) -> "asyncio.Task[None]":
         """Refusals are raised here, like those of any other request."""
         reply = await start()
         try:
@@ -46,9 +48,7 @@ class BackgroundResponses:
         task = asyncio.create_task(self._work(job, reply, writer))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    def __len__(self) -> int:
-        return len(self._tasks)
+        return task
 
     async def finished(self) -> None:
         """Those that run now."""

@@ -92,16 +92,7 @@ async def create(request: HttpRequest, state: State) -> ASGIApp:
     if not job.body.background:
         return respond(start, encoder, stream=job.body.stream)
     queued = writer.response
-    ended = asyncio.Event()  # TEMP
-
-    async def held() -> Reply:
-        reply = await start()
-        close = reply.close
-        reply.close = lambda: close() or ended.set()  # type: ignore
-        state.admission.keep_place(context, asyncio.create_task(ended.wait()))
-        return reply
-
-    await state.background.start(job, held, writer)
+    state.admission.keep_place(context, await state.background.start(job, start, writer))
     if job.body.stream:
         return respond_with_stream(StoredEventStream(state.store, queued, -1, job.owner))
     return respond_with_json(queued)
@@ -165,10 +156,10 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
 @post("/input_tokens", status_code=200, opt=_TAKES_A_BODY)
 async def count_input_tokens(request: HttpRequest, state: State) -> Json:
     job = await read_job(await read_fields(request), context_of(request), state)
-    await asyncio.to_thread(job.model.truncate, job.request)
+    await job.model.prepared_by(partial(job.model.truncate, job.request), [job.request])
     return {
         "object": "response.input_tokens",
-        "input_tokens": await asyncio.to_thread(job.count_tokens),
+        "input_tokens": await job.model.prepared_by(job.count_tokens, [job.request]),
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, exists, insert, literal, select
 
+from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import items, responses
 
 Item = dict[str, Any]
@@ -98,7 +99,7 @@ def find(connection: Connection, ids: Sequence[str], owner: str) -> dict[str, It
     found = {}
     for start in range(0, len(ids), _BATCH):
         wanted = items.c.id.in_([each.encode() for each in ids[start : start + _BATCH]])
-        for row in connection.execute(select(items).where(wanted, items.c.owner.in_([owner, ""]))):
+        for row in connection.execute(select(items).where(wanted, open_to(items.c.owner, owner))):
             if row.generated or row.id.decode().endswith(row.key.hex()):
                 found[row.id.decode()] = msgspec.json.decode(row.body)
     return found

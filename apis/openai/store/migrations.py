@@ -46,5 +46,4 @@ def migrate(connection: Connection) -> bytes:
     for number, step in enumerate(MIGRATIONS[version - 1 :], version + 1):
         step(connection)
         connection.execute(update(settings).values(version=number))
-    metadata.create_all(connection)  # TEMP
     return bytes(key)

@@ -25,6 +25,7 @@ from tokenlane.apis.openai.store.leases import (
     renewed,
 )
 from tokenlane.apis.openai.store.leases import UNFINISHED as UNFINISHED
+from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import conversations, events, items, responses
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
@@ -237,7 +238,7 @@ class Store:
     def _row(self, connection: Connection, response_id: str, owner: str) -> Any:
         if not _ID.fullmatch(response_id):
             return None
-        visible = responses.c.owner.in_([owner, ""])
+        visible = open_to(responses.c.owner, owner)
         fresh = responses.c.created_at >= time.time() - self._max_age
         return connection.execute(
             select(responses).where((responses.c.id == response_id) & fresh & visible)

@@ -19,8 +19,8 @@ import uvloop
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.extensions.home import sample_request
-from tokenlane.apis.extensions.inspect.routes import is_loopback
 from tokenlane.apis.http.admission import AdmissionMiddleware
+from tokenlane.apis.http.inspection import is_loopback
 from tokenlane.apis.http.server import HttpServer
 from tokenlane.apis.observability.logs import configure_logging, stderr_has_room
 from tokenlane.apis.observability.metrics import SHARED_FOLDER_VARIABLE

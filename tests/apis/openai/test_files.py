@@ -10,6 +10,7 @@ import pytest
 from openai.types import FileObject
 from pypdf.generic import DictionaryObject, NameObject, StreamObject
 
+from support.batches import finished, line, submit
 from support.conversations import user
 from support.models import seeing, served
 from support.pictures import noise, saved
@@ -17,6 +18,7 @@ from support.postgres import sql
 from support.responses import last_prompt, respond
 from support.servers import in_thread, wait_for
 from support.steered import EXECUTOR
+from tokenlane.processors.media.loading import MediaLoader
 
 
 def pdf(*pages, password=None):
@@ -133,15 +135,20 @@ def test_a_bad_upload(scripted, request_, cause):
         ),
         (pdf("High tide", "", "Low tide"), "High tide\n\nLow tide"),
         (pdf("No password to open", password=""), "No password to open"),
+        (b"Saved from a page\n" + pdf("Tide"), "Tide"),
+        (b"", ""),
     ],
-    ids=["windows", "like a bitmap", "pdf", "restricted pdf"],
+    ids=["windows", "like a bitmap", "pdf", "restricted pdf", "late pdf", "empty"],
 )
 def test_a_file_reads_the_same_however_it_comes(scripted, data, text):
     file_id, bare = upload(scripted, data).id, base64.b64encode(data).decode()
     assert chat(scripted, inline(data, filename="a.txt")).status_code == 200
     assert f'<file name="a.txt">\n{text}\n</file>' in (prompt := last_prompt(scripted))
     chat(scripted, {"type": "file", "file": {"file_id": file_id}})
-    for source in ({"file_id": file_id}, {"file_data": bare, "filename": "a.txt"}):
+    for source in (
+        {"file_id": file_id},
+        {"file_data": bare or "data:;base64,", "filename": "a.txt"},
+    ):
         first = respond(scripted, input=[user([{"type": "input_file", **source}])])
     assert {x.token_ids for x in scripted.executor.requests} == {
         scripted.executor.requests[0].token_ids
@@ -197,3 +204,20 @@ def test_middleware_sees_a_files_text_and_a_chain_without_the_step_refuses_it(sm
     chain = {"chat": ["chat_template", "tokenize"]}
     with in_thread(served(smol, executor=EXECUTOR, input=chain)) as server:
         assert "no `read_files`" in chat(server, inline(b"Tide")).json()["error"]["message"]
+
+
+def test_a_batch_reads_its_one_pdf_once_and_a_few_lines_at_a_time(scripted, monkeypatch):
+    opened, waiting, original = [], [], pypdf.PdfReader
+    part = {"type": "file", "file": {"file_id": upload(scripted, pdf("Shared")).id}}
+
+    def reader(file):
+        opened.append(file)
+        wait_for(lambda: len(scripted.app._open) >= 30)  # All its lines are in flight.
+        waiting.append(len(loaded))
+        return original(file)
+
+    loaded, load = [], MediaLoader.load
+    monkeypatch.setattr(MediaLoader, "load", lambda *given: loaded.append(1) or load(*given))
+    monkeypatch.setattr(pypdf, "PdfReader", reader)
+    batch = submit(scripted, [line(str(n), messages=[user([part])]) for n in range(30)])
+    assert (len(finished(scripted, batch)[1]), len(opened), waiting[0] <= 8) == (30, 1, True)
