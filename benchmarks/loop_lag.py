@@ -41,6 +41,7 @@ from tokenlane import (
     Step,
     Token,
 )
+from tokenlane.engine.local.packed_steps import PackedStep
 from tokenlane.pipeline.audio.window import Window, WindowExecutor, WindowTokens
 from tokenlane.testing import ScriptedExecutor
 
@@ -105,20 +106,19 @@ class Steps:
         request, self._count = self._request, self._count + 1
         prompt = None
         if self._count == 1 and request.prompt_logprobs is not None:
-            prompt = self._tokens(request.token_ids[0], request.prompt_logprobs, request.token_ids)
+            prompt = (self._scored(0, request.prompt_logprobs),) * len(request.token_ids)
         word = self._words[self._count % len(self._words)]
-        tokens = self._tokens(word, request.logprobs, [word]) if request.max_tokens else ()
+        token = Token(word)
+        if request.logprobs is not None:
+            token = msgspec.msgpack.decode(self._scored(word, request.logprobs), type=Token)
         reason = "length" if self._count >= request.max_tokens else None
-        return Step(tokens, reason, prompt_logprobs=prompt)
+        step = PackedStep((token,) if request.max_tokens else (), reason, 0, prompt)
+        return await step.unpacked()
 
-    def _tokens(self, token: int, alternatives: int | None, places: Sequence[int]) -> tuple:
-        if alternatives is None:
-            return (Token(token),)
+    def _scored(self, token: int, alternatives: int) -> msgspec.Raw:
         others = self._request.label_token_ids or range(2000, 2000 + alternatives)
         scores = Logprobs(-0.123456789, 1, tuple((other, -other / 777) for other in others))
-        one = msgspec.msgpack.encode(Token(token, scores))
-        array = b"\xdd" + len(places).to_bytes(4) + one * len(places)
-        return msgspec.msgpack.decode(array, type=tuple[Token, ...])
+        return msgspec.Raw(msgspec.msgpack.encode(Token(token, scores)))
 
     def close(self) -> None:
         pass

@@ -13,6 +13,7 @@ STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # for nginx
 )
+_ESCAPED_AT_ONCE = 1 << 20  # bytes
 EVENT_END = b"\n\n"
 # JSON allows these raw, but some clients split lines on them.
 _LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\x85\u2028\u2029"}
@@ -21,7 +22,7 @@ _LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\x85\u2028\u20
 def json_line(data: Any) -> bytes:
     """JSON that no reader takes for several lines. It has no newline at its end."""
     encoded = _encode(data)
-    return encoded if encoded.isascii() else _escaped(encoded)
+    return encoded if encoded.isascii() else b"".join(_escaped(encoded))
 
 
 def sse(data: Any) -> bytes:
@@ -32,11 +33,17 @@ def sse_pieces(data: Any) -> Iterator[bytes]:
     """The same, for data that may hold a `LongArray`."""
     yield b"data: "
     for piece in json_pieces(data):
-        yield piece if piece.isascii() else _escaped(piece)
+        yield from _escaped(piece)
     yield EVENT_END
 
 
-def _escaped(encoded: bytes) -> bytes:
-    for raw, escaped in _LINE_BREAKS.items():
-        encoded = encoded.replace(raw, escaped)
-    return encoded
+def _escaped(encoded: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(encoded):
+        end = start + _ESCAPED_AT_ONCE
+        while end < len(encoded) and encoded[end] & 0xC0 == 0x80:  # inside a character
+            end += 1
+        part, start = encoded[start:end], end
+        for raw, escaped in () if part.isascii() else _LINE_BREAKS.items():
+            part = part.replace(raw, escaped)
+        yield part

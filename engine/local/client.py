@@ -5,17 +5,18 @@ import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, cast
 
 import msgspec
 
 from tokenlane.engine.local.messages import Abort, Load, LoadFailed, Outputs, Ready, Unframer, frame
+from tokenlane.engine.local.packed_steps import MessageDecoder, PackedStep, WorkerMessage
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.pipeline.audio.window import WindowTokens
 from tokenlane.pipeline.errors import ConfigError, RequestError, ServerError
 from tokenlane.pipeline.executor import Statistics, Step
 
-WorkerMessage = Ready | LoadFailed | Outputs | Statistics
-Result = Step | bytes | WindowTokens | RequestError
+Result = Step | PackedStep | bytes | WindowTokens | RequestError
 Results = asyncio.Queue[Result]
 
 _WATCH_SECONDS = 1
@@ -29,7 +30,7 @@ class WorkerClient(asyncio.Protocol):
         self.healthy = False
         self.process = process
         self._report = report
-        self._unframer: Unframer[WorkerMessage] = Unframer(msgspec.msgpack.Decoder(WorkerMessage))
+        self._unframer: Unframer[WorkerMessage] = Unframer(cast("Any", MessageDecoder()))
         self._transport: asyncio.Transport | None = None
         self._ids = itertools.count()
         self._open: dict[int, Results] = {}

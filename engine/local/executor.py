@@ -26,6 +26,7 @@ from tokenlane.engine.local.messages import (
     Submit,
     Transcribe,
 )
+from tokenlane.engine.local.packed_steps import PackedStep
 from tokenlane.engine.local.process import WorkerProcess
 from tokenlane.engine.vision.preprocessing import Preprocessor, pack_arrays
 from tokenlane.engine.vision.server.expansion import PlaceholderExpander
@@ -271,9 +272,9 @@ class _Stream:
         self._results, self._close, self._started = results, close, False
 
     async def next(self) -> Step:
-        step: Step = await _next(self._results)
+        step: Step | PackedStep = await _next(self._results)
         self._started = True
-        return step
+        return step if isinstance(step, Step) else await step.unpacked()
 
     def close(self) -> None:
         self._close(self._started)

@@ -64,7 +64,8 @@ def test_no_one_call_builds_much_of_a_long_body(monkeypatch):
     assert max(sizes) < len(data) / 20
 
 
-def test_long_arrays_are_written_as_arrays():
+def test_long_arrays_are_written_as_arrays(monkeypatch):
+    monkeypatch.setattr("tokenlane.apis.http.sse._ESCAPED_AT_ONCE", 1)
     inner = LongArray(lambda: [[], [1, "\0\u2028"], [], [[2]]])
     long = {"a": mapped([1, 2], lambda x: {"x": x, "inner": inner}), "b": LongArray(list)}
     plain = {"a": [{"x": x, "inner": [1, "\0\u2028", [2]]} for x in (1, 2)], "b": []}
