@@ -34,6 +34,7 @@ from soak_resources import MUST_BE_ZERO, growth, metric, sample
 
 VISITS = {
     stateless.chat: 220,
+    stateless.crowd: 1,
     stateless.completion: 150,
     stateless.anthropic: 120,
     stateless.constrained: 30,

@@ -42,6 +42,13 @@ async def chat(visit: Visit) -> None:
     _check_usage(visit, used, (len(words) + TEMPLATE_TOKENS, count * n))
 
 
+async def crowd(visit: Visit) -> None:
+    """Its choices outgrow the KV cache together, so some are preempted and computed again."""
+    body = {"model": "plain", "messages": user(visit.words()), "max_tokens": 150, "n": 16}
+    texts, _ = choices_of([await visit.json(CHAT, body)])
+    same(texts, [visit.needle * 150] * 16, "the choices")
+
+
 async def completion(visit: Visit) -> None:
     body, count = visit.sampling()
     needles = [visit.needle, visit.rng.choice(NEEDLES)][: visit.rng.choice([1, 1, 2])]

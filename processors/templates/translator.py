@@ -39,6 +39,7 @@ class _Writer:
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self._line = 1
+        self._barred_jumps: list[nodes.Node] = []  # minijinja panics on one out of a `with`.
 
     def block(self, body: Iterable[nodes.Node]) -> None:
         for node in body:
@@ -53,6 +54,12 @@ class _Writer:
         if node.lineno > self._line:
             self.pieces.append("{#" + "\n" * (node.lineno - self._line) + "#}")
             self._line = node.lineno
+
+    def _scope(self, body: list[nodes.Node], names: str = "_ = none") -> None:
+        """What it sets is forgotten after it."""
+        self._barred_jumps += _jumps(body)
+        self._tag(f"with {names}", body)
+        self._tag("endwith")
 
     def _print(self, node: nodes.Node) -> None:
         if not (_is_text(node) or _is_lookup(node)):
@@ -91,12 +98,14 @@ class _Writer:
                     self.pieces.append('{{ "" }}')
                 self.block(node.body)
                 if node.else_:
-                    self._tag("else", node.else_)
+                    self._tag("else")
+                    (self.block if _jumps(node.else_) else self._scope)(node.else_)
                 self._tag("endfor")
             case nodes.Assign():
                 self._tag(f"set {_target(node.target)} = {_value(node.node)}")
             case nodes.AssignBlock() | nodes.FilterBlock():
-                self._tag("set _block", node.body)
+                self._tag("set _block")
+                self._scope(node.body)
                 self._tag("endset")
                 result = _value(node.filter) if node.filter else "_block"
                 if isinstance(node, nodes.AssignBlock):
@@ -112,12 +121,25 @@ class _Writer:
             case nodes.With():
                 pairs = zip(node.targets, node.values, strict=True)
                 names = ", ".join(f"{_target(name)} = {_value(value)}" for name, value in pairs)
-                self._tag(f"with {names}", node.body)
-                self._tag("endwith")
+                self._scope(node.body, names)
+            case nodes.Break() | nodes.Continue() if any(node is x for x in self._barred_jumps):
+                refusal = Untranslatable("a jump out of `with`, `set` or `filter`", node.lineno)
+                self.pieces.append(f"{{{{ raise_exception({_literal(str(refusal))}) }}}}")
             case nodes.Break() | nodes.Continue():
                 self._tag(type(node).__name__.lower())
             case _:
                 raise Untranslatable(f"`{{% {type(node).__name__.lower()} %}}`", node.lineno)
+
+
+def _jumps(body: Iterable[nodes.Node]) -> list[nodes.Node]:
+    """Each `break` and `continue` that leaves it."""
+    found: list[nodes.Node] = []
+    for node in body:
+        if isinstance(node, nodes.Break | nodes.Continue):
+            found.append(node)
+        elif isinstance(node, nodes.Stmt):
+            found += _jumps(node.else_ if isinstance(node, nodes.For) else node.iter_child_nodes())
+    return found
 
 
 def _target(node: nodes.Node) -> str:

@@ -56,6 +56,7 @@ RULES = {
     "turn": [
         "«count»",
         *_each("{% if «bool» %}{% @ %}{% endif %}{{ x }}", "break continue"),
+        *_each("{% with y = 1 %}{% @ %}{% endwith %}", "break continue"),
     ],
     "item": ["0", "(«any»)|default(0)"],
     "count": [
@@ -98,7 +99,9 @@ RULES = {
         *_each("((«any») in «@»)", "list dict"),
         *("(«str» not in «str»)", "«str».startswith(«str»)"),
         *_each("((«any») is @)", "defined none string mapping iterable sequence number true"),
-        *_each("((«any») is @)", "false boolean integer float undefined"),
+        *_each("((«any») is @)", "false boolean undefined"),
+        *_each("(@ is float)", "f n s nothing"),
+        *_each("(@ is integer)", "f n d.on none"),
     ],
     "list": [
         *("l", "[]", "messages", "d['items']", "[«item»]", "[«item», «item»]", "(«list» + «list»)"),
