@@ -44,7 +44,8 @@ def compile_pattern(pattern: str, flags: int = 0) -> regex.Pattern[str]:
     try:
         compiled = regex.compile(cheap, flags, cache_pattern=False)
     except regex.error as error:  # Its position may not be one in the client's text.
-        raise (error if cheap == pattern else regex.error(error.msg)) from None
+        cause = str(error)
+        raise regex.error(cause if cheap == pattern else cause.split(" at position")[0]) from None
     except (ValueError, LookupError, OverflowError) as error:
         raise regex.error(str(error)) from None
     with _lock:

@@ -121,7 +121,7 @@ def _unevaluated_properties(validator: Any, inner: Any, value: Any, schema: Any)
         return next(validator.descend(value, part), None) is None
 
     left = dict(value) if isinstance(value, dict) else {}
-    pending = [{key: x for key, x in schema.items() if key != "unevaluatedProperties"}]
+    pending: list[Any] = [{key: x for key, x in schema.items() if key != "unevaluatedProperties"}]
     while pending and left:
         check_time()
         if not isinstance(each := pending.pop(), dict):
