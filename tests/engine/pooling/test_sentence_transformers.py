@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -11,9 +12,6 @@ import openai
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.base.modules import Dense, Normalize, Transformer
-from sentence_transformers.sentence_transformer.modules import Dropout, LayerNorm, Pooling
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from support.engines import random_model
@@ -88,6 +86,15 @@ def amend(file, **settings):
 
 
 @pytest.fixture(scope="module")
+def st():
+    """The library's classes. It takes seconds to import, which collecting should not cost."""
+    import sentence_transformers
+    from sentence_transformers.sentence_transformer import modules
+
+    return SimpleNamespace(**vars(sentence_transformers) | vars(modules))
+
+
+@pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     """Plain transformers models, with a token for each letter, in both cases."""
     root = tmp_path_factory.mktemp("bases")
@@ -118,49 +125,51 @@ def bases(tmp_path_factory):
 
 
 @pytest.fixture
-def save(bases, tmp_path):
-    def saved(*modules, base="encoder", kind=SentenceTransformer, safe=True, **settings):
+def save(st, bases, tmp_path):
+    def saved(*modules, base="encoder", kind=st.SentenceTransformer, safe=True, **settings):
         folder = tmp_path / f"m{len(list(tmp_path.iterdir()))}"
         with torch.no_grad():
             for parameter in (each for module in modules for each in module.parameters()):
                 parameter += 0.3 * torch.randn_like(parameter)
-        model = kind(modules=[Transformer(str(bases / base)), *modules], device="cpu", **settings)
+        model = kind(
+            modules=[st.Transformer(str(bases / base)), *modules], device="cpu", **settings
+        )
         model.save(str(folder), create_model_card=False, safe_serialization=safe)
         return folder
 
     return saved
 
 
-def library(folder):
-    return SentenceTransformer(str(folder), device="cpu", local_files_only=True)
+def library(st, folder):
+    return st.SentenceTransformer(str(folder), device="cpu", local_files_only=True)
 
 
-def test_every_pooling_and_module(save):
+def test_every_pooling_and_module(st, save):
     folders = [
-        save(Pooling(WIDTH, Pooling.POOLING_MODES[::-1])),
-        save(Pooling(WIDTH, "lasttoken"), Normalize(), base="decoder", truncate_dim=5),
+        save(st.Pooling(WIDTH, st.Pooling.POOLING_MODES[::-1])),
+        save(st.Pooling(WIDTH, "lasttoken"), st.Normalize(), base="decoder", truncate_dim=5),
         save(
-            Dense(WIDTH, 12, module_input_name="token_embeddings", use_residual=True),
-            Normalize("token_embeddings"),
-            Pooling(12),
-            Dense(12, 12, bias=False, activation_function=torch.nn.PReLU(), use_residual=True),
-            Dropout(0.5),
-            LayerNorm(12),
-            Dense(12, 7, activation_function=torch.nn.SiLU()),
+            st.Dense(WIDTH, 12, module_input_name="token_embeddings", use_residual=True),
+            st.Normalize("token_embeddings"),
+            st.Pooling(12),
+            st.Dense(12, 12, bias=False, activation_function=torch.nn.PReLU(), use_residual=True),
+            st.Dropout(0.5),
+            st.LayerNorm(12),
+            st.Dense(12, 7, activation_function=torch.nn.SiLU()),
             safe=False,
         ),
     ]
     with serving(*folders) as server:
         for folder in folders:
-            same(embed(server, folder), library(folder).encode(TEXTS))
-        cut = library(folders[1]).encode(TEXTS, truncate_dim=3, normalize_embeddings=True)
+            same(embed(server, folder), library(st, folder).encode(TEXTS))
+        cut = library(st, folders[1]).encode(TEXTS, truncate_dim=3, normalize_embeddings=True)
         same(embed(server, folders[1], dimensions=3), cut)
         with pytest.raises(openai.BadRequestError, match="only 5 `dimensions`"):
             embed(server, folders[1], dimensions=6)
 
 
-def test_files_in_the_older_form(save):
-    folder = save(Pooling(WIDTH), base="decoder")
+def test_files_in_the_older_form(st, save):
+    folder = save(st.Pooling(WIDTH), base="decoder")
     flags = {f"pooling_mode_{name}": True for name in ("lasttoken", "max_tokens", "cls_token")}
     (folder / "1_Pooling/config.json").write_text(
         json.dumps({"word_embedding_dimension": WIDTH, "pooling_mode_mean_tokens": False} | flags)
@@ -174,21 +183,24 @@ def test_files_in_the_older_form(save):
     )
     texts = [*TEXTS, "A</s>B"]
     with serving(folder) as server:
-        same(embed(server, folder, texts, truncate_prompt_tokens=-1), library(folder).encode(texts))
+        same(
+            embed(server, folder, texts, truncate_prompt_tokens=-1),
+            library(st, folder).encode(texts),
+        )
 
 
-def test_a_model_with_no_such_files_is_pooled_as_the_library_would(bases):
+def test_a_model_with_no_such_files_is_pooled_as_the_library_would(st, bases):
     folders = [bases / "encoder", bases / "decoder"]
     with serving(*folders, task="embed") as server:
         for folder in folders:
-            same(embed(server, folder), library(folder).encode(TEXTS))
+            same(embed(server, folder), library(st, folder).encode(TEXTS))
 
 
 @pytest.mark.parametrize("include_prompt", [True])
-def test_named_prompts(save, include_prompt):
-    pooling = Pooling(WIDTH, Pooling.POOLING_MODES, include_prompt=include_prompt)
+def test_named_prompts(st, save, include_prompt):
+    pooling = st.Pooling(WIDTH, st.Pooling.POOLING_MODES, include_prompt=include_prompt)
     folder = save(pooling, prompts=PROMPTS | {"none": ""}, default_prompt_name="Clustering")
-    theirs = library(folder)
+    theirs = library(st, folder)
     with serving(folder) as server:
         for fields, expected in (
             ({}, theirs.encode(TEXTS)),
@@ -211,8 +223,8 @@ def test_named_prompts(save, include_prompt):
             assert caught.value.param == param
 
 
-def test_cross_encoders(bases, save, tmp_path):
-    plain = CrossEncoder(
+def test_cross_encoders(st, bases, save, tmp_path):
+    plain = st.CrossEncoder(
         str(bases / "scorer"),
         activation_fn=torch.nn.Softplus(),
         prompts=PROMPTS,
@@ -221,19 +233,19 @@ def test_cross_encoders(bases, save, tmp_path):
     )
     plain.save(str(tmp_path / "plain"), create_model_card=False)
     amend(tmp_path / "plain" / TRANSFORMER, do_lower_case=True)
-    scoring = Dense(WIDTH, 1, activation_function=None, module_output_name="scores")
-    pooled = save(Pooling(WIDTH, "cls"), LayerNorm(WIDTH), scoring, kind=CrossEncoder)
+    scoring = st.Dense(WIDTH, 1, activation_function=None, module_output_name="scores")
+    pooled = save(st.Pooling(WIDTH, "cls"), st.LayerNorm(WIDTH), scoring, kind=st.CrossEncoder)
     with serving(tmp_path / "plain", pooled) as server:
         for folder in (tmp_path / "plain", pooled):
             body = {"model": folder.name, "query": "When", "documents": TEXTS}
             results = server.http.post("/v1/rerank", json=body).json()["results"]
             ours = [x["relevance_score"] for x in sorted(results, key=lambda x: x["index"])]
-            theirs = CrossEncoder(str(folder), local_files_only=True)
+            theirs = st.CrossEncoder(str(folder), local_files_only=True)
             same(ours, theirs.predict([("When", text) for text in TEXTS]))
 
 
-def test_what_cannot_be_followed_is_refused_by_name(save, tmp_path):
-    whole = save(Pooling(WIDTH), Dense(WIDTH, 4))
+def test_what_cannot_be_followed_is_refused_by_name(st, save, tmp_path):
+    whole = save(st.Pooling(WIDTH), st.Dense(WIDTH, 4))
     first, *rest = json.loads((whole / "modules.json").read_text())
     library_module = {"type": "sentence_transformers.models.WeightedLayerPooling", "path": "x"}
     message = {"message": {"method": "forward", "method_output_name": "last_hidden_state"}}
