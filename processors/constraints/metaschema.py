@@ -151,11 +151,25 @@ def _follows(shell: dict[str, Any], dialect: Any) -> bool:
     check_time()
     # Only the type of these matters. Draft 4 would compare all the values with each other.
     brief = shell | {k: shell[k][:1] for k in _NOT_SCHEMAS if isinstance(shell.get(k), list)}
+    if any(map(_is_long_and_wrong, _lists_of_names(shell))):
+        return False
     try:
         return bool(_meta_validator(dialect).is_valid(brief))
     except ValueError:  # It has no draft 3, and refuses some values that Python has.
         parts = ({key: value} for key, value in brief.items() if key not in _FLAGGED_BOUNDS)
         return not any(_explained(part, dialect) for part in parts if _is_small(part))
+
+
+def _lists_of_names(shell: dict[str, Any]) -> Iterator[Any]:
+    yield from (shell.get("required"), shell.get("type"))
+    for keyword in ("dependencies", "dependentRequired"):
+        if isinstance(needs := shell.get(keyword), dict):
+            yield from needs.values()
+
+
+def _is_long_and_wrong(names: Any) -> bool:
+    """`jsonschema_rs` would compare long numbers in it with each other, holding the GIL."""
+    return isinstance(names, list) and len(names) > 100 and set(map(type, names)) != {str}
 
 
 def _is_small(part: Any) -> bool:
