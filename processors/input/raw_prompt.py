@@ -39,7 +39,7 @@ class RawPrompt(InputProcessor):
         bare = self.model.task == "embed" and not (self.model.folder / "modules.json").is_file()
         if bare and self.model.chat_templates:
             return ["texts are embedded without the chat template, unlike in sentence-transformers"]
-        if self._template is None or self.options.fim_template:
+        if self._template is None or self.options.fim_template or self.model.task != "generate":
             return []
         return [f"`suffix` is filled in with the vocabulary's tokens: {self._template}"]
 
