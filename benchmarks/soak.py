@@ -86,7 +86,7 @@ class Soak:
             self._faults = Faults(self._server, control, file, make_deployment)
             for number, faults in enumerate(ROUNDS, 1):
                 began, end = time.monotonic(), options.requests * number // len(ROUNDS)
-                repeats = max(1, (end - self.sent["requests"]) // REQUESTS_PER_REPEAT)
+                repeats = max(1, options.requests // len(ROUNDS) // REQUESTS_PER_REPEAT)
                 async with self._session() as session:
                     clients = [self._client(session, end) for _ in range(options.clients)]
                     await asyncio.gather(
@@ -189,7 +189,8 @@ def main() -> None:
                 "CPU seconds of the processes that are left:", dict(_cpu_by_role(server) - before)
             )
         logged = surprises(log)
-    print(*logged[:5], *soak.grown, sep="\n")
+    for line in logged[:5] + soak.grown:
+        print(line)
     counts = len(soak.wrong), len(logged), len(soak.grown)
     print("{} wrong replies, {} surprises in the log, {} leaks".format(*counts))
     sys.exit(any(counts))

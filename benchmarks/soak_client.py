@@ -19,7 +19,7 @@ class Visit:
         self.rng = rng = random.Random(f"{seed} {number}")
         self.key, self.other_key = rng.sample(list(KEYS.values()), 2)
         self.model = rng.choices(["plain", "wrapped"], [5, 1])[0]
-        self.needle = NEEDLES[number % len(NEEDLES)]  # No two visits at one time have the same.
+        self.needle = NEEDLES[number % len(NEEDLES)]  # So neighbours never share one.
         self.engine: str | None = "llama"  # whose death may fail it
         self.stream = rng.random() < 0.5
 
