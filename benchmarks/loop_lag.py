@@ -143,13 +143,14 @@ async def watch(folder: Path, stacks: bool) -> None:
     gc.callbacks.append(time_collection)
     with (folder / "stacks").open("a") as file:
         faulthandler.register(signal.SIGPROF, file)  # Its handler needs no GIL.
+        wall, cpu = time.perf_counter(), time.process_time()
         while True:
             if stacks:
                 signal.setitimer(signal.ITIMER_PROF, STACKS_SECONDS, STACKS_SECONDS)
-            wall, cpu = time.perf_counter(), time.process_time()
             await asyncio.sleep(TICK_SECONDS)
-            most[0] = max(most[0], time.perf_counter() - wall - TICK_SECONDS)
-            most[1] = max(most[1], time.process_time() - cpu)
+            before, (wall, cpu) = (wall, cpu), (time.perf_counter(), time.process_time())
+            most[0] = max(most[0], wall - before[0] - TICK_SECONDS)
+            most[1] = max(most[1], cpu - before[1])
 
 
 def deployment(kind: str, names: set[str], folder: Path, stacks: bool) -> dict:

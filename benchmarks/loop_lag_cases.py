@@ -211,6 +211,7 @@ post(
     (),
     model="rerank",
 )
+post("real-echo", COMPLETIONS, lambda: ECHO, (), model="real")
 post(
     "real-choices",
     COMPLETIONS,

@@ -1,7 +1,6 @@
 """A model under its served name: its middleware, its chains and its executor, put together."""
 
 import asyncio
-from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -184,9 +183,9 @@ class ServedModel:
             return MiddlewareChoice(self, layers, request, place)
         return await self.start_choice(request, place)
 
-    async def score(self, requests: Sequence[InputRequest]) -> tuple[list[Sequence[float]], Usage]:
+    async def score(self, requests: Sequence[InputRequest]) -> tuple[list[list[float]], Usage]:
         """The logprob of each request's `label_token_ids` as its next token."""
-        scores: list[Sequence[float]] = [() for _ in requests]
+        scores: list[list[float]] = [[] for _ in requests]
         refusal = ""
         with closing(await self.generate(requests)) as reply:
             async with aclosing(reply.events()) as steps:
@@ -194,7 +193,7 @@ class ServedModel:
                     reply.choices[index].last_tokens = ()  # Or all would be freed at once.
                     for event in events:
                         if isinstance(event, Token) and event.logprobs:
-                            scores[index] = array("d", (x for _, x in event.logprobs.top))
+                            scores[index] = [logprob for _, logprob in event.logprobs.top]
                         refusal += event.text if isinstance(event, Refusal) else ""
             if not all(scores):
                 message = refusal or "This model's middleware gave no scores."

@@ -2,7 +2,6 @@
 
 import math
 import secrets
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -94,7 +93,7 @@ async def score(request: HttpRequest) -> ASGIApp:
     _check_repeats(body.query, 1 if isinstance(body.items, str) else len(body.items), request)
     requests = await context_of(request).read(_read_items, body)
 
-    def probabilities(logprobs: Sequence[float]) -> list[float]:
+    def probabilities(logprobs: list[float]) -> list[float]:
         total = float(np.logaddexp.reduce(logprobs)) if body.apply_softmax else 0
         return [math.exp(logprob - total) for logprob in logprobs]
 

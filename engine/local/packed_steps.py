@@ -31,7 +31,7 @@ class PackedStep(Struct, frozen=True, array_like=True):
             await give_way()
             scored.append(_decode_token(each))
         prompt = None if self.prompt_logprobs is None else tuple(scored)
-        return Step(**msgspec.structs.asdict(self) | {"prompt_logprobs": prompt})
+        return Step(self.tokens, self.finish_reason, self.cached_tokens, prompt, self.prompt_tokens)
 
 
 class _PackedOutputs(Outputs, tag="Outputs"):

@@ -69,7 +69,7 @@ class Gathered:
 
 
 def _joined(events: Iterable[Any]) -> Iterator[Event]:
-    for (kind, index), run in groupby(events, lambda x: (type(x), getattr(x, "index", None))):
+    for (kind, index), run in groupby(events, lambda x: (type(x), getattr(x, "index", 0))):
         if kind is Text or kind is Reasoning:
             yield kind("".join([event.text for event in run]))
         elif kind is ToolCallArguments:
