@@ -35,6 +35,7 @@ class Constraint(Struct, frozen=True, kw_only=True):
     param: str  # the request field to blame
     compact_json: bool = False
     essential: bool = True  # False: an executor that has no grammars may go without it
+    spaced: bool = False  # whether the answer may begin with whitespace of its own
     cache_salt: str = ""
     tools: ToolGrammars | None = None
 

@@ -49,6 +49,7 @@ class EncodingRequest(Struct, frozen=True, kw_only=True):
 
     token_ids: tuple[int, ...]
     type_ids: tuple[int, ...] = ()
+    unpooled_tokens: int = 0
     image: Image | None = None
     dimensions: int | None = None
     share: Share = Share()

@@ -192,6 +192,7 @@ class InputRequest(Struct, kw_only=True):
     prompt: MarkedText | None = None
     token_ids: list[int] | None = None
     type_ids: list[int] = []  # which text of a pair each token is from
+    unpooled_tokens: int = 0  # those at the start that an embedding's pooling leaves out
     images: list[Image] = []  # one for each placeholder in `token_ids`
     reasoning: ReasoningState = "closed"
     constraint: Constraint | None = None

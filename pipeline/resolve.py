@@ -95,6 +95,7 @@ def resolve_encoding(
     return EncodingRequest(
         token_ids=tuple(ids),
         type_ids=tuple(request.type_ids),
+        unpooled_tokens=request.unpooled_tokens,
         image=next(iter(images), None),
         dimensions=dimensions,
         share=_share(request),

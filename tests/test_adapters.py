@@ -10,7 +10,7 @@ from support.adapters import save_adapter
 from support.conversations import user
 from support.engines import save_tiny
 from support.servers import in_thread, launched
-from support.upstreams import Sglang, Vllm
+from support.upstreams import NAME, Sglang, Vllm
 from tokenlane.cli import main
 from tokenlane.deployment import load_deployment
 from tokenlane.wiring import build_models
@@ -114,4 +114,4 @@ def test_a_remote_engine_gets_the_name(smol, tmp_path, engine, field):
         with in_thread(*build_models(load_deployment(file)), start=True) as server:
             for name in ("sql", None):
                 assert complete(server, lora_path=name, logprobs=None).status_code == 200
-                assert upstream.bodies[-1].get(field) == name
+                assert upstream.bodies[-1].get(field) == (name or {"model": NAME}.get(field))

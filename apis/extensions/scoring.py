@@ -9,7 +9,7 @@ from litestar import post
 from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
-from tokenlane.apis.http.body import HttpRequest, convert, invalid
+from tokenlane.apis.http.body import HttpRequest, convert, extra_fields, invalid
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.long_json import mapped
 from tokenlane.apis.http.replies import respond_when_done
@@ -111,7 +111,7 @@ async def score(request: HttpRequest) -> ASGIApp:
 
 @post(["/v1/rerank", "/rerank", "/v2/rerank"], status_code=200, opt={"body": RerankBody})
 async def rerank(request: HttpRequest) -> ASGIApp:
-    body = convert(await read_fields(request), RerankBody)
+    body = convert(fields := await read_fields(request), RerankBody)
     model = context_of(request).model(body.model, "rerank")
     _check_repeats(body.query, len(body.documents), request)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
@@ -124,6 +124,7 @@ async def rerank(request: HttpRequest) -> ASGIApp:
                 param=f"documents[{i}]",
             ),
             sampling=Sampling(priority=body.priority),
+            extra=extra_fields(fields, body),
         )
         for i, text in enumerate(texts)
     ]
@@ -150,7 +151,7 @@ async def rerank(request: HttpRequest) -> ASGIApp:
 
 @post(["/v1/classify", "/classify"], status_code=200, opt={"body": ClassifyBody})
 async def classify(request: HttpRequest) -> ASGIApp:
-    body = convert(await read_fields(request, conversation=False), ClassifyBody)
+    body = convert(fields := await read_fields(request, conversation=False), ClassifyBody)
     model = context_of(request).model(body.model, "classify")
     texts = [body.input] if isinstance(body.input, str) else body.input
     context_of(request).limits.check("batch_inputs", len(texts), "input")
@@ -159,6 +160,7 @@ async def classify(request: HttpRequest) -> ASGIApp:
         InputRequest(
             payload=Embedding(prompt=text, truncate=truncate, param=f"input[{i}]"),
             sampling=Sampling(priority=body.priority),
+            extra=extra_fields(fields, body),
         )
         for i, text in enumerate(texts)
     ]

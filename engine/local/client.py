@@ -111,7 +111,7 @@ class WorkerClient(asyncio.Protocol):
                 for work_id, tokens in message.windows:
                     self._deliver(work_id, tokens)
                 for work_id, reason in message.failures:
-                    self._deliver(work_id, ServerError(f"Generation failed: {reason}."))
+                    self._deliver(work_id, _failure(reason, work_id in message.dead_ends))
                 for work_id, names in message.wanted_tools:
                     self.on_wanted_tools(work_id, names)
             elif isinstance(message, Statistics):
@@ -134,3 +134,10 @@ class WorkerClient(asyncio.Protocol):
 
 def gone() -> ServerError:
     return ServerError("The model's engine is not running.", code="engine_unavailable", status=503)
+
+
+def _failure(reason: str, dead_end: bool) -> RequestError:
+    message = f"Generation failed: {reason}."
+    if dead_end:
+        return RequestError(message, code="constraint_not_satisfied", status=422)
+    return ServerError(message)

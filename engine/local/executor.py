@@ -238,9 +238,8 @@ class LocalExecutor(Executor, WindowExecutor):
                     pixels = pack_arrays(await asyncio.to_thread(self._preprocess, request.image))
                 opened.append(worker.open())
                 ids, types = list(request.token_ids), list(request.type_ids)
-                worker.send(
-                    Encode(opened[-1][0], ids, types, pixels, request.dimensions, request.share)
-                )
+                rest = (request.dimensions, request.share, request.unpooled_tokens)
+                worker.send(Encode(opened[-1][0], ids, types, pixels, *rest))
             return [await _next(results) for _, results in opened]
         finally:
             for work_id, _ in opened:

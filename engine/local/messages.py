@@ -124,6 +124,7 @@ class Encode(Struct, tag=True):
     image: dict[str, Array] = {}
     dimensions: int | None = None
     share: Share = Share()
+    unpooled_tokens: int = 0
 
 
 class Transcribe(Struct, tag=True):
@@ -174,6 +175,7 @@ class Outputs(Struct, tag=True):
     steps: list[tuple[int, Step]] = []
     vectors: list[tuple[int, bytes]] = []
     failures: list[tuple[int, str]] = []
+    dead_ends: list[int] = []  # those of the failures that a request's own constraint caused
     wanted_tools: list[tuple[int, list[str]]] = []  # Each of these waits for a `NextGrammar`.
     windows: list[tuple[int, WindowTokens]] = []
 

@@ -98,6 +98,9 @@ class SentenceHead(Head):
     def __call__(self, items: Sequence[Encode]) -> Tensor:
         inputs = self._padded(items)
         pooled = inputs["attention_mask"][:, :, None].float()
+        for row, item in enumerate(items):
+            if item.unpooled_tokens:  # A short text may have merged into its prompt's last token.
+                pooled[row, : min(item.unpooled_tokens, len(item.token_ids) - 1)] = 0
         features: Features = {TOKENS: self.model(**inputs)[0].float(), POOLED: pooled}
         for stage in self._stages:
             stage(features)

@@ -253,7 +253,8 @@ class Engine:
             self.scheduler.confirm(sequence)
             outputs.steps.append((sequence.id, verifier.step()))
         if verifier.stuck:
-            constrained = sequence.matcher and sequence.matcher.fault
+            if constrained := sequence.matcher and sequence.matcher.dead_end():
+                outputs.dead_ends.append(sequence.id)
             self._fail(sequence.id, constrained or "no token is possible", outputs)
         elif verifier.finish_reason:
             self.remove(sequence.id)

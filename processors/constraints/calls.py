@@ -75,6 +75,7 @@ def constrain_answer(
     *,
     must_call: bool,
     parallel: bool,
+    spaced: bool = False,
 ) -> Answer:
     triggers: dict[str, Grammar] = {}
     bare_triggers: dict[str, Grammar] = {}
@@ -91,4 +92,5 @@ def constrain_answer(
         bare_triggers=bare_triggers,
         must_call=must_call,
         parallel=parallel,
+        spaced=spaced,
     )

@@ -112,6 +112,7 @@ class Answer:
     bare_triggers: dict[str, Grammar]  # for calls with no marker
     must_call: bool
     parallel: bool
+    spaced: bool = False  # whether `content` may begin with whitespace
 
     def grammar(self, excludes: Iterable[str] = ()) -> Grammar:
         calls = self.calls and sequence(LAYOUT, self.calls)

@@ -21,10 +21,13 @@ from tokenlane.processors.formats.source import Reading, Source, TrailingSpace, 
 
 _MENTION = regex(r"[.,;:)`'\"]| [a-z]")  # after a call's marker, when it is only spoken of
 _AFTER_CLOSE = regex(r"\n{0,2}")
+_BEFORE_SPACED = "\n\n"  # Only a fixed layout can be told from an answer's own whitespace.
 
 
 class ReasoningSink(Protocol):
     """Takes each part of the output as a reader tells them apart."""
+
+    spaced: bool  # as in the `Answer` that the output is held to
 
     def reasoning(self, text: str) -> None: ...
 
@@ -103,7 +106,8 @@ class ReasoningFormat:
             thoughts = any_text([*self._closes, *answer.triggers], max_tokens=budget)
         last_calls = [sequence(mark, calls) for mark, calls in answer.triggers.items()]
         closer = one_of(*map(text, self._closes))
-        ending = one_of(sequence(closer, _AFTER_CLOSE, answer.grammar()), *last_calls)
+        layout = text(_BEFORE_SPACED) if answer.spaced else _AFTER_CLOSE
+        ending = one_of(sequence(closer, layout, answer.grammar()), *last_calls)
         if state == "open":
             return sequence(thoughts, ending)
         opened = sequence(LAYOUT, self.open + self.label, thoughts, ending)
@@ -134,6 +138,9 @@ class ReasoningFormat:
         while (yield from source.stream(ordinary, reasoning)):
             if closer := (yield from source.accept_any(self._closes)):
                 sink.framing(space.take() + closer)
+                if sink.spaced:
+                    sink.framing((yield from source.accept_any([_BEFORE_SPACED])))
+                    return
                 start = source.hold()
                 layout = yield from source.spaces()
                 source.rewind(start)

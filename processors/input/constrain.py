@@ -15,6 +15,7 @@ from tokenlane.pipeline.request import InputRequest, OutputOptions, ReasoningSta
 from tokenlane.processors.constraints.budget import READING_SECONDS, cpu_budget
 from tokenlane.processors.constraints.calls import CallableTool, constrain_answer
 from tokenlane.processors.constraints.content import Content, constrain_content, json_fault
+from tokenlane.processors.constraints.leading_space import may_begin_with_space
 from tokenlane.processors.constraints.size import encode_grammar
 from tokenlane.processors.constraints.tool_grammars import ToolReader, ToolSet, refusing
 from tokenlane.processors.formats.detection import reasoning_format_of, tool_format_of
@@ -141,6 +142,9 @@ class Constrain(InputProcessor):
         with refusing(param), cpu_budget(READING_SECONDS):
             content = constrain_content(output.format) if output.format else None
             alone = encode_grammar(content.grammar) if content and output.tools else None
+            spaced = bool(
+                state != "closed" and output.format and may_begin_with_space(output.format)
+            )
 
         @refusing(param)
         def whole(tools: Tools) -> bytes:
@@ -150,6 +154,7 @@ class Constrain(InputProcessor):
                 content.grammar if content else None,
                 must_call=must_call,
                 parallel=parallel,
+                spaced=spaced,
             )
             answer = framed(answer, self._tool_format)
             thinks = self._reasoning if state != "closed" else None
@@ -174,6 +179,7 @@ class Constrain(InputProcessor):
             param=param,
             compact_json=bool(output.format and output.format.compact_json),
             essential=promises or budget is not None,
+            spaced=spaced,
             cache_salt=salt,
             tools=tools,
         )

@@ -80,5 +80,4 @@ class RawPrompt(InputProcessor):
             request.token_ids = given.prompt[: given.limit(self.model.context_length)]
         elif given.prompt:
             request.prompt = MarkedText.trusted(prefix + given.prompt)
-            if prefix in self.model.unpooled_tokens:
-                raise RequestError("Pooling that leaves out a prompt is not supported.")
+            request.unpooled_tokens = self.model.unpooled_tokens.get(prefix, 0)

@@ -55,13 +55,21 @@ class SplitReasoning(OutputProcessor):
     def open(self, request: InputRequest) -> OutputStream | None:
         if self._format is None or request.reasoning == "closed":
             return None
-        return Splitting(self._format, request.reasoning, request.output.separate_reasoning)
+        spaced = bool(request.constraint and request.constraint.spaced)
+        return Splitting(self._format, request.reasoning, request.output.separate_reasoning, spaced)
 
 
 class Splitting(OutputStream):
     """One reply's text, parted into reasoning and answer."""
 
-    def __init__(self, reasoning: ReasoningFormat, state: ReasoningState, separate: bool) -> None:
+    def __init__(
+        self,
+        reasoning: ReasoningFormat,
+        state: ReasoningState,
+        separate: bool,
+        spaced: bool = False,
+    ) -> None:
+        self.spaced = spaced
         self._source = Source()
         self._reader = reasoning.read(self._source, self, state)
         self._separate = separate

@@ -139,7 +139,9 @@ def _structural_tag(payload: dict[str, Any], at: str) -> dict[str, Any]:
         raise invalid(f"{at}.{key}", "it is empty")
     begins = sorted({tag.begin for tag in tags})
     # A tag may match only one trigger, so a `begin` that extends another shares that one's.
-    triggers = [b for b in begins if not any(b != a and b.startswith(a) for a in begins)]
+    triggers = begins[:1]
+    for begin in begins:
+        triggers += [] if begin.startswith(triggers[-1]) else [begin]
     if key == "structures" or "triggers" in payload:
         triggers = convert(payload.get("triggers"), list[_Text], f"{at}.triggers")
     formats = [tag.format(f"{at}.{key}[{index}]") for index, tag in enumerate(tags)]

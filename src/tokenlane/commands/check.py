@@ -35,6 +35,7 @@ def run(options: Namespace) -> int:
 
 def _report(model: ServedModel) -> dict[str, Any]:
     generates = model.info.task == "generate"
+    input_notes = [f"{name}: {n}" for name, step in model.input_steps() for n in step.notes()]
     return {
         "name": model.name,
         "source": model.info.source,
@@ -49,7 +50,7 @@ def _report(model: ServedModel) -> dict[str, Any]:
         "tool_format": model.info.tool_format,
         "reasoning_format": model.info.reasoning_format,
         "derived": _derived(model),
-        "notes": model.notes() if generates else [],
+        "notes": model.notes() if generates else input_notes,
         "warnings": [*format_warnings(model), *_warnings(model)],
     }
 

@@ -227,3 +227,30 @@ def test_a_schema_with_thinking(scripted, stream, thought, fields, expected):
     parts = [choice.get("delta", choice.get("message")) for choice in choices]
     joined = ("".join(part.get(key) or "" for part in parts) for key in ("reasoning", "content"))
     assert (*joined, choices[-1]["finish_reason"]) == expected
+
+
+@pytest.mark.parametrize("with_tools", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({"guided_regex": r"\n[a-z]+"}, "\nyes"),
+        ({"guided_regex": r"\s{3}yes\n"}, "\n\n\tyes\n"),
+        ({"guided_choice": ["no", " yes"]}, " yes"),
+        ({"guided_choice": ["\n"]}, "\n"),
+        ({"ebnf": 'root ::= [ \\n] "yes"'}, "\nyes"),
+        ({"structural_tag": {"begin": "\n<p>", "end": "</p>", "schema": {}}}, "\n<p>1</p>"),
+    ],
+)
+def test_whitespace_that_a_constraint_begins_with_survives_thinking(
+    scripted, fields, content, with_tools
+):
+    scripted.executor.script = ["<think>Hm.</think>\n\n", content]
+    response = post(scripted, **fields, tools=[TIDE] if with_tools else None)
+    message = response.json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hm.", content)
+
+
+def test_stop_tokens_that_leave_a_grammar_no_way_on(real, smol):
+    seven = smol.tokenizer.token_to_id("7")
+    response = post(real, guided_choice=["a 7 b"], stop_token_ids=[seven], min_tokens=5)
+    assert response.status_code == 422 and "stop_token_ids" in response.json()["error"]["message"]

@@ -196,7 +196,7 @@ def test_a_model_with_no_such_files_is_pooled_as_the_library_would(st, bases):
             same(embed(server, folder), library(st, folder).encode(TEXTS))
 
 
-@pytest.mark.parametrize("include_prompt", [True])
+@pytest.mark.parametrize("include_prompt", [True, False])
 def test_named_prompts(st, save, include_prompt):
     pooling = st.Pooling(WIDTH, st.Pooling.POOLING_MODES, include_prompt=include_prompt)
     folder = save(pooling, prompts=PROMPTS | {"none": ""}, default_prompt_name="Clustering")
@@ -242,6 +242,9 @@ def test_cross_encoders(st, bases, save, tmp_path):
             ours = [x["relevance_score"] for x in sorted(results, key=lambda x: x["index"])]
             theirs = st.CrossEncoder(str(folder), local_files_only=True)
             same(ours, theirs.predict([("When", text) for text in TEXTS]))
+        body = {"model": "plain", "query": "a", "documents": ["b"], "prompt_name": "document"}
+        (result,) = server.http.post("/v1/rerank", json=body).json()["results"]
+        same(result["relevance_score"], plain.predict(("a", "b"), prompt_name="document"))
 
 
 def test_what_cannot_be_followed_is_refused_by_name(st, save, tmp_path):

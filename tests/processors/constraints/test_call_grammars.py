@@ -171,6 +171,14 @@ def test_the_constraint_begins_with_the_answer(thinker, fields, allowed, barred)
     assert not any(map(walker.accepts, barred))
 
 
+def test_only_an_answer_that_may_begin_with_whitespace_has_a_fixed_layout(thinker):
+    walker = Walker(constrained(thinker, guided_regex=r"\n?a"))
+    assert walker.accepts("<think>a</think>\n\n\na") and walker.accepts("\na")
+    assert not walker.accepts("<think>a</think>\na")
+    for fields in ({"guided_regex": "a( b)?"}, {"ebnf": 'root ::= "a" | [b-c] "d e"'}):
+        assert Walker(constrained(thinker, **fields)).accepts("<think>a</think>a")
+
+
 def test_a_call_inside_reasoning_is_held_to_the_grammar(thinker):
     walker = Walker(constrained(thinker, tools=TOOLS))
     assert walker.accepts(f"<think>So {CALL}")
