@@ -61,8 +61,8 @@ def check(choices: Choices) -> str:
     except REFUSALS:
         return "refused"
     ours = walker({"type": "grammar", "grammar": translation})
-    # Free text and ambiguous rules are slow to walk, and short texts tell as much.
-    walked = samples(original, 2) + samples(ours, 2) if kind in ("json", "regex") else []
+    # The others may be ambiguous and so slow to walk, and short texts tell as much.
+    walked = samples(original, 2) + samples(ours, 2) if kind == "json" else []
     for sample in TEXTS + walked:
         if (allowed := original.accepts(sample)) != ours.accepts(sample):
             raise Fault(f"the translation {'bars' if allowed else 'allows'} more", sample)

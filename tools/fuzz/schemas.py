@@ -47,6 +47,18 @@ def draw_schema(choices: Choices, depth: int) -> dict:
     return {choices.pick(names): make() for names, make in picked}
 
 
+def _loops(schema: dict | bool, root: dict, depth: int = 0) -> bool:
+    """Whether some part of it applies itself to the same value again."""
+    if not isinstance(schema, dict) or depth > 12:
+        return depth > 12
+    same = [x for key in ("anyOf", "oneOf", "allOf") for x in schema.get(key, ())]
+    same += [schema[key] for key in ("not", "if", "then") if key in schema]
+    if "$ref" in schema:
+        same.append(root if schema["$ref"] == "#" else root["$defs"]["a"])
+    same += schema.get("$defs", {}).values() if not depth else []
+    return any(_loops(each, root, depth + 1) for each in same)
+
+
 def check(choices: Choices) -> str:
     schema = draw_schema(choices, choices.below(3))
     # With no `type`, the grammar takes the types that the other keywords are about.
@@ -54,6 +66,8 @@ def check(choices: Choices) -> str:
     if "#/$defs/a" in json.dumps(schema):
         schema["$defs"] = {"a": draw_schema(choices, 1)}
     choices.subject = schema
+    if _loops(schema, schema):
+        return "`jsonschema` would not end"
     try:
         content = constrain_content(OutputFormat(kind="json", value=schema, param=""))
         simplified, grammar = simplify(Validator(schema)), walker(content.grammar)
