@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import re
 import wave
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -18,6 +19,7 @@ CONTEXT = 65_000  # a little under the model's
 BODY = (32 << 20) - 4096
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+ENDED = re.compile(rb'"status":"(completed|incomplete)"')
 ALL = ("middleware", "inspector")
 
 
@@ -47,7 +49,7 @@ class Client:
         return (await self.ask(path, body)).partition(b'"id":"')[2].partition(b'"')[0].decode()
 
     async def wait(self, path: str) -> None:
-        while b'"status":"completed"' not in (start := await self.ask(path))[:1000]:
+        while not ENDED.search(start := await self.ask(path)):
             if self.faults or b'"status":"failed"' in start:
                 self.faults.append(f"{path}: {start[:300]}")
                 return
