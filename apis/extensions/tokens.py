@@ -57,7 +57,8 @@ async def tokenize(request: HttpRequest) -> dict[str, Any]:
         return result
     result["tokens"] = ids
     if body.return_token_strs:
-        result["token_strs"] = list(map(model.info.tokenizer.id_to_token, ids))
+        spell = model.info.tokenizer.id_to_token  # `map` would hold the GIL throughout.
+        result["token_strs"] = await asyncio.to_thread(lambda: [spell(each) for each in ids])
     return result
 
 

@@ -21,6 +21,7 @@ from tokenlane.apis.observability import logs
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.reporter import RequestReporter
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.pacing import give_way
 from tokenlane.pipeline.served_model import ServedModel
 
 ON_OPEN = "on_open"  # In a scope's state, a server may put a function to give each context to.
@@ -106,6 +107,9 @@ class AdmissionMiddleware:
         if scope["type"] == "lifespan":
             await self.app(scope, receive, send)
             return
+        # A thousand may arrive at once. `/health` passes them, and a batch paces itself.
+        if scope.get("method") != "GET" and BATCH_LINE not in scope.get("state", ()):
+            await give_way()
         headers: Headers = dict(scope["headers"])
         context, method = self._open_context(scope, headers, send), scope.get("method")
         preflight = method == "OPTIONS" and b"access-control-request-method" in headers

@@ -15,6 +15,7 @@ from tokenlane.apis.http.context import RequestContext, context_of
 from tokenlane.apis.http.limits import Limits
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
+from tokenlane.pipeline.pacing import give_way
 
 _SHARED = ("asgi", "http_version", "server", "client", "root_path", "path", "raw_path")
 _NOT_INHERITED = (b"x-request-id", b"content-length", b"content-type", b"content-encoding")
@@ -88,3 +89,4 @@ class Socket:
             with suppress(OSError, RuntimeError):
                 if not self.closed:
                     await self._connection.send(message)
+        await give_way()  # A response's last events each repeat all of it.

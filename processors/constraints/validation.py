@@ -56,6 +56,11 @@ class Validator:
             raise OutOfTime("a pattern in it cannot be matched within the time limit") from None
         except (RecursionError, ArithmeticError, Unresolvable, *MALFORMED) as failure:
             return f"it could not be checked ({type(failure).__name__})"
+        except BaseException as failure:
+            # jsonschema's Rust maps panic if the stack runs out in them. No module has the class.
+            if type(failure).__name__ != "PanicException":
+                raise
+            return "it could not be checked (RecursionError)"
         finally:
             _running.reset(running)
         return error and f"at {error.json_path}, `{error.validator}` fails: {error.message[:200]}"

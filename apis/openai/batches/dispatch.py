@@ -89,6 +89,8 @@ class Dispatcher:
             if status not in _PASSING_FAULTS or pause is None:
                 break
             await asyncio.sleep(pause)
+        if len(body) > _PAGE_BYTES:
+            return await asyncio.to_thread(answered, line, request_id, status, body)
         return answered(line, request_id, status, body)
 
     def _is_down(self, line: Line) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 from tokenlane.apis.http.errors import as_request_error
-from tokenlane.apis.http.replies import Start
+from tokenlane.apis.http.replies import Start, in_chunks
 from tokenlane.apis.openai.dialect import error_body
 from tokenlane.apis.openai.responses.foreground import named_events
 from tokenlane.apis.openai.responses.job import ResponseJob
@@ -136,7 +136,8 @@ class StoredEventStream:
             )
             if events:
                 self._after = events[-1]["sequence_number"]
-                yield named_events(events)
+                async for chunk in in_chunks(named_events([each]) for each in events):
+                    yield chunk
                 if events[-1]["type"] in _FINAL_EVENTS:
                     return
             if not running:

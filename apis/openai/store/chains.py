@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, exists, insert, literal, select
 
+from tokenlane.apis.openai.store.decoding import decode_stored
 from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import items, responses
 
@@ -64,7 +65,7 @@ _ANCESTORS = _ancestors()
 def load(connection: Connection, last: bytes | None) -> list[ChainNode]:
     rows = connection.execute(_ANCESTORS, {"last": last}) if last else ()
     return [
-        ChainNode(row.key, row.parent, msgspec.json.decode(row.body), row.generated, row.owner)
+        ChainNode(row.key, row.parent, decode_stored(row.body), row.generated, row.owner)
         for row in rows
     ]
 
@@ -101,7 +102,7 @@ def find(connection: Connection, ids: Sequence[str], owner: str) -> dict[str, It
         wanted = items.c.id.in_([each.encode() for each in ids[start : start + _BATCH]])
         for row in connection.execute(select(items).where(wanted, open_to(items.c.owner, owner))):
             if row.generated or row.id.decode().endswith(row.key.hex()):
-                found[row.id.decode()] = msgspec.json.decode(row.body)
+                found[row.id.decode()] = decode_stored(row.body)
     return found
 
 

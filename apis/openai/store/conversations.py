@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from tokenlane.apis.openai.store.chains import Item, id_prefix
 from tokenlane.apis.openai.store.database import Database
+from tokenlane.apis.openai.store.decoding import decode_stored
 from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import conversation_items as items
 from tokenlane.apis.openai.store.schema import conversations
@@ -124,7 +125,7 @@ class Conversations:
             ).all()
             # Afterwards, so that one deleted meanwhile does not pass for an empty one.
             row = self._row(connection, conversation, owner)
-            return row and (list(map(msgspec.json.decode, bodies)), row.size)
+            return row and (list(map(decode_stored, bodies)), row.size)
 
         return await self._database.read(work)
 
@@ -147,13 +148,13 @@ class Conversations:
         )
         finding = finding.order_by(place.desc() if newest else place).limit(most)
         return await self._database.read(
-            lambda connection: list(map(msgspec.json.decode, connection.scalars(finding)))
+            lambda connection: list(map(decode_stored, connection.scalars(finding)))
         )
 
     async def item(self, conversation: str, item: str) -> Item | None:
         finding = select(items.c.body).where(_item(conversation, item), items.c.listed)
         body = await self._database.read(lambda connection: connection.scalar(finding))
-        return await asyncio.to_thread(msgspec.json.decode, body) if body else None
+        return await asyncio.to_thread(decode_stored, body) if body else None
 
     async def delete_item(self, conversation: str, item: str, owner: str) -> bool:
         def work(connection: Connection) -> bool:
@@ -171,7 +172,7 @@ class Conversations:
         """Items of any of the owner's conversations, by ids that a server made."""
         present = select(items.c.id, items.c.body).join(conversations).where(items.c.listed)
         return {
-            row.id.decode(): msgspec.json.decode(row.body)
+            row.id.decode(): decode_stored(row.body)
             for batch in _batches(filter(_OUR_ID.fullmatch, ids))
             for row in connection.execute(present.where(self._alive(owner), items.c.id.in_(batch)))
         }

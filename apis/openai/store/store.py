@@ -17,6 +17,7 @@ from tokenlane.apis.openai.store.batches import Batches
 from tokenlane.apis.openai.store.chains import ChainNode, Item
 from tokenlane.apis.openai.store.conversations import Addition, Conversations
 from tokenlane.apis.openai.store.database import Database
+from tokenlane.apis.openai.store.decoding import decode_stored
 from tokenlane.apis.openai.store.files import Files
 from tokenlane.apis.openai.store.leases import (
     LEASE_SECONDS,
@@ -131,7 +132,7 @@ class Store:
             if row.last_output and not chain:  # deleted between the two reads
                 return None, False
             count = next((i for i, node in enumerate(chain, 1) if node.key == row.last_input), 0)
-            response = msgspec.json.decode(row.body) | {"status": row.status}
+            response = decode_stored(row.body) | {"status": row.status}
             response["output"] = [node.item for node in chain[count:]]
             if row.status == "failed" and not response["error"]:
                 response["error"] = _ABANDONED
@@ -156,10 +157,7 @@ class Store:
             later = select(events.c.body).where(own & (events.c.last_number > number))
             batches = connection.scalars(later.order_by(events.c.last_number))
             found = [
-                e
-                for body in batches
-                for e in msgspec.json.decode(body)
-                if e["sequence_number"] > number
+                e for body in batches for e in decode_stored(body) if e["sequence_number"] > number
             ]
             return (
                 found,

@@ -8,6 +8,8 @@ import xgrammar
 Ranges = tuple[tuple[str, str], ...]
 
 _CLASS_KINDS = (1, 2)  # a class, and a class with a star
+_MARK = 0xFDD0  # no character
+_MARKED = re.compile(rf"^\[\\u{_MARK:x}", re.I)
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.S)
 _ESCAPES = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
@@ -19,12 +21,9 @@ _WORD = re.compile(r"\w+")
 def printed(grammar: xgrammar.Grammar) -> str:
     """It reads back the same. xgrammar prints a class that begins with `^` like a negated one."""
     ebnf = str(grammar)
-    if "[^" not in ebnf or not (carets := _classes_that_begin_with_a_caret(grammar)):
+    if "[^" not in ebnf or not (marked := _with_marked_carets(grammar)):
         return ebnf
-    return _ATOM.sub(
-        lambda atom: rf"[\u005e{atom[0][2:]}" if ranges_of(atom[1] or "") in carets else atom[0],
-        ebnf,
-    )
+    return _ATOM.sub(lambda atom: _MARKED.sub(r"[\\u005e", atom[0]), str(marked))
 
 
 def without_unused_rules(ebnf: str) -> str:
@@ -46,16 +45,14 @@ def text_of(literal: str) -> str:
     return "".join(map(_character, re.findall(_CHARACTER, literal[1:-1], re.S)))
 
 
-def _classes_that_begin_with_a_caret(grammar: xgrammar.Grammar) -> set[Ranges]:
-    """Only the stored form tells them apart."""
-    stored, found = json.loads(grammar.serialize_json()), set()
+def _with_marked_carets(grammar: xgrammar.Grammar) -> xgrammar.Grammar | None:
+    """Only the stored form tells them apart. None if no class begins with a caret."""
+    stored, found = json.loads(grammar.serialize_json()), False
     data = stored["grammar_expr_data"]
     for start in stored["grammar_expr_indptr"]:
-        kind, length = data[start : start + 2]
-        if kind in _CLASS_KINDS and data[start + 2 : start + 4] == [False, ord("^")]:
-            ends = list(map(chr, data[start + 3 : start + 2 + length]))
-            found.add(tuple(zip(ends[::2], ends[1::2], strict=True)))
-    return found
+        if data[start] in _CLASS_KINDS and data[start + 2 : start + 4] == [False, ord("^")]:
+            data[start + 3], found = _MARK, True
+    return xgrammar.Grammar.deserialize_json(json.dumps(stored)) if found else None
 
 
 def _character(written: str) -> str:

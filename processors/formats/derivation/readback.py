@@ -109,6 +109,8 @@ def _as_python(call: str) -> dict[Any, Any] | None:
 class _Answer:
     """Keeps what a reasoning format passes on to the tool parser."""
 
+    spaced = False
+
     def __init__(self) -> None:
         self.pieces: list[str] = []
 

@@ -140,7 +140,7 @@ def test_a_failure_reaches_the_client(scripted, error, n):
         list(stream)
     assert whole.value.body == streamed.value.body
     assert "secret" not in str(whole.value)
-    assert scripted.executor.aborts == 2 * n
+    wait_for(lambda: scripted.executor.aborts == 2 * n)
 
 
 @pytest.mark.parametrize("stream", [True, False])

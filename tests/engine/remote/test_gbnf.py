@@ -130,3 +130,12 @@ def test_lost_ids_spell_the_same_text_with_the_same_count(smol):
     assert decode(recovery.recover(2, "\ufffdab", [letter])) == "\ufffda"
     assert decode(recovery.recover(300, "帆" * 101, [2])) == "帆" * 101
     assert decode(cut := recovery.recover(2, "", [])) == "\ufffd" and len(cut) == 2
+
+
+def test_a_class_of_a_caret_is_not_taken_for_the_negated_class_beside_it():
+    _, ours = both({"type": "grammar", "grammar": r'root ::= [\^a] "x" | [^a]'})
+    assert [said for said in ("^x", "ax", "bx", "a", "b") if ours.accepts(said)] == [
+        "^x",
+        "ax",
+        "b",
+    ]
