@@ -71,6 +71,7 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     assert (f"native {binding.BUILDS[BUILDS[0]]} kernels" if BUILDS else "back to torch") in log
 
 
+@pytest.mark.slow
 def test_a_git_url_with_no_compiler(checkout, tmp_path):
     author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):

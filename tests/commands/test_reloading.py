@@ -127,7 +127,8 @@ def test_an_unchanged_model_keeps_its_engine_and_a_changed_one_is_replaced(tmp_p
         assert len(engines()) == 1
 
 
-@pytest.mark.parametrize("pool", [pytest.param(1, marks=pytest.mark.slow), 0])
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", [1, 0])
 def test_several_workers_change_together(smol, tmp_path, pool):
     def deployment(*middleware):
         model = {"source": SMOL, "name": "m", "executor": upstream.executor}

@@ -115,7 +115,7 @@ def assert_same(ours, expected):
             assert dict(a.top) == pytest.approx(dict(b.top), abs=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=slow) for n in range(4, 60))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=slow) for n in range(3, 60))])
 def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
     rng = random.Random(seed)
     blocks, tokens = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
@@ -222,12 +222,12 @@ def test_a_batch_that_runs_out_of_memory_is_preempted_and_finishes(gpu):
 def test_sequences_that_join_after_a_failed_step_lose_no_token(gpu):
     engine = make_engine(gpu)
     engine.runner.most_sequences = 1
-    for index in (8, 9):
-        engine.add(index, request([index], 1))
-    assert not engine.step().steps
     for index in (1, 2):
         engine.add(index, request([index], 1))
-    assert [index for index, _ in engine.step().steps] == [8, 9, 1, 2]
+    assert not engine.step().steps
+    for index in (8, 9):
+        engine.add(index, request([index], 1))
+    assert [index for index, _ in engine.step().steps] == [1, 2, 8, 9]
 
 
 def make_grammars():

@@ -13,7 +13,7 @@ def events_of(reply):
     *blocks, done = reply.text.strip().split("\n\n")
     assert done == "data: [DONE]"
     events = []
-    for block in blocks:
+    for block in (each for each in blocks if each != ": keep-alive"):
         name, data = block.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"

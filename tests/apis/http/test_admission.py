@@ -84,4 +84,4 @@ def test_a_dialect_reads_the_key_words_the_errors_and_ends_the_stream():
     start, body = ask({b"authorization": b"Bearer key"})
     assert (start["status"], dict(start["headers"])[b"www-authenticate"]) == (401, b"Pass")
     assert json.loads(body) == {"no": "A valid API key is needed, as `pass: KEY`."}
-    assert ask({b"pass": b"key"})[1] == b'one {"no": "Broken."}over'
+    assert ask({b"pass": b"key"})[1] == b'one \n\n{"no": "Broken."}over'  # Half an event is closed.

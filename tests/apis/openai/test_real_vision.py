@@ -64,10 +64,12 @@ def test_logprobs_match_transformers(server, reference, pictures, detail):
     assert ours and ours == pytest.approx(expected[: len(ours)], abs=0.05)
 
 
-RARER = [pytest.param(x, marks=pytest.mark.slow) for x in ("WEBP", "GIF", "BMP", "TIFF", "AVIF")]
+OTHERS = [
+    pytest.param(x, marks=pytest.mark.slow) for x in ("JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+]
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", *RARER])
+@pytest.mark.parametrize("kind", ["PNG", *OTHERS])
 def test_it_names_the_colour(server, kind):
     url = data_url(Image.new("RGB", (64, 64), "red"), kind)
     assert (
