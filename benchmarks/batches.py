@@ -1,6 +1,6 @@
 """A batch beside the same requests sent at once, beside live traffic, and at its size limits.
 
-python benchmarks/batches.py [MODEL]
+python benchmarks/batches.py [MODEL [speed|memory]]
 """
 
 import asyncio
@@ -17,13 +17,13 @@ from loadgen import WORDS
 from servers import mebibytes, serving
 
 ROUTE = "/v1/completions"
-REQUESTS, ROUNDS = 200, 3
+REQUESTS, ROUNDS = 140, 3
 SCRIPTED = {"kind": "tokenlane.testing:ScriptedExecutor"}
 
 
 def bodies(seed: int, count: int) -> list[dict]:
     rng = random.Random(seed)
-    fields = {"model": "m", "max_tokens": 32, "temperature": 1, "logit_bias": {"2": -100}}
+    fields = {"model": "m", "max_tokens": 12, "temperature": 1, "logit_bias": {"2": -100}}
     return [fields | {"prompt": " ".join(rng.choices(WORDS, k=32))} for _ in range(count)]
 
 
@@ -45,7 +45,7 @@ async def finish(client: openai.AsyncOpenAI, batch_id: str) -> openai.types.Batc
         "completed",
         "cancelled",
     ):
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.25)
     return batch
 
 
@@ -96,10 +96,12 @@ async def memory(client: openai.AsyncOpenAI, server: object) -> None:
 
 if __name__ == "__main__":
     model = {"source": next(iter(sys.argv[1:]), "HuggingFaceTB/SmolLM2-135M-Instruct"), "name": "m"}
-    with serving(model) as (url, _):
-        asyncio.run(speed(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none")))
-    chain = {
-        "completion": ["raw_prompt", {"tokenize": {"cache_memory": "1MiB"}}]
-    }  # It fills early.
-    with serving(model | {"executor": SCRIPTED, "input": chain}) as (url, process):
-        asyncio.run(memory(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none"), process))
+    parts = sys.argv[2:] or ("speed", "memory")
+    if "speed" in parts:
+        with serving(model) as (url, _):
+            asyncio.run(speed(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none")))
+    if "memory" in parts:
+        tokenize = {"tokenize": {"cache_memory": "1MiB"}}  # so that it fills early
+        model |= {"executor": SCRIPTED, "input": {"completion": ["raw_prompt", tokenize]}}
+        with serving(model) as (url, process):
+            asyncio.run(memory(openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none"), process))

@@ -17,7 +17,7 @@ import uvloop
 from loadgen import WORDS
 from servers import serving
 
-PROMPTS, CHOICES, TOKENS, ROUNDS = 16, 128, 12, 2
+PROMPTS, CHOICES, TOKENS, ROUNDS = 16, 128, 8, 1
 PAUSE_SECONDS = 2  # between the short requests
 
 

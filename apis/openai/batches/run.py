@@ -12,7 +12,7 @@ from tokenlane.apis.openai.batches.lines import Line, read_lines, unsent
 from tokenlane.apis.openai.store.batch_lease import BatchLease, LeaseLost, LineResult
 from tokenlane.pipeline.errors import RequestError, ServerError
 
-_SAVE_SECONDS, _RENEW_SECONDS = 0.25, 1.0
+_SAVE_SECONDS = 0.5  # It also renews the lease, and learns of a cancellation.
 _MOST_UNSAVED_BYTES = 2 << 20
 _CANCELLED = RequestError(
     "The batch was cancelled before this request ended.", code="batch_cancelled"
@@ -31,7 +31,7 @@ class BatchRun:
             app, lease.owner, lease.batch["id"], concurrency, self._must_stop
         )
         self._unsaved: list[LineResult] = []
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
+        self._unsaved_bytes = 0
         self._saving = asyncio.Lock()
 
     async def run(self) -> None:
@@ -99,8 +99,7 @@ class BatchRun:
         task = asyncio.create_task(work)
         try:
             while not (await asyncio.wait([task], timeout=_SAVE_SECONDS))[0]:
-                if self._unsaved or time.monotonic() - self._saved_at > _RENEW_SECONDS:
-                    await self._save()
+                await self._save()
                 if stoppable and self._must_stop():
                     return None
             return task.result()
@@ -121,6 +120,5 @@ class BatchRun:
             async with self._saving:
                 results, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
                 await self._lease.save(results)
-                self._saved_at = time.monotonic()
 
         await asyncio.shield(save())
