@@ -27,13 +27,11 @@ def body(rng: random.Random, prompts: int, n: int, tokens: int) -> dict:
 
 
 async def counters(session: aiohttp.ClientSession) -> tuple[float, float]:
-    """The engine's steps, and the tokens generated."""
+    """The engine's steps, and the tokens that it computed, of prompts and of replies."""
     text = await (await session.get("/metrics", headers={"x-api-key": "other"})).text()
-    names = ("engine_steps", "generation_tokens")
-    steps, tokens = (
-        float(re.search(rf"^tokenlane:{x}_total\S* (\S+)", text, re.M)[1]) for x in names
-    )
-    return steps, tokens
+    found = {k: float(v) for k, v in re.findall(r"^tokenlane:(\w+)_total\S* (\S+)", text, re.M)}
+    prompts = found["prompt_tokens"] - found["prefix_cache_hits"]
+    return found["engine_steps"], prompts + found["generation_tokens"]
 
 
 async def first_token(session: aiohttp.ClientSession, rng: random.Random) -> float:
