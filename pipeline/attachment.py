@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from tokenlane.pipeline.errors import RequestError
+
 AttachmentKind = Literal["file", "audio"]
 
 
@@ -23,6 +25,11 @@ class StoredFile(NamedTuple):
 
     name: str
     data: bytes
+
+
+def file_not_found(file_id: str, param: str) -> RequestError:
+    message = f"The file `{file_id:.80}` was not found."
+    return RequestError(message, param=param, code="file_not_found", status=404)
 
 
 def data_url(data: bytes) -> str:

@@ -15,8 +15,8 @@ from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.record import ModelObserver, RequestRecord
-from tokenlane.pipeline.attachment import StoredFile
-from tokenlane.pipeline.errors import RequestError, ServerError
+from tokenlane.pipeline.attachment import StoredFile, file_not_found
+from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.selection import select_adapter, select_model
@@ -97,8 +97,7 @@ class RequestContext(RequestRecord):
         most = self.limits.body_bytes()
         room = most - self._upload_bytes
         if (stored := self._read_upload(file_id, self.owner, room)) is None:
-            message = f"The file `{file_id:.80}` was not found."
-            raise RequestError(message, param=param, code="file_not_found", status=404)
+            raise file_not_found(file_id, param)
         if len(stored.data) > room:
             raise too_large(f"With `{param}`, the size of the files", most, "body_size")
         self._upload_bytes += len(stored.data)

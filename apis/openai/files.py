@@ -15,7 +15,8 @@ from tokenlane.apis.http.body import HttpRequest, convert
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.form import read_form
 from tokenlane.apis.openai.common.paging import list_object
-from tokenlane.apis.openai.store.files import CHUNK_BYTES, file_not_found
+from tokenlane.apis.openai.store.files import CHUNK_BYTES
+from tokenlane.pipeline.attachment import file_not_found
 from tokenlane.pipeline.json_object import Json
 
 Cursor = Annotated[str, Meta(pattern=r"^[\w-]{0,64}$")]

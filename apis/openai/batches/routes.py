@@ -17,6 +17,7 @@ from tokenlane.apis.http.context import context_of
 from tokenlane.apis.openai.batches.lines import Endpoint, raw_lines, read_lines
 from tokenlane.apis.openai.common.paging import list_object
 from tokenlane.apis.openai.files import Cursor, Lifetime, find_file
+from tokenlane.apis.openai.responses.request import Metadata
 from tokenlane.apis.openai.responses.writer import usage_object
 from tokenlane.apis.openai.store.batch_schema import new_id
 from tokenlane.pipeline.errors import RequestError
@@ -27,7 +28,6 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _LONGEST_WINDOW_DAYS = 30
 _LINES_TO_FIND_THE_MODEL = 100
 _STAGES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
-_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
 class OutputExpiry(Struct):
@@ -39,7 +39,7 @@ class BatchBody(Struct):
     input_file_id: str
     endpoint: Endpoint
     completion_window: Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,6}[smhd]\Z")] = "24h"
-    metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
+    metadata: Metadata | None = None
     output_expires_after: OutputExpiry | None = None
 
 

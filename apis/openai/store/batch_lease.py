@@ -12,10 +12,10 @@ from sqlalchemy import Connection, delete, insert, select, update
 from tokenlane.apis.openai.store.batch_schema import UNFINISHED, batch_results, batches, files
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.files import CHUNK_BYTES, Files
+from tokenlane.apis.openai.store.leases import LEASE_SECONDS
 from tokenlane.pipeline.events import Usage
 from tokenlane.pipeline.json_object import Json
 
-LEASE_SECONDS = 10.0
 RESERVED_LINE_BYTES = 320  # Every line gets at least an error, even when there is no more room.
 
 

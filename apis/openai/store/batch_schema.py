@@ -1,6 +1,5 @@
 """The tables of files and batches."""
 
-import re
 import secrets
 import time
 from typing import Any
@@ -22,7 +21,6 @@ from tokenlane.apis.openai.store.schema import metadata as metadata
 
 UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
 
-_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 files = Table(
     "tokenlane_files",
@@ -75,10 +73,6 @@ batch_results = Table(
 def new_id(prefix: str) -> str:
     """They sort by age, so a list can go on after one that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(10)}"
-
-
-def is_id(text: str) -> bool:
-    return bool(_ID.fullmatch(text))
 
 
 def page_of(

@@ -14,10 +14,12 @@ from tokenlane.apis.openai.store.batch_lease import (
     change_batch,
     with_status,
 )
-from tokenlane.apis.openai.store.batch_schema import UNFINISHED, batches, is_id, page_of
+from tokenlane.apis.openai.store.batch_schema import UNFINISHED, batches, page_of
 from tokenlane.apis.openai.store.database import Database
-from tokenlane.apis.openai.store.files import Files, file_not_found, find_file
+from tokenlane.apis.openai.store.files import Files, find_file
 from tokenlane.apis.openai.store.owners import open_to, present_owner
+from tokenlane.apis.openai.store.schema import is_id
+from tokenlane.pipeline.attachment import file_not_found
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 

@@ -14,12 +14,12 @@ from tokenlane.apis.openai.store.batch_schema import (
     batches,
     file_chunks,
     files,
-    is_id,
     new_id,
     page_of,
 )
 from tokenlane.apis.openai.store.database import Database
 from tokenlane.apis.openai.store.owners import open_to, owned_by
+from tokenlane.apis.openai.store.schema import is_id
 from tokenlane.pipeline.attachment import StoredFile
 from tokenlane.pipeline.errors import RequestError, ServerError
 from tokenlane.pipeline.json_object import Json
@@ -166,11 +166,6 @@ def find_file(connection: Connection, file_id: str, owner: str, *, lock: bool = 
         if is_id(file_id)
         else None
     )
-
-
-def file_not_found(file_id: str, param: str) -> RequestError:
-    message = f"The file `{file_id:.80}` was not found."
-    return RequestError(message, param=param, code="file_not_found", status=404)
 
 
 def _open_to(owner: str) -> Any:

@@ -1,5 +1,7 @@
 """The tables of responses and conversations."""
 
+import re
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -13,6 +15,8 @@ from sqlalchemy import (
     Table,
     UniqueConstraint,
 )
+
+_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 metadata = MetaData()
 
@@ -100,3 +104,7 @@ conversation_items = Table(
     Column("body", LargeBinary),
     UniqueConstraint("id", "conversation_id"),
 )
+
+
+def is_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))

@@ -1,7 +1,6 @@
 """Stored responses: saving, finding, leasing, and forgetting."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,13 +26,12 @@ from tokenlane.apis.openai.store.leases import (
 )
 from tokenlane.apis.openai.store.leases import UNFINISHED as UNFINISHED
 from tokenlane.apis.openai.store.owners import open_to
-from tokenlane.apis.openai.store.schema import conversations, events, items, responses
+from tokenlane.apis.openai.store.schema import conversations, events, is_id, items, responses
 from tokenlane.pipeline.errors import ServerError
 from tokenlane.pipeline.json_object import Json
 
 _SWEEP_SECONDS = 600
 _SWEEP_BATCH = 100
-_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _ABANDONED = {
     "code": "server_error",
     "message": "The server that was working on it has stopped, or could not write to the store.",
@@ -234,7 +232,7 @@ class Store:
             self._sweep_due.set()
 
     def _row(self, connection: Connection, response_id: str, owner: str) -> Any:
-        if not _ID.fullmatch(response_id):
+        if not is_id(response_id):
             return None
         visible = open_to(responses.c.owner, owner)
         fresh = responses.c.created_at >= time.time() - self._max_age
