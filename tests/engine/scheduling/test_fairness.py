@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from itertools import count
+from math import hypot
 
 import pytest
 
@@ -43,6 +44,22 @@ def test_a_short_request_passes_a_flood(settings, length, after):
     short = 1 if "tokens" in settings else 30
     engine.add(100, request(prompt(9, short), 4, share=OTHER))
     assert steps_until_a_token(engine, 100) <= 2
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("costs_alike", "rows"), [(6, [30, 60] * 2), (300, [60] * 4)])
+def test_a_flood_sits_out_every_other_first_token_where_rows_cost_time(costs_alike, rows, overlap):
+    engine = make_engine(blocks=1000, tokens=128, sequences=40, overlap=overlap)
+    engine.scheduler.costs = costs = FixedCosts(per_row=1e-9)
+    costs.seconds = lambda rows: hypot(costs_alike, rows)
+    for number in range(30):
+        engine.add(number, request([number], 100, share=FLOOD))
+    for _ in range(3):
+        engine.step()
+    for number in range(100, 104):
+        engine.add(number, request(prompt(number, 30), 1, share=Share(str(number))))
+        engine.step()
+    assert [sum(dict(step).values()) for step in engine.runner.steps[-4:]] == rows
 
 
 @pytest.mark.parametrize("weight", [1, 3])
