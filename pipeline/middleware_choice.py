@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import weakref
 from array import array
 from collections.abc import (
     AsyncGenerator,
@@ -139,6 +140,7 @@ class MiddlewareChoice:
                 ) from None
             finally:
                 self._tasks.discard(task)
+                del task  # It keeps its exception, whose traceback keeps this frame.
 
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._server))
 
@@ -180,7 +182,8 @@ class _Call:
     """Is used on the middleware's loop, and does its work on the server's."""
 
     def __init__(self, owner: MiddlewareChoice, model: "ServedModel", *, own: bool) -> None:
-        self.model, self.own, self._owner = model, own, owner
+        self.model, self.own = model, own
+        self._owner: MiddlewareChoice = weakref.proxy(owner)  # Or they would form a cycle.
         self.choice: AnyChoice | None = None
         self._encoded = Usage()
 

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -118,21 +119,7 @@ class AdmissionMiddleware:
             self.settings.cors_origins, headers, [*names, *RATE_HEADERS], preflight=preflight
         )
         added += [(name, context.id.encode()) for name in names]
-
-        def send_with_headers(message: Any) -> Any:
-            if message["type"] in _STARTS:
-                context.status = message["status"]
-                message = message | {"headers": [*message["headers"], *added, *_advice(context)]}
-            elif message["type"] == "websocket.accept":
-                context.status = 101
-                message = message | {"headers": [*message.get("headers", ()), *added]}
-            elif message["type"] == "websocket.close" and not context.status:
-                context.status = 403
-                if not context.failure:  # It is Litestar's answer where it has no route.
-                    missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
-                    return _refuse(scope, send_with_headers, context, missing)
-            return send(message)
-
+        send_with_headers = partial(_send_with_headers, scope, send, context, added)
         try:
             if preflight and self.settings.cors_origins:  # Browsers send these without the key.
                 await _answer(scope, send_with_headers, 204, [], b"")
@@ -148,6 +135,7 @@ class AdmissionMiddleware:
             route = scope.get("path_template") or self.route_of(scope["path"])
             self._reporter.report(context, method or "GET", route, headers)
             self.on_close(context, route)
+            context.close()
 
     def _open_context(self, scope: Any, headers: Headers, send: Any) -> RequestContext:
         given = _CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
@@ -207,6 +195,24 @@ class AdmissionMiddleware:
     def _interrupt(self) -> None:
         for context in self._open.difference(self._sockets):
             context.interrupt()
+
+
+def _send_with_headers(
+    scope: Any, send: Any, context: RequestContext, added: HeaderList, message: Any
+) -> Any:
+    if message["type"] in _STARTS:
+        context.status = message["status"]
+        message = message | {"headers": [*message["headers"], *added, *_advice(context)]}
+    elif message["type"] == "websocket.accept":
+        context.status = 101
+        message = message | {"headers": [*message.get("headers", ()), *added]}
+    elif message["type"] == "websocket.close" and not context.status:
+        context.status = 403
+        if not context.failure:  # It is Litestar's answer where it has no route.
+            missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
+            again = partial(_send_with_headers, scope, send, context, added)
+            return _refuse(scope, again, context, missing)
+    return send(message)
 
 
 def _advice(context: RequestContext) -> HeaderList:

@@ -113,6 +113,12 @@ class RequestContext(RequestRecord):
         if self.work:
             self.work.cancel()
 
+    def close(self) -> None:
+        """Breaks the cycles in which a body would wait for the collector, which counts no bytes."""
+        del self.send
+        if failure := self.failure:
+            failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+
 
 def shutting_down() -> ServerError:
     return ServerError("The server is shutting down.", code="shutting_down", status=503)

@@ -11,8 +11,9 @@ import msgspec
 from litestar import WebSocket
 
 from tokenlane.apis.http.admission import SOCKET_ID, AdmissionMiddleware
-from tokenlane.apis.http.context import RequestContext, context_of
+from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.limits import Limits
+from tokenlane.apis.http.own_requests import post
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.pacing import give_way
@@ -60,27 +61,12 @@ class Socket:
     async def request(self, body: bytes, state: dict[str, Any]) -> RequestError | None:
         """Returns its failure. The route finds `state` in its scope, and sends its own events."""
         handshake: Any = self._connection.scope
-        scope: dict[str, Any] = {name: handshake[name] for name in _SHARED} | {
-            "type": "http",
-            "method": "POST",
+        scope = {name: handshake[name] for name in _SHARED} | {
             "scheme": "https" if handshake["scheme"] == "wss" else "http",
-            "query_string": b"",
             "headers": [each for each in handshake["headers"] if each[0] not in _NOT_INHERITED],
             "state": state | {SOCKET_ID: self.context.id},
         }
-        unread = [{"type": "http.request", "body": body, "more_body": False}]
-
-        async def receive() -> dict[str, Any]:
-            if unread:
-                return unread.pop()
-            await self._closed.wait()
-            return {"type": "http.disconnect"}
-
-        async def discard(message: Any) -> None:
-            pass
-
-        await self.admission(scope, receive, discard)
-        context: RequestContext = scope["state"]["context"]
+        context, _ = await post(self.admission, scope, body, self._closed)
         return context.failure
 
     async def _send(self, message: Any) -> None:

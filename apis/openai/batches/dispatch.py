@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from tokenlane.apis.http.admission import BATCH_LINE, AdmissionMiddleware
 from tokenlane.apis.http.auth import Tenant
+from tokenlane.apis.http.own_requests import post
 from tokenlane.apis.openai.batches.lines import Line, answered, unsent
 from tokenlane.apis.openai.store.batch_lease import LineResult
 from tokenlane.pipeline.errors import RequestError
@@ -98,28 +98,15 @@ class Dispatcher:
         return executor is not None and not executor.healthy
 
     async def _send(self, line: Line) -> tuple[str, int, bytes]:
-        unread, sent = [{"type": "http.request", "body": line.body}], list[Any]()
-
-        async def receive() -> Any:
-            return unread.pop() if unread else await asyncio.Future()  # It never hangs up.
-
-        async def send(message: Any) -> None:
-            sent.append(message)
-
         scope = {
-            "type": "http",
-            "method": "POST",
             "scheme": "http",
             "path": line.url,
             "raw_path": line.url.encode(),
-            "query_string": b"",
             "headers": [(b"content-type", b"application/json")],
             "state": {BATCH_LINE: (self._tenant, self._batch_id)},
         }
-        await self._app(scope, receive, send)
-        start, *pieces = sent
-        request_id = dict(start["headers"])[b"x-request-id"].decode()
-        return request_id, start["status"], b"".join(piece["body"] for piece in pieces)
+        context, body = await post(self._app, scope, line.body, hung_up=asyncio.Event())
+        return context.id, context.status, body
 
 
 def next_page(lines: Iterator[Line]) -> list[Line]:

@@ -1,0 +1,45 @@
+"""A request's memory is freed as it ends. The collector counts objects, and would come too late."""
+
+import gc
+import weakref
+
+import pytest
+
+from support.conversations import user
+from support.models import served
+from support.servers import in_thread, wait_for
+from support.steered import EXECUTOR
+
+CHAT, HI = "/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 5}
+
+
+@pytest.fixture(scope="module")
+def server(smol):
+    plain = served(smol, name="m", executor=EXECUTOR)
+    layered = served(smol, name="layered", executor=EXECUTOR, middleware=["retry"])
+    with in_thread(plain, layered) as running:
+        gc.disable()
+        yield running
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status"),
+    [
+        (CHAT, HI, 200),
+        (CHAT, HI | {"stream": True}, 200),
+        (CHAT, HI | {"model": "layered"}, 200),
+        ("/v1/responses", {"input": "Hi"}, 200),
+        ("/v1/messages", HI, 200),
+        (CHAT, HI | {"messages": 3}, 400),
+        (CHAT, HI | {"messages": [user("a " * 9000)]}, 400),
+        (CHAT, HI | {"messages": [user("a " * 9000)], "model": "layered"}, 400),
+        (CHAT, HI | {"model": "none"}, 404),
+    ],
+)
+def test_nothing_of_a_request_waits_for_the_collector(server, route, body, status):
+    ended = []
+    server.app.on_close = lambda context, route: ended.append(weakref.ref(context))
+    reply = server.http.post(route, json={"model": "m"} | body, headers={"connection": "close"})
+    assert reply.status_code == status
+    wait_for(lambda: ended and ended[0]() is None, 10)
