@@ -25,6 +25,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import aiohttp
+import loop_lag_flows  # noqa: F401 (It adds its cases.)
+import loop_lag_requests  # noqa: F401
 import msgspec
 import numpy as np
 import psutil

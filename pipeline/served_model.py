@@ -11,13 +11,12 @@ from typing import TypeVar
 import msgspec
 
 from tokenlane.pipeline.attachment import Attachment, data_url
-from tokenlane.pipeline.attachment_gate import AttachmentGate
+from tokenlane.pipeline.attachment_gate import AttachmentGate, have_attachments, needs_reading
 from tokenlane.pipeline.chain import InputChain, run_processor
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.events import Refusal, Token, Usage
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
 from tokenlane.pipeline.hooks import started
-from tokenlane.pipeline.image import ImagePart
 from tokenlane.pipeline.middleware_choice import MiddlewareChoice, Place
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.observer import GenerationLog, RequestObserver
@@ -103,7 +102,7 @@ class ServedModel:
 
     def read_ahead(self, request: InputRequest) -> None:
         """So that middleware sees what attachments hold, and copies do not read them again."""
-        if _has_attachments(request):
+        if any(map(needs_reading, request.parts())):
             self.apply_caller_settings(request)
             self.read_attachments(request)
             self.observer.prepared(request.timings, None)
@@ -111,7 +110,7 @@ class ServedModel:
 
     async def prepared_by(self, work: Callable[[], T], requests: Sequence[InputRequest]) -> T:
         """Runs work that prepares these requests in a thread."""
-        gated = any(map(_has_attachments, requests))
+        gated = await have_attachments(requests)
         async with self.attachments.of(self.observer.share) if gated else nullcontext():
             return await in_thread(work)
 
@@ -168,7 +167,7 @@ class ServedModel:
             return await self._start(requests, range(n), confirm=confirm)
         for request in requests:
             self.apply_caller_settings(request)
-            if _has_attachments(request):
+            if await have_attachments([request]):
                 await self.prepared_by(partial(self.read_ahead, request), [request])
         copies = await asyncio.to_thread(_copies, requests, n) if n > 1 else requests
         reply, starting = Reply(n), asyncio.Semaphore(_STARTED_AT_ONCE)
@@ -275,13 +274,6 @@ class ServedModel:
         return (
             output.open(request) if output.inline else await asyncio.to_thread(output.open, request)
         )
-
-
-def _has_attachments(request: InputRequest) -> bool:
-    return any(
-        isinstance(part, Attachment) or (isinstance(part, ImagePart) and not part.url)
-        for part in request.parts()
-    )
 
 
 def _copies(requests: Sequence[InputRequest], n: int) -> list[InputRequest]:

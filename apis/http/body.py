@@ -28,13 +28,9 @@ async def read_json(request: HttpRequest) -> dict[str, Any]:
     limits = context.limits
     refusal = too_large("The request body", most := limits.body_bytes(), "body_size")
     body = b"".join([chunk async for chunk in body_chunks(request, most, refusal)])
-
-    def parse(body: bytes) -> dict[str, Any]:
-        limits.check_json(body)
-        return parse_fields(body)
-
     context.body_bytes, context.body = len(body), body if context.detailed else b""
-    fields = await context.read(parse, body)
+    context.expect_values(await context.read(limits.check_json, body))
+    fields = await context.read(parse_fields, body)
     limits.check("fields", len(fields), None)
     return fields
 

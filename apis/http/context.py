@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from litestar.connection import ASGIConnection
 from litestar.types import Send
 
+from tokenlane.apis.http import collector
 from tokenlane.apis.http.auth import Tenant
 from tokenlane.apis.http.dialect import Dialect
 from tokenlane.apis.http.limits import too_large
@@ -58,6 +59,7 @@ class RequestContext(RequestRecord):
         self.served = self.models = models  # all, and those that its key may use
         self.tenant, self._within_quota = Tenant(), False
         self._read_upload, self._upload_bytes = read_upload, 0
+        self._allowance = 0
 
     def belong_to(self, tenant: Tenant, api: str, batch: str) -> None:
         self.tenant, self.owner, self.key_name = tenant, tenant.owner, tenant.name
@@ -108,6 +110,10 @@ class RequestContext(RequestRecord):
         small = max(self.body_bytes, size) <= _INLINE_BYTES
         return reader(value) if small else await asyncio.to_thread(reader, value)
 
+    def expect_values(self, count: int) -> None:
+        """Before its body is decoded."""
+        self._allowance += collector.allow_for(count)
+
     def interrupt(self) -> None:
         self.failure = shutting_down()
         if self.work:
@@ -118,6 +124,8 @@ class RequestContext(RequestRecord):
         del self.send
         if failure := self.failure:
             failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+        if self._allowance:
+            collector.withdraw(self._allowance)
 
 
 def shutting_down() -> ServerError:

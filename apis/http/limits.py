@@ -69,10 +69,13 @@ class Limits(Options, frozen=True, kw_only=True):
             message = f"{what} is over the limit of {most} {_UNITS[limit]} (`limits.{limit}`)."
             raise RequestError(message, param=param, code="limit_exceeded")
 
-    def check_json(self, body: bytes) -> None:
-        """Without parsing, which holds the GIL and can take thirty times the body's memory."""
+    def check_json(self, body: bytes) -> int:
+        """Without parsing, which holds the GIL and can take thirty times the body's memory.
+
+        Gives the number of values, or 0 if it has so few containers that none was counted.
+        """
         if len(body) < self.json_values and body.count(b"[") + body.count(b"{") <= self.json_depth:
-            return
+            return 0
         marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
         depth, values, quoted = 0, 0, False
         for start in range(0, len(marks), _SCANNED_AT_ONCE):
@@ -85,6 +88,7 @@ class Limits(Options, frozen=True, kw_only=True):
             depth += int(changes.sum())
             values += int(np.count_nonzero((part == ord(",")) | (changes > 0)))
             self.check("json_values", values, None)
+        return values
 
 
 def too_large(what: str, most: int, limit: str) -> RequestError:

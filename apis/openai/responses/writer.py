@@ -63,7 +63,7 @@ class ResponseWriter:
         self._output: list[Json] = []
         self._item: Json = {}  # the open one, as it was when it began
         self._pieces: list[str] = []
-        self._logprobs: list[bytes] = []  # Encoded, they take little memory, and no time later.
+        self._logprobs = bytearray()  # Encoded, they take little memory, and no time later.
         self._custom = CustomInput()
         self._part = ""  # the type of the open message's one part
         self._written = 0  # characters in the messages before it
@@ -99,7 +99,7 @@ class ResponseWriter:
                     self._open_message(_text_part("", [], []))
                 logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
                 if logprobs:
-                    self._logprobs.append(msgspec.json.encode(logprobs)[1:-1])
+                    self._logprobs += b"," + msgspec.json.encode(logprobs)[1:-1]
                 self._pieces.append(event.text)
                 self._emit_item(
                     "output_text.delta", content_index=0, delta=event.text, logprobs=logprobs
@@ -259,7 +259,7 @@ class ResponseWriter:
             done = {"input": text}
             self._emit_item("custom_tool_call_input.done", **done)
         self._add_output(self._item | done | {"status": status})
-        self._item, self._pieces, self._logprobs, self._part = {}, [], [], ""
+        self._item, self._pieces, self._logprobs, self._part = {}, [], bytearray(), ""
 
     def _add_output(self, item: Json) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
@@ -282,7 +282,7 @@ class ResponseWriter:
                 annotation_index=index,
                 annotation=each,
             )
-        logprobs = _joined(self._logprobs)
+        logprobs = _as_array(self._logprobs)
         self._emit_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
         return _text_part(text, cited, logprobs)
 
@@ -331,13 +331,13 @@ def _cited(citation: Citation, text: str, begin: int) -> Json:
     return {"type": "url_citation", **url_citation(citation, len(text), begin)}
 
 
-def _joined(runs: list[bytes]) -> msgspec.Raw | list[Json]:
-    """Runs of encoded items, as one array."""
-    if not runs:
+def _as_array(items: bytearray) -> msgspec.Raw | list[Json]:
+    """Each has a comma before it. They are not copied, as they may be a hundred megabytes."""
+    if not items:
         return []
-    runs[0] = b"[" + runs[0]
-    runs[-1] += b"]"
-    return msgspec.Raw(b",".join(runs))
+    items[0] = ord("[")
+    items += b"]"
+    return msgspec.Raw(memoryview(items))
 
 
 def _text_part(text: str, citations: list[Json], logprobs: msgspec.Raw | list[Json]) -> Json:

@@ -1,6 +1,7 @@
 """A request's memory is freed as it ends. The collector counts objects, and would come too late."""
 
 import gc
+import json
 import weakref
 
 import pytest
@@ -18,9 +19,14 @@ def server(smol):
     plain = served(smol, name="m", executor=EXECUTOR)
     layered = served(smol, name="layered", executor=EXECUTOR, middleware=["retry"])
     with in_thread(plain, layered) as running:
-        gc.disable()
         yield running
-        gc.enable()
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize(
@@ -37,9 +43,20 @@ def server(smol):
         (CHAT, HI | {"model": "none"}, 404),
     ],
 )
-def test_nothing_of_a_request_waits_for_the_collector(server, route, body, status):
+def test_nothing_of_a_request_waits_for_the_collector(server, no_collector, route, body, status):
     ended = []
     server.app.on_close = lambda context, route: ended.append(weakref.ref(context))
     reply = server.http.post(route, json={"model": "m"} | body, headers={"connection": "close"})
     assert reply.status_code == status
     wait_for(lambda: ended and ended[0]() is None, 10)
+
+
+def test_the_collector_does_not_walk_a_large_body(server):
+    passes, before = [], gc.get_threshold()
+    body = json.dumps(HI | {"model": "m", "unknown": [[]] * 100_000})
+    gc.callbacks.append(count := lambda phase, _: passes.append(phase))
+    reply = server.http.post(CHAT, content=body)
+    gc.callbacks.remove(count)
+    assert reply.status_code == 200
+    assert passes.count("start") < 10
+    wait_for(lambda: gc.get_threshold() == before)
