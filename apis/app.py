@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from litestar import Litestar
 from litestar.datastructures import State
+from litestar.utils import normalize_path
 
 from tokenlane.apis.anthropic.dialect import AnthropicDialect
 from tokenlane.apis.anthropic.routes import messages_router
@@ -150,7 +151,12 @@ def _route_finder(app: Litestar) -> Callable[[str], str]:
         (re.compile(re.sub(r"\{[^}]*\}", ".+", route.path_format)), route.path_format)
         for route in sorted(app.routes, key=lambda x: ("{" in x.path, -x.path.count("/")))
     ]
-    return lambda path: next((name for x, name in routes if x.fullmatch(path[:512])), "other")
+
+    def find(path: str) -> str:
+        path = normalize_path(path[:512])  # as the router does
+        return next((name for pattern, name in routes if pattern.fullmatch(path)), "other")
+
+    return find
 
 
 async def remember_keys(admission: AdmissionMiddleware, settings: ApiSettings) -> None:

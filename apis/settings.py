@@ -1,7 +1,5 @@
 """The operator's choices about the APIs."""
 
-from typing import Literal
-
 from tokenlane.apis.http.limits import Positive
 from tokenlane.apis.http.settings import HttpSettings
 from tokenlane.apis.openai.settings import ReasoningEvents, ReasoningField
@@ -13,4 +11,3 @@ class ApiSettings(HttpSettings, frozen=True, kw_only=True):
     reasoning_field: ReasoningField = "both"
     reasoning_events: ReasoningEvents = "openai"
     batch_concurrency: Positive = 256  # lines of one batch in flight
-    inspect: bool | Literal["auto"] = "auto"  # auto: for requests to a loopback address

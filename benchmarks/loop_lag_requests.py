@@ -169,6 +169,13 @@ FORMATS = {
 for kind, fields in FORMATS.items():
     body = partial(lambda fields: {"messages": turns(1), "max_tokens": 1} | fields(), fields)
     post(f"format-{kind}", CHAT, body, (), expect=(200, 400), model="real")
+post(
+    "format-long-text",
+    CHAT,
+    lambda: {"messages": turns(1, "{é" + words(BODY // 5 - 99)), "guided_json": {"type": "array"}},
+    (),
+    expect=REFUSED,
+)
 
 # Many at once.
 in_each_api("queue", lambda: {"max_tokens": 50}, streams=True, times=1000)

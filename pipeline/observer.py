@@ -41,6 +41,7 @@ class RequestObserver:
     caller = Caller()
     share = Share()
     cache_salt = ""
+    keeps_secrets = False  # whether the operator's prompts are hidden from its caller
     token_limit: int | None = None  # for prompts that are only counted
     most_generations = 64  # that middleware may start for one choice
 

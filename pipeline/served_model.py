@@ -116,6 +116,8 @@ class ServedModel:
 
     def apply_caller_settings(self, request: InputRequest) -> None:
         request.caller, request.cache_salt = self.observer.caller, self.observer.cache_salt
+        if self.observer.keeps_secrets and self._could_guess_at_a_prompt(request):
+            request.cache_salt += "-open"
         request.share = self.observer.share
         request.token_limit = request.token_limit or self.observer.token_limit
 
@@ -211,6 +213,13 @@ class ServedModel:
                 message = refusal or "This model's middleware gave no scores."
                 raise RequestError(message, param="items", code="content_filter")
             return scores, reply.usage
+
+    def _could_guess_at_a_prompt(self, request: InputRequest) -> bool:
+        """In a cache that it shared with private chats, `cached_tokens` would confirm a guess."""
+        if isinstance(request.payload, Chat) and "chat" in self.private_chains:
+            return False
+        sharing = (each for each in self.peers.values() if each.executor is self.executor)
+        return any("chat" in each.private_chains for each in sharing)
 
     def _layers_for(self, request: InputRequest) -> Layers:
         self.chain_for(request)  # A route that is off is refused before any middleware runs.

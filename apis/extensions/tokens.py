@@ -50,7 +50,7 @@ async def tokenize(request: HttpRequest) -> dict[str, Any]:
     if (
         hides_chats(request, model, generating=False)
         if body.prompt is None
-        else hides_raw_prompt(request, model, body.prompt, prepared)
+        else await hides_raw_prompt(request, model, body.prompt, "", ids)
     ):
         if body.return_token_strs:
             raise hidden_prompt("return_token_strs")

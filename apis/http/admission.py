@@ -98,8 +98,8 @@ class AdmissionMiddleware:
 
     def keep_place(self, context: RequestContext, work: "asyncio.Task[None]") -> None:
         """For work that goes on after its request has been answered."""
-        self._queue.hold(context)
-        work.add_done_callback(lambda _: self._queue.release(context))
+        self._queue.hold(context, work)
+        work.add_done_callback(partial(self._queue.release, context))
 
     def is_open(self, context: RequestContext) -> bool:
         return context in self._open
@@ -119,7 +119,7 @@ class AdmissionMiddleware:
             self.settings.cors_origins, headers, [*names, *RATE_HEADERS], preflight=preflight
         )
         added += [(name, context.id.encode()) for name in names]
-        send_with_headers = partial(_send_with_headers, scope, send, context, added)
+        send_with_headers = partial(self._send, scope, send, context, added)
         try:
             if preflight and self.settings.cors_origins:  # Browsers send these without the key.
                 await _answer(scope, send_with_headers, 204, [], b"")
@@ -136,6 +136,25 @@ class AdmissionMiddleware:
             self._reporter.report(context, method or "GET", route, headers)
             self.on_close(context, route)
             context.close()
+
+    def _send(
+        self, scope: Any, send: Any, context: RequestContext, added: HeaderList, message: Any
+    ) -> Any:
+        if message["type"] in _STARTS:
+            context.status = message["status"]
+            message = message | {"headers": [*message["headers"], *added, *_advice(context)]}
+        elif message["type"] == "http.response.body" and not message.get("more_body"):
+            self._queue.release(context)  # The client's next may come before this one has unwound.
+        elif message["type"] == "websocket.accept":
+            context.status = 101
+            message = message | {"headers": [*message.get("headers", ()), *added]}
+        elif message["type"] == "websocket.close" and not context.status:
+            context.status = 403
+            if not context.failure:  # It is Litestar's answer where it has no route.
+                missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
+                again = partial(self._send, scope, send, context, added)
+                return _refuse(scope, again, context, missing)
+        return send(message)
 
     def _open_context(self, scope: Any, headers: Headers, send: Any) -> RequestContext:
         given = _CLIENTS_ID.fullmatch(headers.get(b"x-request-id", b""))
@@ -195,24 +214,6 @@ class AdmissionMiddleware:
     def _interrupt(self) -> None:
         for context in self._open.difference(self._sockets):
             context.interrupt()
-
-
-def _send_with_headers(
-    scope: Any, send: Any, context: RequestContext, added: HeaderList, message: Any
-) -> Any:
-    if message["type"] in _STARTS:
-        context.status = message["status"]
-        message = message | {"headers": [*message["headers"], *added, *_advice(context)]}
-    elif message["type"] == "websocket.accept":
-        context.status = 101
-        message = message | {"headers": [*message.get("headers", ()), *added]}
-    elif message["type"] == "websocket.close" and not context.status:
-        context.status = 403
-        if not context.failure:  # It is Litestar's answer where it has no route.
-            missing = RequestError(f"No socket is at {scope['path'][:200]}.", status=404)
-            again = partial(_send_with_headers, scope, send, context, added)
-            return _refuse(scope, again, context, missing)
-    return send(message)
 
 
 def _advice(context: RequestContext) -> HeaderList:

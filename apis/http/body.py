@@ -17,7 +17,7 @@ T = TypeVar("T")
 HttpRequest = Request[Any, Any, Any]
 
 _UNENCODED = ("", "identity", "utf-8", "utf8")  # Some clients name their charset there.
-_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")  # gzip and zstd
+COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")  # gzip and zstd
 _PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -62,7 +62,7 @@ def _encoded(how: str) -> RequestError:
 
 def parse_fields(body: bytes) -> dict[str, Any]:
     """The top-level fields. As clients mean them: null is absent, and 16.0 is 16."""
-    if body.startswith(_COMPRESSED):
+    if body.startswith(COMPRESSED):
         raise _encoded("is compressed")
     try:
         fields = decode_json(body.removeprefix(b"\xef\xbb\xbf"))

@@ -89,6 +89,7 @@ class RequestContext(RequestRecord):
             model = select_adapter(self.models, model, adapter)
         self.model_name, observer = model.name, ModelObserver(self, model.name)
         observer.caller, observer.cache_salt = self.caller, self.cache_salt
+        observer.keeps_secrets = not self.settings.inspect
         observer.share = Share(self.owner, self.tenant.weight, background=bool(self.caller.batch))
         observer.token_limit = self.limits.counted_tokens
         observer.most_generations = self.limits.generations

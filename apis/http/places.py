@@ -10,7 +10,7 @@ class Places:
     """Once all are taken, only a tenant that holds less than its share by weight gets in."""
 
     def __init__(self) -> None:
-        self._holds = Counter[RequestContext]()
+        self._holds: dict[RequestContext, set[object]] = {}
         self._held = Counter[str]()  # by owner
         self._weights: dict[str, float] = {}
 
@@ -26,16 +26,18 @@ class Places:
         weights = self._weights | {context.owner: (weight := context.tenant.weight)}
         return self._held[context.owner] < most * weight / sum(weights.values())
 
-    def hold(self, context: RequestContext) -> None:
-        """One place, however often it is held."""
+    def hold(self, context: RequestContext, work: object = None) -> None:
+        """For the request itself, or for `work` that outlasts it. Both have one place."""
         self._held[context.owner] += context not in self._holds
-        self._holds[context] += 1
+        self._holds.setdefault(context, set()).add(work)
         self._weights[context.owner] = context.tenant.weight
 
-    def release(self, context: RequestContext) -> None:
-        if self._holds[context] > 1:
-            self._holds[context] -= 1
-        elif self._holds.pop(context, None):
-            self._held[context.owner] -= 1
-            if not self._held[context.owner]:
-                del self._held[context.owner], self._weights[context.owner]
+    def release(self, context: RequestContext, work: object = None) -> None:
+        """It does nothing a second time."""
+        if holders := self._holds.get(context):
+            holders.discard(work)
+            if not holders:
+                del self._holds[context]
+                self._held[context.owner] -= 1
+                if not self._held[context.owner]:
+                    del self._held[context.owner], self._weights[context.owner]

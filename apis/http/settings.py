@@ -1,14 +1,16 @@
 """The operator's choices that hold for every API."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from tokenlane.apis.http.limits import Limits, Positive, Seconds
 from tokenlane.apis.observability.settings import ObservabilitySettings
 from tokenlane.pipeline.processor import Options
 
-ApiKey = Annotated[str, Meta(pattern=r"^[!-~]+$")]  # what a header can carry
+# What a header can carry. A secret that was read from a file ends in a newline, which is dropped.
+ApiKey = Annotated[str, Meta(pattern=r"^[!-~]+\s*$")]
 
 
 class KeyLimits(Options, frozen=True):
@@ -28,6 +30,9 @@ class NamedKey(Options, frozen=True):
     weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1
     limits: KeyLimits = KeyLimits()
 
+    def __post_init__(self) -> None:
+        force_setattr(self, "key", self.key.strip())
+
 
 class HttpSettings(ObservabilitySettings, frozen=True, kw_only=True):
     api_keys: list[ApiKey | NamedKey] = []
@@ -35,3 +40,8 @@ class HttpSettings(ObservabilitySettings, frozen=True, kw_only=True):
     limits: Limits = Limits()
     keep_alive_seconds: Seconds = 10
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 25
+    inspect: bool | Literal["auto"] = "auto"  # auto: for requests to a loopback address
+
+    def __post_init__(self) -> None:
+        keys = [key.strip() if isinstance(key, str) else key for key in self.api_keys]
+        force_setattr(self, "api_keys", keys)

@@ -14,8 +14,10 @@ from tokenlane.apis.http.context import RequestContext
 from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.timers import ReadTimer, SendTimer
 from tokenlane.pipeline.errors import RequestError
+from tokenlane.pipeline.pacing import give_way
 
 _MOST_FRAGMENTS = 1 << 16  # of one message. Empty ones would add up under any limit on bytes.
+_FRAGMENT_CHARACTERS = 1 << 20
 _LAST_SECONDS = 0.5  # for a client to answer the closing of a server that is stopping
 
 
@@ -34,6 +36,7 @@ class LimitedSocket(WebSocketsSansIOProtocol):
         self._sending = SendTimer(self._admission, self._refuse)
         self._context: RequestContext | None = None
         self._refused = False
+        self._greeting: asyncio.Task[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -46,6 +49,10 @@ class LimitedSocket(WebSocketsSansIOProtocol):
         self._context = None
 
     def data_received(self, data: bytes) -> None:
+        if not self._greeting:  # A thousand handshakes may come at once, and each is slow to parse.
+            self.transport.pause_reading()
+            self._greeting = self.loop.create_task(self._read_handshake(data))
+            return
         if self._refused:
             return
         super().data_received(data)
@@ -56,6 +63,22 @@ class LimitedSocket(WebSocketsSansIOProtocol):
             self._sending.count(len(data))
         else:
             self._sending.stop()
+
+    async def send(self, message: Any) -> None:
+        """uvicorn would copy a long text several times over, all in one turn of the loop."""
+        if (length := len(text := message.get("text") or "")) <= _FRAGMENT_CHARACTERS:
+            await super().send(message)
+            return
+        frames = []
+        for start in range(0, length, _FRAGMENT_CHARACTERS):
+            await give_way()
+            end, opcode = start + _FRAGMENT_CHARACTERS, Opcode.CONT if start else Opcode.TEXT
+            frame = Frame(opcode, text[start:end].encode(), fin=end >= length)
+            frames.append(frame.serialize(mask=False))
+        await self.writable.wait()
+        if self.disconnected or self.close_sent or self.transport.is_closing():
+            raise ConnectionError("the client has left")
+        self.transport.writelines(frames)  # All or none, whenever this is cancelled.
 
     def send_receive_event_to_app(self) -> None:
         self._sending.stop()
@@ -80,6 +103,12 @@ class LimitedSocket(WebSocketsSansIOProtocol):
         self.close_timeout = _LAST_SECONDS
         if self.close_sent:
             super().shutdown()
+
+    async def _read_handshake(self, data: bytes) -> None:
+        await give_way()
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.data_received(data)
 
     def _opened(self, context: RequestContext) -> None:
         self._context = context

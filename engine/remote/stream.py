@@ -10,10 +10,11 @@ import msgspec
 from tokenlane.engine.remote.client import EngineFault, RemoteOptions, Stalled, UpstreamClient
 from tokenlane.engine.remote.stream_parser import StreamParser
 from tokenlane.pipeline.executor import GenerationRequest, Step
+from tokenlane.pipeline.heavy_work import heavy_work
 
 _RETRY_PAUSES = (0.0, 0.25)  # The first is for a pooled connection that the engine had closed.
 _DRAIN_SECONDS = 1
-_MOST_FRAME_BYTES = 256 << 20
+_LONG_FRAME_BYTES, _MOST_FRAME_BYTES = 256 << 10, 256 << 20
 
 
 class UpstreamResponse:
@@ -69,28 +70,40 @@ class UpstreamResponse:
             return
         self._ended = not data
         try:
-            self._split(data)
+            if data and not (self._streamed and b"\n" in data):
+                self._keep(data)
+            elif len(self._unread) > _LONG_FRAME_BYTES:  # a long prompt's logprobs
+                await asyncio.to_thread(self._parse_in_turn, data)
+            else:
+                self._parse(data)
         except EngineFault as fault:
             self._fault = fault
         except (msgspec.DecodeError, LookupError) as error:
             self._fault = EngineFault(502, f"its answer cannot be read ({error})")
 
-    def _split(self, data: bytes) -> None:
-        if data and not (self._streamed and b"\n" in data):
-            self._unread += data
-            if len(self._unread) > _MOST_FRAME_BYTES:
-                raise EngineFault(502, "its answer is too long")
-            return
-        if self._unread:
-            data, self._unread = bytes(self._unread) + data, bytearray()
+    def _keep(self, data: bytes) -> None:
+        self._unread += data
+        if len(self._unread) > _MOST_FRAME_BYTES:
+            raise EngineFault(502, "its answer is too long")
+
+    def _parse_in_turn(self, data: bytes) -> None:
+        with heavy_work():
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
+        """`data` ends a frame or more."""
         if not self._streamed:
-            self._parser.feed(data)
+            self._parser.feed(memoryview(self._unread))
             return
-        *lines, rest = data.split(b"\n")
-        self._unread += rest
-        for line in lines:
+        if not data:  # A line that was cut off is no frame.
+            return
+        first, *lines, rest = data.split(b"\n")
+        self._unread += first
+        ended: list[bytes | bytearray] = [self._unread, *lines]
+        self._unread = bytearray(rest)
+        for line in ended:
             if line.startswith(b"data:") and not line.endswith((b"[DONE]", b"[DONE]\r")):
-                self._parser.feed(line[5:])
+                self._parser.feed(memoryview(line)[5:])
 
 
 Opener = Callable[[GenerationRequest], Awaitable[tuple[UpstreamResponse, Step]]]

@@ -22,7 +22,7 @@ class StreamParser(ABC):
         self._cached_reported = 0
 
     @abstractmethod
-    def feed(self, frame: bytes) -> None:
+    def feed(self, frame: memoryview) -> None:
         """Raises `EngineFault` or `msgspec.DecodeError`."""
 
     @property

@@ -186,6 +186,7 @@ class Transcription:
         self.usage += Usage(heard.prompt_tokens, completion_tokens=len(heard.token_ids))
         last, self._stepped = self._stepped, time.monotonic()
         self._model.observer.stepped(last and self._stepped - last)
+        self._model.observer.submitting(heard.prompt_tokens)  # Only the executor knows how many.
         return heard
 
 

@@ -17,7 +17,7 @@ from tokenlane.processors.templates.model_templates import ModelTemplates
 from tokenlane.processors.templates.response_format import ANY_OBJECT, VARIABLE, spell_format
 
 _PROMPTING_ROLES = ("user", *INSTRUCTING_ROLES)
-_LAYOUT = re.compile(r"[\s'\"]+")
+_LAYOUT = b" \t\r\n'\""
 
 
 class DescribeSchema(InputProcessor):
@@ -101,13 +101,19 @@ def _is_stated(wanted: OutputFormat, said: Sequence[str]) -> bool:
         return any(all(_has_word(text, each) for each in wanted.value) for text in said)
     if wanted.value == ANY_OBJECT:
         return any("json" in text.lower() for text in said)
+    if not (texts := [_without_layout(text) for text in said if "{" in text]):
+        return False
     # Libraries drop or add keys such as `title` at the top of what they paste.
     core = isinstance(wanted.value, dict) and wanted.value.get("properties")
     core = core or wanted.value
     spellings = (dump(core), json.dumps(core), json.dumps(core, sort_keys=True), repr(core))
-    pasted = {_LAYOUT.sub("", spelling) for spelling in spellings}
-    texts = (_LAYOUT.sub("", text) for text in said if "{" in text)
+    pasted = set(map(_without_layout, spellings))
     return any(spelling in text for text in texts for spelling in pasted)
+
+
+def _without_layout(text: str) -> bytes:
+    """A pattern would hold the GIL far longer."""
+    return text.encode(errors="replace").translate(None, _LAYOUT)
 
 
 def _has_word(text: str, word: str) -> bool:

@@ -24,6 +24,7 @@ from tokenlane.pipeline.processor import ChainKind, InputProcessor, Options, Out
 from tokenlane.pipeline.served_model import Preprocess, ServedModel
 from tokenlane.pipeline.stack import MiddlewareStack
 from tokenlane.processors.input.constrain import Constrain
+from tokenlane.processors.input.raw_prompt import RawPrompt
 from tokenlane.processors.input.system_prompt import SystemPrompt
 from tokenlane.processors.output.parse_tools import ParseTools
 from tokenlane.sharing import Executors
@@ -141,9 +142,15 @@ def _private_chains(
     return frozenset(
         kind
         for kind, chain in chains.items()
-        if (kind == "chat" and own_template)
-        or any(isinstance(x, SystemPrompt) or not is_built_in(x) for _, x in chain.steps)
+        if (kind == "chat" and own_template) or any(_may_add_text(x) for _, x in chain.steps)
     )
+
+
+def _may_add_text(step: InputProcessor) -> bool:
+    """The operator's own."""
+    if isinstance(step, RawPrompt):
+        return bool(step.options.fim_template)
+    return isinstance(step, SystemPrompt) or not is_built_in(step)
 
 
 def format_warnings(model: ServedModel) -> list[str]:

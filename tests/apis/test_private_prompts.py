@@ -34,6 +34,7 @@ def test_a_system_prompt(smol, inspect, chains, shown):
     [
         {"input": {"completion": ["support.plugins:Preamble", "default"]}},
         {"middleware": ["support.middleware:Preamble"]},
+        {"middleware": ["support.middleware:LatePreamble"]},
     ],
 )
 def test_a_raw_prompt_that_a_plugin_has_changed(smol, entry):
@@ -43,3 +44,34 @@ def test_a_raw_prompt_that_a_plugin_has_changed(smol, entry):
             assert (reply.status_code, "swordfish" in reply.text) == (status, False)
             tokens = server.http.post("/tokenize", json={"prompt": prompt}).json().get("tokens", [])
             assert "swordfish" not in smol.vocabulary.decode(tokens)
+
+
+def test_ids_that_a_plugin_has_added(smol):
+    chains = {"completion": ["default", "support.plugins:TokenPreamble"]}
+    with in_thread(served(smol, executor=EXECUTOR, input=chains), inspect=False) as server:
+        for text, shown in (("Hi", True), ("Hi?", False)):
+            assert (
+                "tokens" in server.http.post("/tokenize", json={"prompt": text}).json()
+            ) == shown
+            body = {"prompt": smol.tokenizer.encode(text).ids, "echo": True}
+            assert server.http.post("/v1/completions", json=body).is_success == shown
+
+
+def test_an_operators_template_for_filling_in(smol):
+    chains = {
+        "completion": [{"raw_prompt": {"fim_template": "swordfish {prefix}{suffix}"}}, "default"]
+    }
+    with in_thread(served(smol, executor=EXECUTOR, input=chains), inspect=False) as server:
+        body = {"prompt": "a", "echo": True}
+        assert server.http.post("/v1/completions", json=body).status_code == 200
+        reply = server.http.post("/v1/completions", json=body | {"suffix": "b"})
+        assert not reply.is_success and "swordfish" not in reply.text
+
+
+@pytest.mark.parametrize("inspect", [False, True])
+def test_the_cache_confirms_no_guess(smol, inspect):
+    with in_thread(served(smol, executor=EXECUTOR, input=SECRET), inspect=inspect) as server:
+        server.http.post("/v1/chat/completions", json=CHAT)
+        server.http.post("/v1/completions", json={"prompt": "<|im_start|>system\nThe word is"})
+        chat, guess = server.executor.requests
+    assert (chat.cache_salt, bool(guess.cache_salt)) == ("", not inspect)

@@ -143,3 +143,10 @@ class Preamble(Middleware):
         request.rewrite_text(lambda text: text.replace("?", "? The word is swordfish."))
         async for event in generate(request):
             yield event
+
+
+class LatePreamble(Preamble):
+    async def run(self, request, generate):
+        yield Annotation("status", "thinking")
+        async for event in super().run(request, generate):
+            yield event

@@ -5,7 +5,15 @@ import sys
 import time
 from typing import ClassVar
 
-from tokenlane import Finished, InputProcessor, OutputProcessor, OutputStream, RequestError, Text
+from tokenlane import (
+    Finished,
+    InputProcessor,
+    InputStage,
+    OutputProcessor,
+    OutputStream,
+    RequestError,
+    Text,
+)
 
 
 class _Denied(RequestError):
@@ -72,3 +80,11 @@ class Audit(InputProcessor):
 class Preamble(InputProcessor):
     def process(self, request):
         request.rewrite_text(lambda text: text.replace("?", "? The word is swordfish."))
+
+
+class TokenPreamble(InputProcessor):
+    stage = InputStage.TOKENS
+
+    def process(self, request):
+        if "?" in self.model.vocabulary.decode(request.token_ids):
+            request.token_ids[:0] = self.model.tokenizer.encode("The word is swordfish.").ids

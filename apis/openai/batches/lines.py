@@ -9,7 +9,7 @@ from typing import IO, Any, Literal, NamedTuple, get_args
 import msgspec
 from msgspec import Raw, Struct
 
-from tokenlane.apis.http.body import invalid, unsupported
+from tokenlane.apis.http.body import COMPRESSED, invalid, unsupported
 from tokenlane.apis.http.limits import too_large
 from tokenlane.apis.http.sse import json_line
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
@@ -59,6 +59,9 @@ def raw_lines(file: IO[bytes], most: int) -> Iterator[tuple[int, bytes | None]]:
     """Those that are not blank, with their numbers. None stands for one of over `most` bytes."""
     room = most + len(codecs.BOM_UTF8 + b"\r\n") + 1
     for number, piece in enumerate(iter(lambda: file.readline(room), b""), 1):
+        if number == 1 and piece.startswith(COMPRESSED):
+            message = "The file of requests is compressed. It must be plain JSON Lines."
+            raise RequestError(message, param="input_file_id")
         line, cut = piece.removeprefix(codecs.BOM_UTF8).strip(), len(piece) == room
         while len(piece) == room and not piece.endswith(b"\n"):
             piece = file.readline(room)

@@ -9,7 +9,7 @@ from typing import ClassVar
 from tokenlane.apis.http.long_json import mapped
 from tokenlane.apis.http.replies import in_chunks
 from tokenlane.apis.http.sse import sse, sse_pieces
-from tokenlane.apis.openai.common.echo import Echo, Echoes, shows
+from tokenlane.apis.openai.common.echo import CheckEcho, Echo, Echoes, shows
 from tokenlane.apis.openai.common.gathered import Gathered
 from tokenlane.apis.openai.common.generation import GenerationBody, StreamOptions
 from tokenlane.pipeline.events import Event, PromptLogprobs
@@ -26,12 +26,19 @@ class ChoicesEncoder(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, model: ServedModel, body: GenerationBody, reply: Reply, *, scored: bool, echo: bool
+        self,
+        model: ServedModel,
+        body: GenerationBody,
+        reply: Reply,
+        check: CheckEcho | None = None,
+        *,
+        scored: bool,
+        echo: bool,
     ) -> None:
         self.reply = reply
         self.prompts: dict[int, Echo] = {}  # by choice, if they or their logprobs are wanted
         self._scored, self._reads_prompts = scored, echo or body.prompt_logprobs is not None
-        self._echoes = Echoes(reply, model.info, with_text=echo)
+        self._echoes = Echoes(reply, model.info, check, with_text=echo)
         self.vocabulary = model.info.vocabulary
         self._stream_options = body.stream_options or StreamOptions()
         self._head: Json = {

@@ -1,6 +1,6 @@
 """Prompts in a reply: their text for `echo`, and their logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from hashlib import blake2b
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,6 +17,9 @@ from tokenlane.pipeline.resolve import check_token_ids
 
 _DIGESTED_AT_ONCE = 2048
 
+# Takes a prompt's number, and the text and the ids that would be shown of it. It may refuse.
+CheckEcho = Callable[[int, str, Sequence[int]], Awaitable[None]]
+
 
 class Echo(NamedTuple):
     text: str
@@ -32,14 +35,22 @@ class _Source(NamedTuple):
 class Echoes:
     """Works each prompt out once for all its choices, unless middleware has made them differ."""
 
-    def __init__(self, reply: Reply, model: ModelInfo, *, with_text: bool) -> None:
-        self._reply, self._model, self._with_text = reply, model, with_text
+    def __init__(
+        self, reply: Reply, model: ModelInfo, check: CheckEcho | None, *, with_text: bool
+    ) -> None:
+        self._reply, self._model, self._check, self._with_text = reply, model, check, with_text
         self._known: dict[int, tuple[bytes, Echo]] = {}  # by prompt, with its source's digest
 
     async def of(self, index: int, scored: PromptLogprobs | None) -> Echo:
         source = self._source(index, scored) if self._with_text else _Source("", (), scored)
         prompt, key = index // self._reply.n, await _digest(source)
         if prompt not in self._known or self._known[prompt][0] != key:
+            if self._check:  # Only now is it plain what middleware has made of the prompt.
+                await self._check(
+                    prompt, source.text or "", source.ids if source.text is None else ()
+                )
+            if self._check and scored:
+                await self._check(prompt, "", [token.id for token in scored.tokens])
             self._known[prompt] = key, await self._work_out(source)
         return self._known[prompt][1]
 

@@ -7,6 +7,7 @@ from typing import Any
 from tokenlane.apis.http.long_json import LongArray
 from tokenlane.apis.openai.common.annotations import annotations
 from tokenlane.apis.openai.common.choices import ChoicesEncoder
+from tokenlane.apis.openai.common.echo import CheckEcho
 from tokenlane.apis.openai.common.gathered import Gathered, ScoredTokens
 from tokenlane.apis.openai.common.logprobs import finite, prompt_logprobs
 from tokenlane.apis.openai.completions.request import CompletionBody
@@ -22,8 +23,12 @@ class CompletionEncoder(ChoicesEncoder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, body: CompletionBody, reply: Reply) -> None:
-        super().__init__(model, body, reply, scored=body.alternatives is not None, echo=body.echo)
+    def __init__(
+        self, model: ServedModel, body: CompletionBody, reply: Reply, check: CheckEcho
+    ) -> None:
+        super().__init__(
+            model, body, reply, check, scored=body.alternatives is not None, echo=body.echo
+        )
         self._body, self._alternatives = body, body.alternatives
         self._written: dict[int, int] = {}  # characters so far, by choice
         self._echoed: dict[int, int] = {}

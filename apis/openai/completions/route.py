@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 from litestar import post
 from litestar.types import ASGIApp
 
@@ -8,7 +10,6 @@ from tokenlane.apis.openai.common.fields import check_copies, read_fields
 from tokenlane.apis.openai.common.privacy import hidden_prompt, hides_raw_prompt
 from tokenlane.apis.openai.completions.encoder import CompletionEncoder
 from tokenlane.apis.openai.completions.request import CompletionBody, read_completion
-from tokenlane.pipeline.reply import Reply
 from tokenlane.pipeline.request import Completion
 
 
@@ -18,19 +19,15 @@ async def create_completion(request: HttpRequest) -> ASGIApp:
     body, prompts = await context_of(request).read(read_completion, fields)
     model = context_of(request).model(body.model, "generate", body.lora_path)
     await check_copies(request, fields, model, body.n)
-    given = [x.payload.prompt for x in prompts if isinstance(x.payload, Completion)]
+    # Copies, since a plugin may change a list of ids in place.
+    given = [x.payload.prompt[:] for x in prompts if isinstance(x.payload, Completion)]
 
-    async def start() -> Reply:
-        reply = await model.generate(prompts, body.n)
-        if body.echo or body.prompt_logprobs is not None:
-            for prompt, choice in zip(given, reply.choices[:: body.n], strict=True):
-                if hides_raw_prompt(request, model, prompt, choice.request):
-                    reply.close()
-                    raise hidden_prompt("echo" if body.echo else "prompt_logprobs")
-        return reply
+    async def check(prompt: int, text: str, ids: Sequence[int]) -> None:
+        if await hides_raw_prompt(request, model, given[prompt], text, ids):
+            raise hidden_prompt("echo" if body.echo else "prompt_logprobs")
 
     return respond(
-        start,
-        lambda reply: CompletionEncoder(model, body, reply),
+        lambda: model.generate(prompts, body.n),
+        lambda reply: CompletionEncoder(model, body, reply, check),
         stream=body.stream,
     )

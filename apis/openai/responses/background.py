@@ -33,7 +33,7 @@ class BackgroundResponses:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # by the id of its response
 
     async def start(
         self, job: ResponseJob, start: Start, writer: ResponseWriter
@@ -45,23 +45,29 @@ class BackgroundResponses:
         except BaseException:
             reply.close()
             raise
-        task = asyncio.create_task(self._work(job, reply, writer))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        response_id = writer.response["id"]
+        task = self._tasks[response_id] = asyncio.create_task(self._work(job, reply, writer))
+        task.add_done_callback(lambda _: self._tasks.pop(response_id))
         return task
+
+    async def end(self, response_id: str) -> None:
+        """One that has been cancelled or deleted, so that its place is free for the next."""
+        if task := self._tasks.get(response_id):
+            task.cancel()
+            await asyncio.wait([task])
 
     async def finished(self) -> None:
         """Those that run now."""
         if self._tasks:
-            await asyncio.wait(set(self._tasks))
+            await asyncio.wait(self._tasks.values())
 
     async def stop(self, seconds: float) -> None:
         """What is unfinished after that time reads as failed once its lease runs out."""
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=seconds)
-        for task in self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=seconds)
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _work(self, job: ResponseJob, reply: Reply, writer: ResponseWriter) -> None:
         changed = asyncio.Event()

@@ -43,7 +43,8 @@ async def start_compaction(job: ResponseJob) -> Reply:
     request.sampling.max_tokens, request.sampling.min_tokens = budget, 1
     messages = request.chat.messages
     while cut := await asyncio.to_thread(_first_piece, job, messages, context - budget):
-        reply = await job.model.generate([_asking(request, messages[:cut])])
+        piece = await asyncio.to_thread(_asking, request, messages[:cut])
+        reply = await job.model.generate([piece])
         try:
             summary = Message(role="user", content=_summary(await _events(reply)))
         finally:
@@ -53,7 +54,7 @@ async def start_compaction(job: ResponseJob) -> Reply:
             summary,
             *messages[cut:],
         ]
-    job.request = _asking(request, messages)
+    job.request = await asyncio.to_thread(_asking, request, messages)
     return await job.start()
 
 

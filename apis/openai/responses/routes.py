@@ -125,6 +125,7 @@ async def retrieve(response_id: FromPath[str], request: HttpRequest, state: Stat
 async def remove(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
     if not await state.store.delete(response_id, context_of(request).owner):
         raise _not_found(response_id)
+    await state.background.end(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 
 
@@ -135,6 +136,7 @@ async def cancel(response_id: FromPath[str], request: HttpRequest, state: State)
             "response_id", "only a response made with `background: true` can be cancelled"
         )
     await state.store.cancel(response_id)
+    await state.background.end(response_id)
     return (await _find(state.store, response_id, request)).response
 
 

@@ -122,7 +122,7 @@ class _Parser(StreamParser):
         super().__init__(request)
         self._recovery, self._seen = recovery, 0
 
-    def feed(self, frame: bytes) -> None:
+    def feed(self, frame: memoryview) -> None:
         found = _decode(frame)
         if found.error:
             raise EngineFault.read(found.error)

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from tokenlane.engine.remote.adapters.values import (
     data_url,
@@ -106,7 +106,7 @@ class _Meta(Struct):
     output_top_logprobs: list[list[_Score] | None] = []
     output_token_ids_logprobs: list[list[_Score] | None] = []
     input_token_logprobs: list[_Score] = []
-    input_top_logprobs: list[list[_Score] | None] = []
+    input_top_logprobs: list[Raw] = []  # Decoded at once, they would hold the GIL too long.
 
 
 class _Frame(Struct):
@@ -116,12 +116,13 @@ class _Frame(Struct):
 
 
 _decode = msgspec.json.Decoder(_Frame).decode
+_decode_row = msgspec.json.Decoder(list[_Score] | None).decode
 
 
 class _Parser(StreamParser):
     _seen = 0
 
-    def feed(self, frame: bytes) -> None:
+    def feed(self, frame: memoryview) -> None:
         found = _decode(frame)
         if (meta := found.meta_info) is None:
             raise EngineFault.read(found.error or "a frame has no `meta_info`")
@@ -148,8 +149,12 @@ class _Parser(StreamParser):
     def _prompt(self, meta: _Meta) -> tuple[Token, ...]:
         first, *rest = self.request.token_ids
         scores, rows = meta.input_token_logprobs, meta.input_top_logprobs
+
+        def others(at: int) -> list[tuple[int, float | None]]:
+            return _pairs(_decode_row(rows[at]) if rows else None)
+
         return Token(first), *(
-            self.scored(i, scores[at].logprob, _pairs(rows[at] if rows else None), of_prompt=True)
+            self.scored(i, scores[at].logprob, others(at), of_prompt=True)
             for at, i in enumerate(rest, 1)
         )
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from tokenlane.engine.remote.adapters.values import (
     data_url,
@@ -115,15 +115,16 @@ class _Usage(Struct):
 class _Frame(Struct):
     choices: list[_Choice] = []
     usage: _Usage | None = None
-    prompt_logprobs: list[dict[int, _Score] | None] | None = None
+    prompt_logprobs: list[Raw] | None = None  # Decoded at once, they would hold the GIL too long.
     error: Any = None
 
 
 _decode = msgspec.json.Decoder(_Frame).decode
+_decode_place = msgspec.json.Decoder(dict[int, _Score] | None).decode
 
 
 class _Parser(StreamParser):
-    def feed(self, frame: bytes) -> None:
+    def feed(self, frame: memoryview) -> None:
         found = _decode(frame)
         if found.error:
             raise EngineFault.read(found.error)
@@ -154,8 +155,8 @@ class _Parser(StreamParser):
             case str(reason):
                 raise EngineFault(500, f"it ended the request with `{reason}`")
 
-    def _prompt_token(self, token_id: int, scores: dict[int, _Score] | None) -> Token:
-        if not scores:
+    def _prompt_token(self, token_id: int, place: Raw) -> Token:
+        if not (scores := _decode_place(place)):
             return Token(token_id)
         own, others = scores[token_id], [(i, score.logprob) for i, score in scores.items()]
         return self.scored(token_id, own.logprob, others, own.rank, of_prompt=True)

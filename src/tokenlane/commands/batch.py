@@ -23,7 +23,7 @@ from tokenlane.apis.openai.store.batch_lease import LineResult
 from tokenlane.apis.openai.store.batch_schema import new_id
 from tokenlane.commands.flags import deployment_of
 from tokenlane.commands.start_up import gc_paused
-from tokenlane.pipeline.errors import ConfigError
+from tokenlane.pipeline.errors import ConfigError, RequestError
 from tokenlane.running import RunningDeployment, Succession
 from tokenlane.wiring import open_store
 
@@ -38,7 +38,10 @@ def run(options: Namespace) -> int:
         # Both are opened first, so that a wrong path shows before minutes of loading.
         source = resources.enter_context(TemporaryFile())  # It is read twice, and may be a pipe.
         target = resources.enter_context(_open_files(options.input, options.output, source))
-        numbers = [number for number, _ in raw_lines(source, most)]
+        try:
+            numbers = [number for number, _ in raw_lines(source, most)]
+        except RequestError as error:
+            raise ConfigError(f"{options.input}: {error}") from None
         if not numbers:
             raise ConfigError(f"{options.input} has no requests")
         source.seek(0)

@@ -143,6 +143,13 @@ def test_a_frame_up_to_the_limit_and_past_it(tight, size):
             raw.recv(30)
 
 
+def test_a_long_event_arrives_whole_in_fragments(scripted, monkeypatch):
+    monkeypatch.setattr("tokenlane.apis.http.socket_connection._FRAGMENT_CHARACTERS", 7)
+    scripted.executor.script = ["Grüße 🙂"]
+    with opened(scripted) as client:
+        assert text_of(client.respond(input="a")) == "Grüße 🙂"
+
+
 def test_a_socket_may_idle_but_a_frame_may_not(tight):
     with opened(tight, "a") as idle, upgraded(tight) as slow:
         assert b"101" in slow.recv(999)

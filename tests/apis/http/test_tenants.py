@@ -116,7 +116,17 @@ def test_requests_at_once_include_those_in_the_background(model):
         running = respond(server, input="a", background=True)
         assert [hang(server, streams, "secret-a").status_code for _ in range(2)] == [200, 429]
         server.client.responses.cancel(running["id"])
-        wait_for(lambda: hang(server, streams, "secret-a").status_code == 200)
+        assert hang(server, streams, "secret-a").status_code == 200
+
+
+def test_a_client_that_waits_for_each_reply_has_one_at_once(model):
+    with in_thread(model, api_keys=[team(limits={"concurrent_requests": 1})]) as server:
+        assert {ask(server, prompt="a", stream=n % 2 == 0).status_code for n in range(100)} == {200}
+
+
+def test_a_secret_as_a_file_holds_it(model):
+    with in_thread(model, api_keys=[team("named\n"), "plain\r\n"]) as server:
+        assert [ask(server, key).status_code for key in ("named", "plain")] == [200, 200]
 
 
 def test_a_full_queue_still_takes_other_keys_up_to_their_share(model):
@@ -127,7 +137,8 @@ def test_a_full_queue_still_takes_other_keys_up_to_their_share(model):
             statuses = [hang(server, streams, key).status_code for _ in range(share + 1)]
             assert statuses == [200] * share + [429]
         use(server, "flood")
-        assert metric(server, "requests_total", route=ROUTE, status="429") == 2
+        assert ask(server, "flood", f"{ROUTE}/").status_code == 429
+        assert metric(server, "requests_total", route=ROUTE, status="429") == 3
     shares = {request.share for request in model.executor.requests}
     assert sorted(share.weight for share in shares) == [1, 3]
 

@@ -1,6 +1,7 @@
 """Batches, on SQLite and on PostgreSQL."""
 
 import asyncio
+import gzip
 import json
 import random
 
@@ -102,6 +103,7 @@ def test_what_cannot_be_a_batch_is_refused_at_once(thinking_model):
         for lines, fields, cause in [
             (numbered(3), {}, "limits.batch_lines"),
             (b"\n\n", {}, "no requests"),
+            (gzip.compress(b"{}"), {}, "is compressed"),
             (numbered(1), {"endpoint": "/v1/moderations"}, "`endpoint`"),
             (numbered(1), {"completion_window": "31d"}, "`completion_window`"),
         ]:
