@@ -53,6 +53,8 @@ class ModelInfo:
     # If pooling leaves a prompt out: for each one's text, how many tokens that is.
     unpooled_tokens: Mapping[str, int] = field(default_factory=dict)
     lowercase: bool = False  # `tokenizer` does it
+    truncates_left: bool = False
+    takes_type_ids: bool = True
     # The output chain settles these. The formats are registry names.
     tool_format: str | None = None
     reasoning_format: str | None = None

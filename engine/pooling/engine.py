@@ -128,4 +128,7 @@ def load_pooling_engine(load: Load) -> tuple[PoolingEngine, Ready]:
     head.width = files.truncate_dim
     width = head([Encode(0, [1, 1])])[:, : head.width].shape[1]
     engine = PoolingEngine(head, Gpu(device).synchronize) if on_gpu else PoolingEngine(head)
-    return engine, Ready(load.context_length, [f"runs on transformers ({device})"], width)
+    notes = [f"runs on transformers ({device})"]
+    if load.options.weights != "exact":
+        notes.append(f"`weights: {load.options.weights}` is ignored, as it does not generate")
+    return engine, Ready(load.context_length, notes, width)

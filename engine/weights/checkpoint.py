@@ -26,8 +26,6 @@ def fetch_weights(source: str, folder: Path, config: Any) -> list[Path]:
 
 def download_weights(source: str, folder: Path) -> list[Path]:
     on_hub = not Path(source).is_dir()
-    if on_hub and (folder / "modules.json").is_file():  # the extra layers of sentence-transformers
-        snapshot_download(source, revision=folder.name, allow_patterns=["*Dense/*.safetensors"])
     for single, index in _KINDS:
         names = _file_names(folder, single, index)
         if on_hub and not all((folder / name).is_file() for name in names):

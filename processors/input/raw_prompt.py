@@ -36,9 +36,9 @@ class RawPrompt(InputProcessor):
     def notes(self) -> list[str]:
         if names := [f"`{name}`" for name, text in self.model.prompts.items() if text]:
             return [f"`prompt_name` or `input_type` may choose a prompt: {', '.join(names)}"]
-        bare = self.model.task == "embed" and not (self.model.folder / "modules.json").is_file()
+        bare = self.model.task != "generate" and not (self.model.folder / "modules.json").is_file()
         if bare and self.model.chat_templates:
-            return ["texts are embedded without the chat template, unlike in sentence-transformers"]
+            return ["texts are read without the chat template, unlike in sentence-transformers"]
         if self._template is None or self.options.fim_template or self.model.task != "generate":
             return []
         return [f"`suffix` is filled in with the vocabulary's tokens: {self._template}"]

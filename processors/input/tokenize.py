@@ -13,7 +13,7 @@ from tokenlane.pipeline.request import Completion, Embedding, InputRequest
 from tokenlane.pipeline.sizes import parse_size
 from tokenlane.processors.text.matching import any_of
 from tokenlane.processors.tokenization.control_tokens import control_tokens
-from tokenlane.processors.tokenization.oversize import overflowing_start, refuse_oversize
+from tokenlane.processors.tokenization.oversize import overflowing_part, refuse_oversize
 from tokenlane.processors.tokenization.token_cache import Piece, PromptSplitter, TokenCache
 
 
@@ -66,11 +66,11 @@ class Tokenize(InputProcessor):
         ]
 
     def _encode_whole(self, request: InputRequest, given: Embedding) -> None:
-        """Truncation keeps the start of each text and the special tokens, as in transformers."""
-        tokenizer = self.model.tokenizer
+        """Truncation cuts each text on its tokenizer's side, as in transformers."""
+        tokenizer, cuts_start = self.model.tokenizer, self.model.truncates_left
         texts = [str(request.prompt), *([given.pair] if given.pair else [])]
         if limit := given.limit(self.model.context_length):
-            texts = [overflowing_start(tokenizer, text, limit) or text for text in texts]
+            texts = [overflowing_part(tokenizer, x, limit, from_end=cuts_start) or x for x in texts]
         else:
             refuse_oversize(tokenizer, texts, request)
         parts = tokenizer.encode_batch(texts, add_special_tokens=False)
@@ -78,10 +78,11 @@ class Tokenize(InputProcessor):
             room = max(limit - tokenizer.num_special_tokens_to_add(bool(given.pair)), len(parts))
             # The shorter text may have half of the room, and the longer gets the rest.
             for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
-                part.truncate(room // left)
+                part.truncate(room // left, direction="left" if cuts_start else "right")
                 room -= len(part)
         encoding = tokenizer.post_process(parts[0], parts[1] if given.pair else None)
-        request.token_ids, request.type_ids = encoding.ids, encoding.type_ids
+        request.token_ids = encoding.ids
+        request.type_ids = encoding.type_ids if self.model.takes_type_ids else []
 
     def _only_trusted(self, piece: Piece, ids: list[int]) -> bool:
         """Judged by the ids, since a normalizer can make a control token out of other text."""

@@ -39,6 +39,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "contex
 _WHISPER = "whisper"
 _MULTILINGUAL_TOKENS = 51_865  # Whisper for English alone has fewer.
 _HUB_SECONDS = 3
+_POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
 _ASSUMED_CONTEXT = 8192  # for models with no positions, such as Mamba
 
 
@@ -142,6 +143,8 @@ def load_model_info(
         prompts=sentence.prompts,
         unpooled_tokens={} if sentence.pools_prompt else _prompt_lengths(sentence, wrapper),
         lowercase=sentence.lowercase,
+        truncates_left=wrapper.truncation_side == "left",
+        takes_type_ids="token_type_ids" in wrapper.model_input_names,
     )
     return with_named_template(model, named) if named else model
 
@@ -293,6 +296,8 @@ def _sampling_defaults(generation: dict[str, Any]) -> SamplingDefaults:
 def _context_length(config: Any, wanted: int | None) -> int:
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     limit: int | None = next((value for value in limits if value and value > 0), None)
+    if limit and config.model_type in _POSITIONS_AFTER_PADDING:
+        limit -= (config.pad_token_id or 0) + 1
     if wanted and limit and wanted > limit:
         raise ConfigError(f"`context_length` is {wanted}, but the model's own is {limit}")
     return wanted or limit or _ASSUMED_CONTEXT

@@ -282,3 +282,22 @@ def test_what_cannot_be_followed_is_refused_by_name(st, save, tmp_path):
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.StaticEmbedding"}]')
     with pytest.raises(ConfigError, match="StaticEmbedding"):
         load(folder)
+
+
+def test_the_tokenizers_own_settings(st, bases, tmp_path):
+    folder = shutil.copytree(bases / "scorer", tmp_path / "left")
+    names = ["input_ids", "attention_mask"]
+    amend(folder / "tokenizer_config.json", truncation_side="left", model_input_names=names)
+    documents = ["tide", "x" * 80_000 + " the end"]
+    body = {"query": "When", "documents": documents, "truncate_prompt_tokens": -1}
+    with serving(folder) as server:
+        results = server.http.post("/v1/rerank", json=body).json()["results"]
+    ours = [x["relevance_score"] for x in sorted(results, key=lambda x: x["index"])]
+    theirs = st.CrossEncoder(str(folder), local_files_only=True)
+    same(ours, theirs.predict([("When", text) for text in documents]))
+
+
+def test_robertas_positions_begin_after_its_padding(bases, tmp_path):
+    folder = shutil.copytree(bases / "encoder", tmp_path / "roberta")
+    amend(folder / "config.json", model_type="roberta", pad_token_id=1)
+    assert load_model_info(str(folder)).context_length == 62

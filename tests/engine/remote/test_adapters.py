@@ -118,6 +118,14 @@ def test_stop_tokens_hold_when_the_end_token_is_ignored(upstream, server):
 
 
 @every_engine
+def test_a_long_prompts_logprobs(upstream, server, monkeypatch):
+    monkeypatch.setattr("tokenlane.engine.remote.stream._LONG_FRAME_BYTES", -1)
+    body = {"prompt": "a b c", "echo": True, "logprobs": 1, "max_tokens": 0}
+    (echoed,) = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert echoed["logprobs"]["token_logprobs"] == [None, -9, -9]
+
+
+@every_engine
 def test_logprobs_of_the_reply_the_prompt_and_labels(upstream, server):
     upstream.script, upstream.tokens_per_frame = ["one two three"], 2
     entries = chat(server, logprobs=True, top_logprobs=2).json()["choices"][0]["logprobs"]
