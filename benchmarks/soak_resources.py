@@ -26,7 +26,7 @@ MUST_BE_ZERO = (
     "orphaned items",
 )
 # By a name's last word: how far it may rise, as an amount and as a share.
-_SLACK = {"MiB": (16, 0), "descriptors": (6, 0), "threads": (8, 0), "rows": (50, 0.15)}
+_SLACK = {"MiB": (8, 0), "descriptors": (6, 0), "threads": (8, 0), "rows": (50, 0.15)}
 _SLACK["processes"] = (1, 0)  # A fork server starts with its first grammar.
 
 

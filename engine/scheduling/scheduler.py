@@ -19,10 +19,9 @@ from tokenlane.pipeline.executor import Statistics
 
 
 class Scheduler:
-    """Live sequences that decode get their tokens. The rest of a step goes to prompts.
+    """Every live sequence that decodes gets its token. The rest of a step goes to prompts.
 
     Those are taken from the tenant that has been served least, by priority and then by arrival.
-    The others may sit out the step of its first token, but never two steps in a row.
     Background work gets what costs the live work next to nothing.
     """
 
@@ -49,7 +48,6 @@ class Scheduler:
         self._switch_length = switch_length or sys.maxsize
         self._drafter, self._whole_prompts = drafter, whole_prompts
         self._queue_seconds: list[float] = []
-        self._deferred = False  # in the last step
 
     def add(self, sequence: Sequence) -> None:
         self.queue.add(sequence)
@@ -67,7 +65,6 @@ class Scheduler:
         for kind in filter(None, kinds):
             plan.take_on(kind)
             self._add_prompts(kind, plan)
-        self._deferred = not self._deferred and plan.defer_decoding()
         chunks, served = [], []
         for lane, sequences in plan.decoding.items():
             lane.charge(len(sequences))

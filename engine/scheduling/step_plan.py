@@ -13,8 +13,6 @@ _LEAST_STEP_TOKENS = 32  # With fewer, reading the weights would take most of a 
 _LEAST_PROMPT_TOKENS = 16
 _SHORT_PROMPT_TOKENS = 64
 _BACKGROUND_SLOWDOWN = 1.15  # how much longer a step may take for the background rows in it
-# Decoding is put off if that brings a first token this much sooner, for this little more in all.
-_LEAST_SPEED_UP, _MOST_SPLIT_COST = 1.25, 1.05
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +40,7 @@ class StepPlan:
         self.preempted: set[Sequence] = set()
         self.blocked: set[Lane[Sequence]] = set()  # those that admit no more
         self._lanes: set[Lane[Sequence]] = set()  # those taken on
-        self._overtaken: set[Lane[Sequence]] = set()  # ahead of one that gets a first token
+        self._overtaken: set[Lane[Sequence]] = set()  # by a prompt that this step finishes
         self._decoded = self._prompt_tokens = self._prompt_logit_rows = 0
         self._most_tokens, self._beside_live = budget.tokens, False
 
@@ -65,9 +63,10 @@ class StepPlan:
         """In tokens and in rows of logits.
 
         A tenant that is behind may read a short prompt, or as much as those ahead of it decode.
+        Not if it fell behind only by this step's prompt, whose first token it would hold up.
         """
         most, ahead = self._most_tokens, self._ahead_of(lane)
-        if ahead and not self._beside_live:
+        if ahead and not self._beside_live and lane not in self._overtaken:
             owed = max(sum(len(self.decoding[x]) for x in ahead), _SHORT_PROMPT_TOKENS)
             most = min(max(most, self._decoded + owed), self._budget.tokens)
         return self._left(most)
@@ -84,24 +83,8 @@ class StepPlan:
         self.prompts[sequence] = chunk
         self._prompt_tokens += chunk.end - chunk.start
         self._prompt_logit_rows += chunk.logit_rows
-        is_first_token = chunk.end == len(sequence.tokens) and not sequence.generated
-        if is_first_token and not (lane.waiting or lane.background):  # A backlog is in no hurry.
+        if chunk.end == len(sequence.tokens):
             self._overtaken.update(self._ahead_of(lane))
-
-    def defer_decoding(self) -> bool:
-        """Of the tenants that would hold up a first token for one that is behind. False if none.
-
-        Where arithmetic sets a step's time, as on a CPU, two steps take no longer than one of both.
-        """
-        rows, seconds = sum(len(self.decoding[x]) for x in self._overtaken), self._costs.seconds
-        used = self._decoded + self._prompt_tokens
-        both, first = seconds(used), seconds(used - rows)
-        if first * _LEAST_SPEED_UP > both or first + seconds(rows) > both * _MOST_SPLIT_COST:
-            return False
-        for lane in self._overtaken:
-            self.decoding[lane].clear()
-        self._decoded -= rows
-        return True
 
     def drop(self, lane: Lane[Sequence], sequence: Sequence) -> None:
         self.preempted.add(sequence)

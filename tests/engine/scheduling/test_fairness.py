@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from itertools import count
-from math import hypot
 
 import pytest
 
@@ -46,20 +45,16 @@ def test_a_short_request_passes_a_flood(settings, length, after):
     assert steps_until_a_token(engine, 100) <= 2
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize(("costs_alike", "rows"), [(6, [30, 60] * 2), (300, [60] * 4)])
-def test_a_flood_sits_out_every_other_first_token_where_rows_cost_time(costs_alike, rows, overlap):
-    engine = make_engine(blocks=1000, tokens=128, sequences=40, overlap=overlap)
-    engine.scheduler.costs = costs = FixedCosts(per_row=1e-9)
-    costs.seconds = lambda rows: hypot(costs_alike, rows)
-    for number in range(30):
-        engine.add(number, request([number], 100, share=FLOOD))
-    for _ in range(3):
+def test_a_flood_does_not_lengthen_the_step_of_anothers_first_token():
+    engine = make_engine(blocks=1000, tokens=128, sequences=64)
+    engine.scheduler.costs = FixedCosts(per_row=0.01)
+    for number in range(100):
+        engine.add(number, request(prompt(number, 16), 8, share=FLOOD))
+    for _ in range(10):
         engine.step()
-    for number in range(100, 104):
-        engine.add(number, request(prompt(number, 30), 1, share=Share(str(number))))
-        engine.step()
-    assert [sum(dict(step).values()) for step in engine.runner.steps[-4:]] == rows
+    engine.add(100, request(prompt(100, 30), 4, share=OTHER))
+    engine.step()
+    assert [rows for _, rows in engine.runner.steps[-1] if rows > 1] == [30]
 
 
 @pytest.mark.parametrize("weight", [1, 3])
