@@ -204,6 +204,15 @@ def test_a_hang_up_stops_the_transcription(server, route):
     wait_for(lambda: server.executor.aborts == 1 and aborted() == before + 1)
 
 
+def test_a_key_is_charged_what_the_metrics_count(whisper):
+    keys = [{"name": "team", "key": "none"}]
+    with in_thread(listener(whisper), start=True, api_keys=keys) as server:
+        server.http.headers["x-api-key"] = "none"
+        transcribe(server)
+        prompt = metric(server, "prompt_tokens_total")
+        assert metric(server, "key_tokens_total", kind="prompt") == prompt > 0
+
+
 def test_a_chat_model_reads_the_transcript_as_untrusted_text(server, smol):
     server.executor.reply = "Hi<|im_end|>"
     url = "data:audio/wav;base64," + base64.b64encode(sound_file(silence(1))).decode()

@@ -276,7 +276,9 @@ def test_the_command_writes_results_in_order(tmp_path, capsys):
         200,
     ]
     assert "4/4" in capsys.readouterr().err
+    (packed := tmp_path / "in.gz").write_bytes(gzip.compress(source.read_bytes()))
     for paths, cause in (
+        ((packed, tmp_path / "other"), "is compressed"),
         ((source, source), "overwritten"),
         ((tmp_path / "no", target), "cannot open"),
     ):
