@@ -24,6 +24,7 @@ _CHARACTER = r'[^"\\\x00-\x1f]'
 _COUNTED = re.compile(r'^(\w+) ::= \(\("\\"" \w+_characters\{(\d+), (-?\d+)\} "\\""\)\).*$', re.M)
 _ATOM = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\w+\{0, -?\d+\}')
 _RULE = re.compile(r"^([^\s\[]+)(?:\[.*?\])? ::= (.*)$", re.M)
+_ALIAS = re.compile(r"^(\S+) ::= \(\(([\w.-]+)(\{\d+, -?\d+\})?\)\)(?: \(=.*)?$", re.M)
 _SOURCE_PLACE = re.compile(r"\[[\d:]+\] \S+:\d+: |Check failed: \(.*?\) is false: ")
 
 
@@ -80,7 +81,8 @@ class _Lowering:
             return node
         is_ebnf = node.get("type") == "grammar" and node.get("syntax", "ebnf") == "ebnf"
         if is_ebnf and (ebnf := str(node.get("grammar"))) not in self._checked:
-            _check_can_finish(str(xgrammar.Grammar.from_ebnf(ebnf)))
+            _check_repeats(rules := str(xgrammar.Grammar.from_ebnf(ebnf)))
+            _check_can_finish(rules)
             self._checked.add(ebnf)
         if node.get("type") == "regex":
             xgrammar.Grammar.from_regex(
@@ -154,6 +156,18 @@ class _Lowering:
         self._countable -= counted
         pattern = rf'"({_CHARACTER}|\\["\\/bfnrt]){counts}"'
         return f"Regex({json.dumps(pattern)})"
+
+
+def _check_repeats(ebnf: str) -> None:
+    """xgrammar overflows its stack on a rule like `a ::= a{1,}`, also by way of others."""
+    aliases = {name: (target, count) for name, target, count in _ALIAS.findall(ebnf)}
+    while aliases:
+        name, path = next(iter(aliases)), {}
+        while name in aliases:
+            target, path[name] = aliases.pop(name)
+            name = target
+        if name in path and any(list(path.values())[list(path).index(name) :]):
+            raise Refused(f"the rule `{name:.80}` is nothing but a repeat of itself")
 
 
 def _check_can_finish(ebnf: str) -> None:

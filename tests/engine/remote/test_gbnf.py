@@ -120,6 +120,12 @@ def test_what_llama_cpp_would_reject_is_refused(grammar):
         translated(grammar)
 
 
+@pytest.mark.parametrize("rules", ["y ::= y{1,}", "y ::= z\nz ::= y{0,2}"])
+def test_a_rule_that_only_repeats_itself_is_refused_before_it_can_crash(rules):
+    with pytest.raises(Refused, match="a repeat of itself"):
+        translated({"type": "grammar", "grammar": f'root ::= y | "a"\n{rules}'})
+
+
 def test_lost_ids_spell_the_same_text_with_the_same_count(smol):
     recovery, decode = IdRecovery(smol), smol.vocabulary.decode
     for said in (" 🌊", "帆", "🦩", " 한"):
