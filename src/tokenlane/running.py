@@ -1,11 +1,9 @@
 """A deployment at work, and its replacement by the next with no request dropped."""
 
 import asyncio
+import gc
 import logging
-import multiprocessing
-import signal
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -18,8 +16,8 @@ from tokenlane.deployment import Deployment
 from tokenlane.pipeline import registry
 from tokenlane.pipeline.errors import ConfigError
 from tokenlane.pipeline.executor import Executor, Statistics
-from tokenlane.pipeline.model import ModelInfo
 from tokenlane.preprocess_pool import PreprocessPool
+from tokenlane.rereading import Tokenizers, reread_models, tokenizers_of
 from tokenlane.sharing import Executors
 from tokenlane.wiring import build_models, format_warnings, read_models
 
@@ -48,7 +46,12 @@ class RunningDeployment:
         self.settings = settings
         self.executors: Executors = Executors(earlier.executors if earlier else None)
         with ExitStack() as stack:
-            infos = _read_apart(deployment, file) if earlier else read_models(deployment, file)
+            infos = (
+                reread_models(deployment, file, earlier.tokenizers)
+                if earlier
+                else read_models(deployment, file)
+            )
+            self.tokenizers: Tokenizers = tokenizers_of(infos)
             pool = stack.enter_context(closing(PreprocessPool(deployment, infos)))
             preprocess = pool.prepare if deployment.preprocess.workers else None
             self.models = build_models(deployment, file, infos, self.executors, preprocess)
@@ -60,15 +63,6 @@ class RunningDeployment:
 
     def has(self, executor: Executor) -> bool:
         return any(model.executor is executor for model in self.models)
-
-
-def _read_apart(deployment: Deployment, file: Path | None) -> list[ModelInfo]:
-    """Importing transformers would hold up the streams for seconds, and leave torch behind."""
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(
-        1, spawning, signal.signal, (signal.SIGINT, signal.SIG_DFL)
-    ) as process:
-        return process.submit(read_models, deployment, file).result()
 
 
 class Succession:
@@ -111,6 +105,7 @@ class Succession:
         if unused := self._next:
             self._next = None
             await self._stop(unused)
+        asyncio.get_running_loop().call_soon(_collect)
 
     async def stop_executors(self) -> None:
         for task in self._retiring:
@@ -145,6 +140,7 @@ class Succession:
     async def _retire(self, old: RunningDeployment) -> None:
         await drained(self._app, old.models)
         await self._stop(old)
+        asyncio.get_running_loop().call_soon(_collect)  # once this frame has let go of it
 
     async def _stop(self, old: RunningDeployment) -> None:
         await asyncio.to_thread(old.close)
@@ -156,6 +152,13 @@ class Succession:
             except Exception:
                 logger.exception("An executor failed to stop")
             self._started.remove(executor)
+
+
+def _collect() -> None:
+    """A deployment's models refer to each other, and hold hundreds of megabytes in few objects."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _unused(

@@ -25,6 +25,7 @@ class Executors:
             if not any(key == known for known, _ in self._known):
                 group = [model for model, other in zip(models, keys, strict=True) if other == key]
                 self._known.append((key, self._for_group(key, group)))
+        self._earlier = []  # Those that were not taken over must be freed.
         return [next(each for known, each in self._known if known == key) for key in keys]
 
     def _for_group(self, key: object, group: Sequence[ServedModel]) -> Executor:

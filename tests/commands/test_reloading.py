@@ -1,6 +1,7 @@
 """SIGHUP, sent to the real command."""
 
 import json
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from support.models import SMOL
 from support.servers import launched, wait_for
 from support.steered import EXECUTOR
 from support.upstreams import Vllm
+from tokenlane.deployment import load_deployment
+from tokenlane.rereading import reread_models, tokenizers_of
+from tokenlane.wiring import read_models
 
 
 def stamped(text, **options):
@@ -125,6 +129,23 @@ def test_an_unchanged_model_keeps_its_engine_and_a_changed_one_is_replaced(tmp_p
         assert cached() == 0
         wait_for(lambda: not psutil.pid_exists(before))
         assert len(engines()) == 1
+
+
+@pytest.mark.slow
+def test_only_a_tokenizer_that_has_changed_is_loaded_again(smol, tmp_path):
+    small = shutil.ignore_patterns("*.safetensors")
+    folders = [shutil.copytree(smol.folder, tmp_path / x, ignore=small) for x in ("same", "new")]
+    (file := tmp_path / "d.yaml").write_text(
+        json.dumps({"models": [{"source": str(each)} for each in folders]})
+    )
+    deployment = load_deployment(file)
+    known = tokenizers_of(before := read_models(deployment))
+    changed = json.loads((folders[1] / "tokenizer.json").read_text())
+    changed["model"]["merges"] = []
+    (folders[1] / "tokenizer.json").write_text(json.dumps(changed))
+    same, new = reread_models(deployment, file, known)
+    assert same.tokenizer is before[0].tokenizer
+    assert new.tokenizer.encode("the").tokens == ["t", "h", "e"]
 
 
 @pytest.mark.slow
