@@ -163,6 +163,7 @@ class MiddlewareChoice:
         for call in self._calls:
             if call.choice:
                 call.choice.close()
+                call.choice.last_tokens = ()  # Or all choices' would be freed at once.
 
     async def _drive(self, layers: Layers) -> None:
         output = self._output

@@ -1,5 +1,6 @@
 """Decoding JSON with very many values. One call would hold the GIL for over a second."""
 
+from bisect import bisect_right
 from typing import Any
 
 import msgspec
@@ -56,7 +57,8 @@ class _Document:
         whole: Any = [] if opening == b"[" else {}
         while at < len(bounds) - 1:
             start = int(bounds[at])
-            reach = int(np.searchsorted(bounds, start + _MARKS_AT_ONCE, "right")) - 1
+            # numpy's search drops the GIL for an instant, which starts a waiter's patience anew.
+            reach = bisect_right(bounds, start + _MARKS_AT_ONCE) - 1
             if reach > at:
                 run = msgspec.json.decode(opening + self._between(start, bounds[reach]) + closing)
                 at = reach
