@@ -7,7 +7,7 @@
 `wall` is the longest gap between two ticks of the loop, and must stay under 250 ms. `cpu` is the
 most CPU time that the server's process used in one gap: on a busy machine, a high `wall` beside
 a low `cpu` is the machine's doing. `gc` is the longest pass of Python's collector.
-`--stacks` shows where each thread was during a stall.
+`--stacks` shows where each thread was during a stall. It reads them unlocked, and so may crash.
 """
 
 import argparse

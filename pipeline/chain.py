@@ -13,7 +13,9 @@ from tokenlane.pipeline import registry
 from tokenlane.pipeline.attachment import Attachment
 from tokenlane.pipeline.changes import changes, snapshot
 from tokenlane.pipeline.errors import ConfigError, PluginMistake, RequestError, ServerError
+from tokenlane.pipeline.heavy_work import work_on
 from tokenlane.pipeline.image import Image
+from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.mistakes import blame, fault_in, is_built_in
 from tokenlane.pipeline.model import ModelInfo
 from tokenlane.pipeline.plugin_loop import wait_for
@@ -91,18 +93,28 @@ class InputChain:
         return measure(ids, trial.images) if measure and trial.images else len(ids)
 
 
+def _snapshot(request: InputRequest) -> Any:
+    with work_on(request):
+        return snapshot(request)
+
+
+def _changes_since(before: Any, request: InputRequest) -> list[Json]:
+    with work_on(request):
+        return list(changes(before, snapshot(request)))
+
+
 def run_processor(
     name: str, processor: InputProcessor, request: InputRequest, *, explain: bool = False
 ) -> None:
     """With `explain`, its timing says what it changed."""
     try:
-        before, started = explain and snapshot(request), time.time()
+        before, started = explain and _snapshot(request), time.time()
         if inspect.isawaitable(result := processor.process(request)):
             result = wait_for(result)
         seconds = max(time.time() - started, 0)
         if not is_built_in(processor):
             _check_result(name, processor, request, result)
-        changed = list(changes(before, snapshot(request))) if explain else []
+        changed = _changes_since(before, request) if explain else []
     except RecursionError:
         raise RequestError("The request is nested too deeply.") from None
     except (Exception, SystemExit) as error:

@@ -16,6 +16,7 @@ from tokenlane.pipeline.chain import InputChain, run_processor
 from tokenlane.pipeline.errors import PluginMistake, RequestError
 from tokenlane.pipeline.events import Refusal, Token, Usage
 from tokenlane.pipeline.executor import EncodingRequest, Executor, GenerationRequest
+from tokenlane.pipeline.heavy_work import with_pauses
 from tokenlane.pipeline.hooks import started
 from tokenlane.pipeline.middleware_choice import MiddlewareChoice, Place
 from tokenlane.pipeline.model import ModelInfo
@@ -155,7 +156,7 @@ class ServedModel:
             return encoding
 
         return await self.executor.encode(
-            await asyncio.to_thread(lambda: list(map(resolved, requests)))
+            await asyncio.to_thread(lambda: list(map(resolved, with_pauses(requests))))
         )
 
     async def generate(
@@ -230,7 +231,7 @@ class ServedModel:
     ) -> Reply:
         logs = [self._log(request) for request in requests]
         resolved = await self.prepared_by(
-            lambda: list(map(self._resolve, requests, logs)), requests
+            lambda: list(map(self._resolve, with_pauses(requests), logs)), requests
         )
         reply, streams = Reply(len(indexes)), []
         try:

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
+from typing import Any
 
 from tokenlane.apis.observability.logs import log_fields
 from tokenlane.apis.observability.metrics import Metrics
@@ -39,7 +40,8 @@ class RequestRecord(ABC):
         self.body = b""
         self.generations: list[GenerationLog] = []
         self.reply: list[Event] = []  # from middleware
-        self.on_progress: Callable[[], None] = lambda: None  # A generation or the reply has ended.
+        # A generation or the reply has ended. It is given this record, which it must not keep.
+        self.on_progress: Callable[[Any], None] = lambda record: None
 
     @abstractmethod
     def read_file(self, file_id: str, param: str) -> StoredFile: ...
@@ -103,13 +105,13 @@ class ModelObserver(RequestObserver):
         record.prompt_tokens += usage.prompt_tokens
         record.completion_tokens += usage.completion_tokens
         self._measured.count_choice(reason, usage, unparsed, time.time() - record.started)
-        record.on_progress()
+        record.on_progress(record)
 
     def replied(self, events: Sequence[Event]) -> None:
         if self._record.detailed:
             self._record.reply += events
             if isinstance(events[-1], Finished):
-                self._record.on_progress()
+                self._record.on_progress(self._record)
 
     def _add_timings(self, timings: Sequence[Timing]) -> None:
         self._record.timings += timings

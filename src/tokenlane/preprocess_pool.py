@@ -23,9 +23,12 @@ from tokenlane.pipeline.request import InputRequest
 from tokenlane.pipeline.served_model import ServedModel
 from tokenlane.wiring import build_models
 
+_PIECE_BYTES = 16 << 20  # A result is copied with the GIL held, and pictures make it huge.
+
 # In one of the pool's processes:
 _models: dict[str, ServedModel] = {}
 _plugins = ExitStack()
+_unsent = io.BytesIO()
 
 
 class PreprocessPool:
@@ -55,7 +58,11 @@ class PreprocessPool:
                 job = process.submit(work)
             except BrokenProcessPool:  # It died while idle.
                 job = (process := self._spawn()).submit(work)
-            prepared = pickle.load(_Yielding(job.result()))
+            (file := _Yielding()).write(piece := job.result())
+            while len(piece) == _PIECE_BYTES:
+                file.write(piece := process.submit(_next_piece).result())
+            file.seek(0)
+            prepared = pickle.load(file)
         except BrokenProcessPool:
             process = self._spawn()
             raise ServerError("The process that prepared this request has died.") from None
@@ -135,4 +142,14 @@ def _prepare(name: str, pickled: bytes, its_id: str | None, explain: bool) -> by
         except Exception:
             message = f"`request.state[{key!r}]` must pickle, to leave a preprocessing worker."
             raise ServerError(message) from None
-    return pickle.dumps(request)
+    _unsent.seek(0)
+    _unsent.truncate()
+    pickle.dump(request, _unsent)
+    _unsent.seek(0)
+    return _next_piece()
+
+
+def _next_piece() -> bytes:
+    if len(piece := _unsent.read(_PIECE_BYTES)) < _PIECE_BYTES:
+        _unsent.truncate(0)
+    return piece

@@ -48,8 +48,8 @@ class RecentRequests:
     def keep(self, context: RequestContext, route: str) -> None:
         """For a request that has had its reply. A background response is saved again later."""
         if context.body and route not in _OWN_ROUTES:
-            context.on_progress = partial(self._save_soon, secrets.token_hex(12), context, route)
-            context.on_progress()
+            context.on_progress = partial(self._save_soon, secrets.token_hex(12), route)
+            context.on_progress(context)
 
     def trim(self, count: int) -> None:
         self._thread.submit(self._query, _TRIM, count, _MOST_BYTES)
@@ -81,7 +81,7 @@ class RecentRequests:
     def _query(self, query: str, *values: object) -> list[Any]:
         return self._database.execute(query, values).fetchall()
 
-    def _save_soon(self, key: str, context: RequestContext, route: str) -> None:
+    def _save_soon(self, key: str, route: str, context: RequestContext) -> None:
         if not self._room.acquire(blocking=False):
             logger.warning("The inspector is behind, and leaves out a request")
             return

@@ -39,6 +39,7 @@ from tokenlane.wiring import open_store
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_SWITCH_SECONDS = 0.001  # The loop waits this long for each busy thread, after each system call.
 _COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many streams would collect.
 
 
@@ -151,6 +152,7 @@ async def _serve(
             gc.freeze()  # Or each full collection would stall streams to walk the imports.
             gc.set_threshold(_COLLECT_AFTER_OBJECTS)
             gc.enable()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             running.push_async_callback(_cancel, asyncio.create_task(control.follow(succession)))
             control.ready(greeting)
             await HttpServer(app).serve([listener])

@@ -51,7 +51,8 @@ def test_nothing_of_a_request_waits_for_the_collector(server, no_collector, rout
     wait_for(lambda: ended and ended[0]() is None, 10)
 
 
-def test_the_collector_does_not_walk_a_large_body(server):
+def test_the_collector_does_not_walk_a_large_body(server, monkeypatch):
+    monkeypatch.setattr("tokenlane.apis.http.collector._GRACE_SECONDS", 0)
     passes, before = [], gc.get_threshold()
     body = json.dumps(HI | {"model": "m", "unknown": [[]] * 100_000})
     gc.callbacks.append(count := lambda phase, _: passes.append(phase))
