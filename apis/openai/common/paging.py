@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
+from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
+from tokenlane.apis.http.long_json import mapped
+from tokenlane.apis.http.replies import respond_with_json
 from tokenlane.pipeline.json_object import Json
 
 
@@ -26,3 +29,9 @@ def list_object(page: Sequence[Json], *, has_more: bool) -> Json:
         "last_id": last,
         "has_more": has_more,
     }
+
+
+def respond_with_items(page: Sequence[Json], *, has_more: bool) -> ASGIApp:
+    """For a page whose items may each be megabytes."""
+    items = mapped(page, lambda item: item)
+    return respond_with_json(list_object(page, has_more=has_more) | {"data": items})

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 from litestar import Router, delete, get, post
 from litestar.datastructures import State
 from litestar.params import FromPath
+from litestar.types import ASGIApp
 from msgspec import Struct
 
 from tokenlane.apis.http.body import HttpRequest, convert, invalid, read_json
 from tokenlane.apis.http.context import context_of
-from tokenlane.apis.openai.common.paging import PageQuery, list_object
+from tokenlane.apis.openai.common.paging import PageQuery, list_object, respond_with_items
 from tokenlane.apis.openai.responses import items
 from tokenlane.apis.openai.responses.inputs import check_conversation, missing_conversation
 from tokenlane.apis.openai.responses.request import Metadata
@@ -91,7 +92,7 @@ async def create_items(conversation_id: FromPath[str], request: HttpRequest, sta
 
 
 @get(_ITEMS, opt={"query": PageQuery})
-async def list_items(conversation_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+async def list_items(conversation_id: FromPath[str], request: HttpRequest, state: State) -> ASGIApp:
     """A page of a conversation's items."""
     query, store = convert(dict(request.query_params), PageQuery, strict=False), _store(state)
     await _find(conversation_id, request, state)
@@ -108,7 +109,7 @@ async def list_items(conversation_id: FromPath[str], request: HttpRequest, state
     newest = (query.order == "desc") != backwards
     found = await store.between(conversation_id, low, high, query.limit + 1, newest=newest)
     page = found[: query.limit]
-    return list_object(page[::-1] if backwards else page, has_more=len(found) > len(page))
+    return respond_with_items(page[::-1] if backwards else page, has_more=len(found) > len(page))
 
 
 @get(_ITEM)

@@ -20,7 +20,7 @@ from tokenlane.apis.http.replies import (
     respond_with_stream,
 )
 from tokenlane.apis.openai.common.fields import read_fields
-from tokenlane.apis.openai.common.paging import PageQuery, list_object
+from tokenlane.apis.openai.common.paging import PageQuery, respond_with_items
 from tokenlane.apis.openai.responses.background import StoredEventStream
 from tokenlane.apis.openai.responses.compaction import (
     CompactionWriter,
@@ -141,7 +141,9 @@ async def cancel(response_id: FromPath[str], request: HttpRequest, state: State)
 
 
 @get("/{response_id:str}/input_items", opt={"query": PageQuery})
-async def list_input_items(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+async def list_input_items(
+    response_id: FromPath[str], request: HttpRequest, state: State
+) -> ASGIApp:
     query = convert(dict(request.query_params), PageQuery, strict=False)
     stored = await _find(state.store, response_id, request)
     items = await asyncio.to_thread(listed, [node.item for node in stored.inputs])
@@ -152,7 +154,7 @@ async def list_input_items(response_id: FromPath[str], request: HttpRequest, sta
             raise invalid(name, "this response has no such input item")
     rest = items[places[query.after] + 1 if query.after else 0 : places.get(query.before)]
     page = rest[-query.limit :] if query.before and not query.after else rest[: query.limit]
-    return list_object(page, has_more=len(rest) > len(page))
+    return respond_with_items(page, has_more=len(rest) > len(page))
 
 
 @post("/input_tokens", status_code=200, opt=_TAKES_A_BODY)

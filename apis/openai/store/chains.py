@@ -33,8 +33,9 @@ def extend(
     nodes, taken = list(chain), {node.item["id"] for node in chain}
     for item in added:
         parent = nodes[-1].key if nodes else None
-        content = msgspec.json.encode(item, order="sorted")
-        key = blake2b((parent or b"") + content, digest_size=20, key=owner.encode()).digest()
+        digest = blake2b(parent or b"", digest_size=20, key=owner.encode())
+        digest.update(msgspec.json.encode(item, order="sorted"))
+        key = digest.digest()
         if not item.get("id") or item["id"] in taken:
             item = item | {"id": f"{id_prefix(item)}_{key.hex()}"}
         taken.add(item["id"])
