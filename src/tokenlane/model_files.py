@@ -296,10 +296,10 @@ def _sampling_defaults(generation: dict[str, Any]) -> SamplingDefaults:
 def _context_length(config: Any, wanted: int | None) -> int:
     limits = (getattr(config, key, None) for key in _CONTEXT_KEYS)
     limit: int | None = next((value for value in limits if value and value > 0), None)
-    if limit and config.model_type in _POSITIONS_AFTER_PADDING:
-        limit -= (config.pad_token_id or 0) + 1
     if wanted and limit and wanted > limit:
         raise ConfigError(f"`context_length` is {wanted}, but the model's own is {limit}")
+    if limit and config.model_type in _POSITIONS_AFTER_PADDING:
+        limit -= (config.pad_token_id or 0) + 1
     return wanted or limit or _ASSUMED_CONTEXT
 
 

@@ -301,3 +301,4 @@ def test_robertas_positions_begin_after_its_padding(bases, tmp_path):
     folder = shutil.copytree(bases / "encoder", tmp_path / "roberta")
     amend(folder / "config.json", model_type="roberta", pad_token_id=1)
     assert load_model_info(str(folder)).context_length == 62
+    assert load_model_info(str(folder), context_length=64).context_length == 64
