@@ -26,7 +26,7 @@ from PIL import Image
 
 @case("stored-logprobs")
 async def stored_logprobs(client: Client) -> None:
-    response = await client.create(RESPONSES, SCORED_RESPONSE | {"max_output_tokens": 30_000})
+    response = await client.create(RESPONSES, SCORED_RESPONSE)
     await client.ask(f"{RESPONSES}/{response}")
     more = {"previous_response_id": response, "input": "a", "max_output_tokens": 16}
     await client.ask(RESPONSES, more)
@@ -45,6 +45,20 @@ async def background(client: Client) -> None:
     body = {"input": "a", "max_output_tokens": CONTEXT - 500, "background": True}
     await client.wait(path := f"{RESPONSES}/{await client.create(RESPONSES, body)}")
     await client.ask(f"{path}?stream=true")
+
+
+@case("background-logprobs")
+async def background_logprobs(client: Client) -> None:
+    made = await client.create(RESPONSES, SCORED_RESPONSE | {"background": True})
+    await client.wait(path := f"{RESPONSES}/{made}")
+    await client.ask(f"{path}?stream=true")
+
+
+@case("conversation-logprobs")
+async def conversation_logprobs(client: Client) -> None:
+    made = await client.create("/v1/conversations", {"items": []})
+    await client.ask(RESPONSES, SCORED_RESPONSE | {"conversation": made})
+    await client.ask(f"/v1/conversations/{made}/items")
 
 
 @case("conversation")
@@ -80,7 +94,7 @@ async def socket_frame(client: Client) -> None:
 
 @case("socket-logprobs")
 async def socket_logprobs(client: Client) -> None:
-    await over_socket(client, [SCORED_RESPONSE | {"max_output_tokens": 30_000}])
+    await over_socket(client, [SCORED_RESPONSE])
 
 
 @case("socket-lanes")
@@ -123,7 +137,7 @@ async def batch_lines(client: Client) -> None:
 
 @case("batch-long-line")
 async def batch_long_line(client: Client) -> None:
-    body = {"messages": turns(1), "max_tokens": 30_000, "unknown": keys(1_990_000)}
+    body = {"messages": turns(1), "max_tokens": CONTEXT - 500, "unknown": keys(1_990_000)}
     await run_batch(client, CHAT, [body | SCORED])
 
 

@@ -18,6 +18,7 @@ from tokenlane.apis.observability.metrics import Metrics
 from tokenlane.apis.observability.record import ModelObserver, RequestRecord
 from tokenlane.pipeline.attachment import StoredFile, file_not_found
 from tokenlane.pipeline.errors import ServerError
+from tokenlane.pipeline.json_object import Json
 from tokenlane.pipeline.model import Task
 from tokenlane.pipeline.request import Caller
 from tokenlane.pipeline.selection import select_adapter, select_model
@@ -55,6 +56,7 @@ class RequestContext(RequestRecord):
         self.caller, self.cache_salt = Caller(), ""
         self.detailed = settings.inspect_requests > 0
         self.body_bytes = 0
+        self.usage: Json = {}  # of a whole reply, which may be too long to decode again
         self.work: asyncio.Task[None] | None = None
         self.served = self.models = models  # all, and those that its key may use
         self.tenant, self._within_quota = Tenant(), False

@@ -1,13 +1,15 @@
 """Writing JSON that may be too long to build, or to encode in one call."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
 
 _MARK = b"\0"  # JSON cannot hold it.
+_BLOCK_BYTES = 256 << 10  # compressed in a few milliseconds
 
 
 class LongArray:
@@ -17,12 +19,41 @@ class LongArray:
         self.slices = slices
 
 
+class CompressedArray(LongArray):
+    """One that is kept. Each block is some items' JSON, with commas between, under zlib."""
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        super().__init__(lambda: ((msgspec.Raw(zlib.decompress(block)),) for block in blocks))
+        self.blocks = blocks
+
+
+class ArrayBuilder:
+    """Encodes items as they come, so that they take little memory, and little time later."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._rest = bytearray()  # Each item has a comma before it.
+
+    def extend(self, items: Sequence[Any]) -> None:
+        if not items:
+            return
+        if len(self._rest) >= _BLOCK_BYTES:
+            self._blocks.append(zlib.compress(self._rest[1:], 1))
+            self._rest.clear()
+        self._rest += b"," + msgspec.json.encode(items)[1:-1]
+
+    def built(self) -> msgspec.Raw | CompressedArray | list[Any]:
+        if self._blocks:
+            return CompressedArray([*self._blocks, zlib.compress(self._rest[1:], 1)])
+        return msgspec.Raw(b"[" + self._rest[1:] + b"]") if self._rest else []
+
+
 def mapped(items: Sequence[T], convert: Callable[[T], Any]) -> LongArray:
     """For items that are each large."""
     return LongArray(lambda: ((convert(item),) for item in items))
 
 
-def json_pieces(value: Any) -> Iterator[bytes]:
+def json_pieces(value: Any, order: Literal["sorted"] | None = None) -> Iterator[bytes]:
     """They join to its JSON, and none takes long to make."""
     arrays: list[LongArray] = []
 
@@ -32,7 +63,7 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         arrays.append(array)
         return msgspec.Raw(_MARK)
 
-    encoded = msgspec.json.encode(value, enc_hook=mark)
+    encoded = msgspec.json.encode(value, enc_hook=mark, order=order)
     head, *tails = encoded.split(_MARK) if arrays else (encoded,)
     yield head
     for array, tail in zip(arrays, tails, strict=True):

@@ -10,8 +10,8 @@ from tokenlane.apis.http.context import RequestContext
 
 async def post(
     app: AdmissionMiddleware, scope: Mapping[str, Any], body: bytes, hung_up: asyncio.Event
-) -> tuple[RequestContext, bytes]:
-    """Gives what became of it, and the reply. `scope` has its path, its headers and its state."""
+) -> tuple[RequestContext, list[bytes]]:
+    """Gives what became of it, and the reply in pieces. `scope` has a path, headers and state."""
     unread, pieces = [{"type": "http.request", "body": body, "more_body": False}], []
 
     async def receive() -> dict[str, Any]:
@@ -24,4 +24,4 @@ async def post(
         pieces.append(message.get("body", b""))
 
     await app({**scope, "type": "http", "method": "POST", "query_string": b""}, receive, send)
-    return scope["state"]["context"], b"".join(pieces)
+    return scope["state"]["context"], pieces

@@ -52,7 +52,7 @@ def respond_with_events(start: Start, source: Callable[[Reply], Streaming]) -> A
 
 def respond_with_result(start: Start, result: Callable[[Reply], Awaitable[Any]]) -> ASGIApp:
     async def deliver(reply: Reply, send: Send, context: RequestContext) -> None:
-        await _send_json(await result(reply), send)
+        await _send_json(await result(reply), send, context)
 
     return _with_reply(start, deliver)
 
@@ -63,7 +63,7 @@ def respond_with_stream(source: Streaming) -> ASGIApp:
 
 def respond_when_done(result: Callable[[], Awaitable[Any]]) -> ASGIApp:
     async def work(send: Send, context: RequestContext) -> None:
-        await _send_json(await result(), send)
+        await _send_json(await result(), send, context)
 
     return _as_app(work)
 
@@ -89,7 +89,7 @@ async def in_chunks(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
 
 
 def respond_with_json(value: Any) -> ASGIApp:
-    return _as_app(lambda send, context: _send_json(value, send))
+    return _as_app(lambda send, context: _send_json(value, send, context))
 
 
 def _with_reply(
@@ -138,7 +138,9 @@ async def _until_hang_up(
         raise context.failure
 
 
-async def _send_json(value: Any, send: Send) -> None:
+async def _send_json(value: Any, send: Send, context: RequestContext) -> None:
+    if isinstance(value, dict):
+        context.usage = value.get("usage") or {}
     await _send_whole(json_pieces(value), b"application/json", send)
 
 

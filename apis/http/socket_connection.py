@@ -16,8 +16,9 @@ from tokenlane.apis.http.timers import ReadTimer, SendTimer
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.pacing import give_way
 
+FRAGMENTS = "fragments"  # In a message to send, it may stand for `text`: its UTF-8, in parts.
+
 _MOST_FRAGMENTS = 1 << 16  # of one message. Empty ones would add up under any limit on bytes.
-_FRAGMENT_CHARACTERS = 1 << 20
 _LAST_SECONDS = 0.5  # for a client to answer the closing of a server that is stopping
 
 
@@ -66,15 +67,14 @@ class LimitedSocket(WebSocketsSansIOProtocol):
 
     async def send(self, message: Any) -> None:
         """uvicorn would copy a long text several times over, all in one turn of the loop."""
-        if (length := len(text := message.get("text") or "")) <= _FRAGMENT_CHARACTERS:
+        if (fragments := message.get(FRAGMENTS)) is None:
             await super().send(message)
             return
-        frames = []
-        for start in range(0, length, _FRAGMENT_CHARACTERS):
+        frames: list[bytes] = []
+        for number, fragment in enumerate(fragments, 1):
             await give_way()
-            end, opcode = start + _FRAGMENT_CHARACTERS, Opcode.CONT if start else Opcode.TEXT
-            frame = Frame(opcode, text[start:end].encode(), fin=end >= length)
-            frames.append(frame.serialize(mask=False))
+            opcode = Opcode.CONT if frames else Opcode.TEXT
+            frames.append(Frame(opcode, fragment, number == len(fragments)).serialize(mask=False))
         await self.writable.wait()
         if self.disconnected or self.close_sent or self.transport.is_closing():
             raise ConnectionError("the client has left")

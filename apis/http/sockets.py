@@ -7,16 +7,17 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from litestar import WebSocket
 
 from tokenlane.apis.http.admission import SOCKET_ID, AdmissionMiddleware
 from tokenlane.apis.http.context import context_of
 from tokenlane.apis.http.limits import Limits
+from tokenlane.apis.http.long_json import json_pieces
 from tokenlane.apis.http.own_requests import post
+from tokenlane.apis.http.replies import in_chunks
+from tokenlane.apis.http.socket_connection import FRAGMENTS
 from tokenlane.pipeline.errors import RequestError
 from tokenlane.pipeline.json_object import Json
-from tokenlane.pipeline.pacing import give_way
 
 _SHARED = ("asgi", "http_version", "server", "client", "root_path", "path", "raw_path")
 _NOT_INHERITED = (b"x-request-id", b"content-length", b"content-type", b"content-encoding")
@@ -52,10 +53,13 @@ class Socket:
         return None
 
     async def send(self, event: Json) -> None:
-        await self._send({"type": "websocket.send", "text": msgspec.json.encode(event).decode()})
+        async with self._in_order:
+            fragments = [chunk async for chunk in in_chunks(json_pieces(event))]
+            await self._send({"type": "websocket.send", FRAGMENTS: fragments})
 
     async def close(self, code: int, reason: str) -> None:
-        await self._send({"type": "websocket.close", "code": code, "reason": reason})
+        async with self._in_order:
+            await self._send({"type": "websocket.close", "code": code, "reason": reason})
         self._closed.set()
 
     async def request(self, body: bytes, state: dict[str, Any]) -> RequestError | None:
@@ -70,9 +74,7 @@ class Socket:
         return context.failure
 
     async def _send(self, message: Any) -> None:
-        async with self._in_order:
-            # ASGI's word for a client that has left, and uvloop's while it is leaving.
-            with suppress(OSError, RuntimeError):
-                if not self.closed:
-                    await self._connection.send(message)
-        await give_way()  # A response's last events each repeat all of it.
+        # ASGI's word for a client that has left, and uvloop's while it is leaving.
+        with suppress(OSError, RuntimeError):
+            if not self.closed:
+                await self._connection.send(message)

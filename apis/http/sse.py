@@ -22,7 +22,7 @@ _LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\x85\u2028\u20
 def json_line(data: Any) -> bytes:
     """JSON that no reader takes for several lines. It has no newline at its end."""
     encoded = _encode(data)
-    return encoded if encoded.isascii() else b"".join(_escaped(encoded))
+    return encoded if encoded.isascii() else b"".join(escaped_lines(encoded))
 
 
 def sse(data: Any) -> bytes:
@@ -33,11 +33,12 @@ def sse_pieces(data: Any) -> Iterator[bytes]:
     """The same, for data that may hold a `LongArray`."""
     yield b"data: "
     for piece in json_pieces(data):
-        yield from _escaped(piece)
+        yield from escaped_lines(piece)
     yield EVENT_END
 
 
-def _escaped(encoded: bytes) -> Iterator[bytes]:
+def escaped_lines(encoded: bytes) -> Iterator[bytes]:
+    """JSON in pieces, with no character that a reader might take for a line break."""
     start = 0
     while start < len(encoded):
         end = start + _ESCAPED_AT_ONCE

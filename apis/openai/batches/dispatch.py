@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tokenlane.apis.http.admission import BATCH_LINE, AdmissionMiddleware
 from tokenlane.apis.http.auth import Tenant
+from tokenlane.apis.http.context import RequestContext
 from tokenlane.apis.http.own_requests import post
 from tokenlane.apis.openai.batches.lines import Line, answered, unsent
 from tokenlane.apis.openai.store.batch_lease import LineResult
@@ -85,19 +86,19 @@ class Dispatcher:
         for pause in (*_PAUSES_SECONDS, None):
             while self._app.draining or self._paused() or self._is_down(line):
                 await asyncio.sleep(_POLL_SECONDS)
-            request_id, status, body = await self._send(line)
-            if status not in _PASSING_FAULTS or pause is None:
+            context, reply = await self._send(line)
+            if context.status not in _PASSING_FAULTS or pause is None:
                 break
             await asyncio.sleep(pause)
-        if len(body) > _PAGE_BYTES:
-            return await asyncio.to_thread(answered, line, request_id, status, body)
-        return answered(line, request_id, status, body)
+        if sum(map(len, reply)) > _PAGE_BYTES:
+            return await asyncio.to_thread(answered, line, context, reply)
+        return answered(line, context, reply)
 
     def _is_down(self, line: Line) -> bool:
         executor = self._executor(line)
         return executor is not None and not executor.healthy
 
-    async def _send(self, line: Line) -> tuple[str, int, bytes]:
+    async def _send(self, line: Line) -> tuple[RequestContext, list[bytes]]:
         scope = {
             "scheme": "http",
             "path": line.url,
@@ -105,8 +106,7 @@ class Dispatcher:
             "headers": [(b"content-type", b"application/json")],
             "state": {BATCH_LINE: (self._tenant, self._batch_id)},
         }
-        context, body = await post(self._app, scope, line.body, hung_up=asyncio.Event())
-        return context.id, context.status, body
+        return await post(self._app, scope, line.body, hung_up=asyncio.Event())
 
 
 def next_page(lines: Iterator[Line]) -> list[Line]:

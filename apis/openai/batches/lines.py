@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenlane.apis.http.body import COMPRESSED, invalid, unsupported
+from tokenlane.apis.http.context import RequestContext
 from tokenlane.apis.http.limits import too_large
-from tokenlane.apis.http.sse import json_line
+from tokenlane.apis.http.sse import escaped_lines, json_line
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.store.batch_lease import LineResult
 from tokenlane.pipeline.errors import RequestError
@@ -21,6 +22,7 @@ from tokenlane.pipeline.json_object import Json
 Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings"]
 
 _LONGEST_ID = 512
+_REPLY = b"\0"  # keeps its place, since JSON cannot hold this
 _INTERACTIVE = {
     "stream": "a batch's replies are whole",
     "background": "a batch already runs in the background",
@@ -128,15 +130,13 @@ def unsent(line: Line, fault: RequestError) -> LineResult:
     return LineResult(line.number, True, _encode(line, None, error | {"line": line.number}))
 
 
-def answered(line: Line, request_id: str, status: int, body: bytes) -> LineResult:
+def answered(line: Line, context: RequestContext, reply: Sequence[bytes]) -> LineResult:
     """As at OpenAI, a request that its route refused has that reply, and no `error` of its own."""
-    response = {"status_code": status, "request_id": request_id, "body": Raw(body)}
-    usage = _usage(msgspec.json.decode(body, type=_Reply).usage or {})
-    return LineResult(line.number, status != 200, _encode(line, response, None), usage)
-
-
-class _Reply(Struct):
-    usage: Json | None = None
+    response = {"status_code": context.status, "request_id": context.id, "body": Raw(_REPLY)}
+    head, tail = _encode(line, response, None).split(_REPLY)
+    # Unlike an encoder, `join` lets go of the GIL while it copies.
+    result = b"".join([head, *escaped_lines(b"".join(reply)), tail])
+    return LineResult(line.number, context.status != 200, result, _usage(context.usage))
 
 
 def _usage(given: Json) -> Usage:

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from tokenlane.apis.http.body import HttpRequest, convert, invalid, read_json
 from tokenlane.apis.http.context import context_of
-from tokenlane.apis.openai.common.paging import PageQuery, list_object, respond_with_items
+from tokenlane.apis.http.replies import respond_with_json
+from tokenlane.apis.openai.common.paging import PageQuery, respond_with_items
 from tokenlane.apis.openai.responses import items
 from tokenlane.apis.openai.responses.inputs import check_conversation, missing_conversation
 from tokenlane.apis.openai.responses.request import Metadata
@@ -81,14 +82,16 @@ async def delete_conversation(
 
 
 @post(_ITEMS, status_code=200, opt={"body": ConversationItemsBody})
-async def create_items(conversation_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+async def create_items(
+    conversation_id: FromPath[str], request: HttpRequest, state: State
+) -> ASGIApp:
     """Add items to the end of a conversation."""
     context, body = context_of(request), await _read(request, ConversationItemsBody)
     added = await _read_items(body.items, request, state)
     check = partial(check_conversation, context.limits)
     if (kept := await _store(state).add(conversation_id, added, context.owner, check)) is None:
         raise missing_conversation(conversation_id)
-    return list_object(kept, has_more=False)
+    return respond_with_items(kept, has_more=False)
 
 
 @get(_ITEMS, opt={"query": PageQuery})
@@ -115,11 +118,11 @@ async def list_items(conversation_id: FromPath[str], request: HttpRequest, state
 @get(_ITEM)
 async def retrieve_item(
     conversation_id: FromPath[str], item_id: FromPath[str], request: HttpRequest, state: State
-) -> Json:
+) -> ASGIApp:
     """One item of a conversation."""
     await _find(conversation_id, request, state)
     if item := await _store(state).item(conversation_id, item_id):
-        return item
+        return respond_with_json(item)
     raise _missing_item(item_id)
 
 

@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 from tokenlane.apis.http.errors import as_request_error
 from tokenlane.apis.http.replies import Start, in_chunks
 from tokenlane.apis.openai.dialect import error_body
-from tokenlane.apis.openai.responses.foreground import named_events
+from tokenlane.apis.openai.responses.foreground import named_pieces
 from tokenlane.apis.openai.responses.job import ResponseJob
 from tokenlane.apis.openai.responses.writer import ResponseWriter, failure_events
 from tokenlane.apis.openai.store.leases import OUTAGE_SECONDS, UNFINISHED
@@ -142,10 +142,12 @@ class StoredEventStream:
             )
             if events:
                 self._after = events[-1]["sequence_number"]
-                async for chunk in in_chunks(named_events([each]) for each in events):
+                async for chunk in in_chunks(named_pieces(events)):
                     yield chunk
                 if events[-1]["type"] in _FINAL_EVENTS:
                     return
+                if self._after < last:
+                    continue
             if not running:
                 stored = await self._store.get(response_id, self._owner)
                 if stored is None:
@@ -153,11 +155,10 @@ class StoredEventStream:
                 if stored.response["status"] not in UNFINISHED:
                     final, _, _ = await self._store.events_after(response_id, last - 1, self._owner)
                     if not any(event["type"] in _FINAL_EVENTS for event in final):
-                        yield named_events(
-                            e
-                            for e in _ending(stored.response, last + 1)
-                            if e["sequence_number"] > self._after
-                        )
+                        ending = _ending(stored.response, last + 1)
+                        unsent = (e for e in ending if e["sequence_number"] > self._after)
+                        async for chunk in in_chunks(named_pieces(unsent)):
+                            yield chunk
                         return
                     if final[-1]["sequence_number"] <= self._after:
                         return
@@ -166,7 +167,7 @@ class StoredEventStream:
     def failure(self, error: Json) -> bytes:
         cause = {"code": "server_error", "message": error["error"]["message"]}
         failed = self._response | {"status": "failed", "error": cause}
-        return named_events(failure_events(failed, error["error"], self._after + 1))
+        return b"".join(named_pieces(failure_events(failed, error["error"], self._after + 1)))
 
 
 def _ending(response: Json, number: int) -> list[Json]:

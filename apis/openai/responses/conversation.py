@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from tokenlane.apis.http.long_json import json_pieces
 from tokenlane.apis.http.surrogates import replace_lone_surrogates
 from tokenlane.apis.openai.common.content import read_parts
 from tokenlane.apis.openai.responses.foreign_items import translate
@@ -55,7 +56,7 @@ def unpack(items: Sequence[Item], sealer: Sealer, given: int, history: str) -> l
 
 
 def _words(message: Item) -> bytes:
-    return msgspec.json.encode((message["role"], message["content"]), order="sorted")
+    return b"".join(json_pieces((message["role"], message["content"]), "sorted"))
 
 
 def updated(items: Sequence[Item], group: str, name: str) -> Any:

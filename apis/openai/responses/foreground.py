@@ -18,7 +18,8 @@ def named_events(events: Iterable[Json]) -> bytes:
     return b"".join([b"event: %b\n%b" % (event["type"].encode(), sse(event)) for event in events])
 
 
-def _named_pieces(events: Iterable[Json]) -> Iterator[bytes]:
+def named_pieces(events: Iterable[Json]) -> Iterator[bytes]:
+    """The same, for events that may hold a `LongArray`."""
     for event in events:
         yield b"event: %b\n" % event["type"].encode()
         yield from sse_pieces(event)
@@ -48,7 +49,7 @@ class ForegroundEncoder:
         async with aclosing(self.batches()) as batches:
             async for events in batches:
                 if self._job.body.wants_logprobs:  # The last events each repeat them all.
-                    async for chunk in in_chunks(_named_pieces(events)):
+                    async for chunk in in_chunks(named_pieces(events)):
                         if chunk:
                             yield chunk
                 elif events:
@@ -56,7 +57,7 @@ class ForegroundEncoder:
 
     def failure(self, error: Json) -> bytes:
         self._writer.fail(error["error"])
-        return named_events(self._writer.take())
+        return b"".join(named_pieces(self._writer.take()))
 
     def interrupt(self) -> None:
         """Also in the middle of a step, since a prompt may take minutes."""

@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-import msgspec
-
 from tokenlane.apis.http.body import invalid
 from tokenlane.apis.http.context import RequestContext
 from tokenlane.apis.http.limits import Limits, too_large
@@ -14,6 +12,7 @@ from tokenlane.apis.openai.responses.request import ResponseBody
 from tokenlane.apis.openai.store import chains
 from tokenlane.apis.openai.store.chains import ChainNode, Item
 from tokenlane.apis.openai.store.conversations import with_ids
+from tokenlane.apis.openai.store.encoding import encode_stored
 from tokenlane.apis.openai.store.store import UNFINISHED, Store
 from tokenlane.pipeline.errors import RequestError
 
@@ -69,7 +68,7 @@ async def _previous(
 
 
 def _continued(history: list[Item], size: int, given: list[Item], limits: Limits) -> list[Item]:
-    check_conversation(limits, len(history) + len(given), size + len(msgspec.json.encode(given)))
+    check_conversation(limits, len(history) + len(given), size + len(encode_stored(given)))
     return [*history, *with_ids(given, {item["id"] for item in history})]
 
 

@@ -130,14 +130,14 @@ async def remove(response_id: FromPath[str], request: HttpRequest, state: State)
 
 
 @post("/{response_id:str}/cancel", status_code=200)
-async def cancel(response_id: FromPath[str], request: HttpRequest, state: State) -> Json:
+async def cancel(response_id: FromPath[str], request: HttpRequest, state: State) -> ASGIApp:
     if not (await _find(state.store, response_id, request)).response["background"]:
         raise invalid(
             "response_id", "only a response made with `background: true` can be cancelled"
         )
     await state.store.cancel(response_id)
     await state.background.end(response_id)
-    return (await _find(state.store, response_id, request)).response
+    return respond_with_json((await _find(state.store, response_id, request)).response)
 
 
 @get("/{response_id:str}/input_items", opt={"query": PageQuery})

@@ -4,8 +4,7 @@ import secrets
 import time
 from typing import Any
 
-import msgspec
-
+from tokenlane.apis.http.long_json import ArrayBuilder
 from tokenlane.apis.http.surrogates import decode_json
 from tokenlane.apis.openai.common.annotations import plugin_data, url_citation
 from tokenlane.apis.openai.common.logprobs import token_entries
@@ -63,7 +62,7 @@ class ResponseWriter:
         self._output: list[Json] = []
         self._item: Json = {}  # the open one, as it was when it began
         self._pieces: list[str] = []
-        self._logprobs = bytearray()  # Encoded, they take little memory, and no time later.
+        self._logprobs = ArrayBuilder()
         self._custom = CustomInput()
         self._part = ""  # the type of the open message's one part
         self._written = 0  # characters in the messages before it
@@ -98,8 +97,7 @@ class ResponseWriter:
                 if self._part != "output_text":
                     self._open_message(_text_part("", [], []))
                 logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
-                if logprobs:
-                    self._logprobs += b"," + msgspec.json.encode(logprobs)[1:-1]
+                self._logprobs.extend(logprobs)
                 self._pieces.append(event.text)
                 self._emit_item(
                     "output_text.delta", content_index=0, delta=event.text, logprobs=logprobs
@@ -259,7 +257,7 @@ class ResponseWriter:
             done = {"input": text}
             self._emit_item("custom_tool_call_input.done", **done)
         self._add_output(self._item | done | {"status": status})
-        self._item, self._pieces, self._logprobs, self._part = {}, [], bytearray(), ""
+        self._item, self._pieces, self._logprobs, self._part = {}, [], ArrayBuilder(), ""
 
     def _add_output(self, item: Json) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
@@ -282,7 +280,7 @@ class ResponseWriter:
                 annotation_index=index,
                 annotation=each,
             )
-        logprobs = _as_array(self._logprobs)
+        logprobs = self._logprobs.built()
         self._emit_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
         return _text_part(text, cited, logprobs)
 
@@ -331,14 +329,5 @@ def _cited(citation: Citation, text: str, begin: int) -> Json:
     return {"type": "url_citation", **url_citation(citation, len(text), begin)}
 
 
-def _as_array(items: bytearray) -> msgspec.Raw | list[Json]:
-    """Each has a comma before it. They are not copied, as they may be a hundred megabytes."""
-    if not items:
-        return []
-    items[0] = ord("[")
-    items += b"]"
-    return msgspec.Raw(memoryview(items))
-
-
-def _text_part(text: str, citations: list[Json], logprobs: msgspec.Raw | list[Json]) -> Json:
+def _text_part(text: str, citations: list[Json], logprobs: object) -> Json:
     return {"type": "output_text", "text": text, "annotations": citations, "logprobs": logprobs}

@@ -2,7 +2,8 @@
 
 import io
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ class BatchLease:
             batch = self._change(connection, partial(_counted, results=results), size=size)
             rows = [
                 {"batch_id": batch["id"], "line": x.line, "failed": x.failed}
-                | {"size": len(x.body), "body": x.body}
+                | {"size": len(x.body), "body": _compressed(x.body)}
                 for x in results
             ]
             if rows:
@@ -146,13 +147,30 @@ class BatchLease:
                 wanted = batch_results.c.line.between(first, line) & (
                     batch_results.c.failed == failed
                 )
-                rows = await self._rows(
-                    select(batch_results.c.body).where(wanted).order_by(batch_results.c.line)
-                )
-                if len(chunk := b"".join(row.body for row in rows)) != held:
+                results = select(batch_results.c.size, batch_results.c.body).where(wanted)
+                rows = await self._rows(results.order_by(batch_results.c.line))
+                if sum(row.size for row in rows) != held:
                     raise LeaseLost
-                yield chunk
+                for chunk in _file_chunks([row.body for row in rows]):
+                    yield chunk
                 first, held = line + 1, 0
+
+
+def _compressed(result: bytes) -> bytes:
+    """If it is long, since a database driver copies a value with the GIL held."""
+    return zlib.compress(result, 1) if len(result) > CHUNK_BYTES else result
+
+
+def _file_chunks(bodies: Sequence[bytes]) -> Iterator[bytes]:
+    """Only the last can be compressed, since a long one ends its page."""
+    *short, last = bodies
+    if last.startswith(b"{"):
+        yield b"".join(bodies)
+        return
+    reader = zlib.decompressobj()
+    yield b"".join([*short, reader.decompress(last, CHUNK_BYTES)])
+    while chunk := reader.decompress(reader.unconsumed_tail, CHUNK_BYTES):
+        yield chunk
 
 
 def _counted(batch: Json, results: Sequence[LineResult]) -> Json:

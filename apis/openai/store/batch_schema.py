@@ -66,7 +66,7 @@ batch_results = Table(
     Column("line", Integer, primary_key=True),
     Column("failed", Boolean, nullable=False),
     Column("size", BigInteger, nullable=False),
-    Column("body", LargeBinary, nullable=False),  # a line of the output file or the error file
+    Column("body", LargeBinary, nullable=False),  # a line of a result file; under zlib if long
 )
 
 

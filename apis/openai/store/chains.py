@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-import msgspec
 from sqlalchemy import Connection, bindparam, delete, exists, insert, literal, select
 
-from tokenlane.apis.openai.store.decoding import decode_stored
+from tokenlane.apis.http.long_json import json_pieces
+from tokenlane.apis.openai.store.encoding import decode_stored, encode_stored
 from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import items, responses
 
@@ -34,7 +34,8 @@ def extend(
     for item in added:
         parent = nodes[-1].key if nodes else None
         digest = blake2b(parent or b"", digest_size=20, key=owner.encode())
-        digest.update(msgspec.json.encode(item, order="sorted"))
+        for piece in json_pieces(item, "sorted"):
+            digest.update(piece)
         key = digest.digest()
         if not item.get("id") or item["id"] in taken:
             item = item | {"id": f"{id_prefix(item)}_{key.hex()}"}
@@ -86,7 +87,7 @@ def save(connection: Connection, chain: Sequence[ChainNode]) -> int:
 
 
 def as_row(node: ChainNode) -> dict[str, Any]:
-    body = msgspec.json.encode(node.item)
+    body = encode_stored(node.item)
     identity = {"key": node.key, "parent": node.parent, "id": node.item["id"].encode()}
     return identity | {
         "generated": node.generated,

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from tokenlane.apis.openai.store.chains import Item, id_prefix
 from tokenlane.apis.openai.store.database import Database
-from tokenlane.apis.openai.store.decoding import decode_stored
+from tokenlane.apis.openai.store.encoding import decode_stored, encode_stored
 from tokenlane.apis.openai.store.owners import open_to
 from tokenlane.apis.openai.store.schema import conversation_items as items
 from tokenlane.apis.openai.store.schema import conversations
@@ -230,7 +230,7 @@ def _as_row(item: Item, conversation: str, position: int) -> dict[str, Any]:
         "position": position,
         "id": item["id"].encode(),
         "listed": item["type"] not in _UNLISTED,
-        "body": msgspec.json.encode(item),
+        "body": encode_stored(item),
     }
 
 

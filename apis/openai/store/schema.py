@@ -45,7 +45,7 @@ items = Table(
     Column("id", LargeBinary, nullable=False, index=True),
     Column("generated", Boolean, nullable=False),  # by the model, rather than sent by a client
     Column("size", BigInteger, nullable=False),
-    Column("body", LargeBinary, nullable=False),  # JSON
+    Column("body", LargeBinary, nullable=False),  # as `encode_stored` writes it
     Column("owner", String(64), nullable=False, server_default=""),
 )
 
@@ -71,7 +71,7 @@ events = Table(
         "response_id", String(64), ForeignKey(responses.c.id, ondelete="CASCADE"), primary_key=True
     ),
     Column("last_number", Integer, primary_key=True),
-    Column("body", LargeBinary, nullable=False),  # a JSON array
+    Column("body", LargeBinary, nullable=False),  # an array, as `encode_stored` writes it
 )
 
 conversations = Table(
@@ -100,7 +100,7 @@ conversation_items = Table(
     Column("position", BigInteger, primary_key=True),
     Column("id", LargeBinary, nullable=False),
     Column("listed", Boolean, nullable=False),
-    # JSON. A deleted item has none, and stays as a cursor until the next is added.
+    # As in `items`. A deleted item has none, and stays as a cursor until the next is added.
     Column("body", LargeBinary),
     UniqueConstraint("id", "conversation_id"),
 )

@@ -16,7 +16,7 @@ from tokenlane.apis.openai.store.batches import Batches
 from tokenlane.apis.openai.store.chains import ChainNode, Item
 from tokenlane.apis.openai.store.conversations import Addition, Conversations
 from tokenlane.apis.openai.store.database import Database
-from tokenlane.apis.openai.store.decoding import decode_stored
+from tokenlane.apis.openai.store.encoding import decode_stored, encode_stored
 from tokenlane.apis.openai.store.files import Files
 from tokenlane.apis.openai.store.leases import (
     LEASE_SECONDS,
@@ -32,6 +32,7 @@ from tokenlane.pipeline.json_object import Json
 
 _SWEEP_SECONDS = 600
 _SWEEP_BATCH = 100
+_PAGE_ROWS, _PAGE_BYTES = 64, 1 << 20  # of events
 _ABANDONED = {
     "code": "server_error",
     "message": "The server that was working on it has stopped, or could not write to the store.",
@@ -96,7 +97,7 @@ class Store:
             # A commit may have gone through although its connection was lost.
             last = _last_number(connection, response["id"])
             unsaved = [event for event in new_events if event["sequence_number"] > last]
-            body = msgspec.json.encode(unsaved) if unsaved else b""
+            body = encode_stored(unsaved) if unsaved else b""
             status, grown = response["status"], responses.c.size + len(body)
             if not connection.execute(
                 update(responses)
@@ -145,20 +146,12 @@ class Store:
     async def events_after(
         self, response_id: str, number: int, owner: str = ""
     ) -> tuple[list[Json], int, bool]:
-        """Its later events, the number of its last one, and whether more may come."""
+        """A page of its later events, the number of its last one, and whether more may come."""
 
         def work(connection: Connection) -> tuple[list[Json], int, bool]:
-            row = self._row(
-                connection, response_id, owner
-            )  # first, so that no final event is missed
-            own = events.c.response_id == response_id
-            later = select(events.c.body).where(own & (events.c.last_number > number))
-            batches = connection.scalars(later.order_by(events.c.last_number))
-            found = [
-                e for body in batches for e in decode_stored(body) if e["sequence_number"] > number
-            ]
+            row = self._row(connection, response_id, owner)  # first, so no final event is missed
             return (
-                found,
+                _page_of_events(connection, response_id, number),
                 _last_number(connection, response_id),
                 row is not None and row.status in UNFINISHED and not self.leases.lapsed(row),
             )
@@ -244,6 +237,18 @@ class Store:
 def _last_number(connection: Connection, response_id: str) -> int:
     last = func.coalesce(func.max(events.c.last_number), -1)
     return int(connection.scalar(select(last).where(events.c.response_id == response_id)) or 0)
+
+
+def _page_of_events(connection: Connection, response_id: str, after: int) -> list[Json]:
+    later = (events.c.response_id == response_id) & (events.c.last_number > after)
+    query = select(events.c.body).where(later).order_by(events.c.last_number).limit(_PAGE_ROWS)
+    found, size = list[Json](), 0
+    with connection.scalars(query) as bodies:
+        for body in bodies:
+            found += (event for event in decode_stored(body) if event["sequence_number"] > after)
+            if (size := size + len(body)) >= _PAGE_BYTES:
+                break
+    return found
 
 
 def _save(

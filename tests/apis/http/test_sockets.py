@@ -144,7 +144,7 @@ def test_a_frame_up_to_the_limit_and_past_it(tight, size):
 
 
 def test_a_long_event_arrives_whole_in_fragments(scripted, monkeypatch):
-    monkeypatch.setattr("tokenlane.apis.http.socket_connection._FRAGMENT_CHARACTERS", 7)
+    monkeypatch.setattr("tokenlane.apis.http.replies._CHUNK_BYTES", 7)
     scripted.executor.script = ["Grüße 🙂"]
     with opened(scripted) as client:
         assert text_of(client.respond(input="a")) == "Grüße 🙂"

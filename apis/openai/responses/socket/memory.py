@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenlane.apis.openai.store.chains import ChainNode
+from tokenlane.apis.openai.store.encoding import decode_stored, encode_stored
 
 
 class _Kept(NamedTuple):
@@ -31,7 +32,7 @@ class SocketMemory:
         most: int,
     ) -> None:
         """Over `most` bytes, the socket that holds most loses its oldest."""
-        encoded = await asyncio.to_thread(msgspec.json.encode, chain)
+        encoded = await asyncio.to_thread(encode_stored, chain)
         self.forget(socket, lane)
         self._sockets.setdefault(socket, {})[lane] = _Kept(response_id, encoded)
         self._sizes[socket] += len(encoded)
@@ -42,9 +43,7 @@ class SocketMemory:
     async def recall(self, socket: Hashable, response_id: str) -> list[ChainNode] | None:
         for kept in self._sockets.get(socket, {}).values():
             if kept.response_id == response_id:
-                return await asyncio.to_thread(
-                    msgspec.json.decode, kept.chain, type=list[ChainNode]
-                )
+                return await asyncio.to_thread(_decoded, kept.chain)
         return None
 
     def forget(self, socket: Hashable, lane: str | None, response_id: str | None = None) -> None:
@@ -57,3 +56,7 @@ class SocketMemory:
     def release(self, socket: Hashable) -> None:
         self._sockets.pop(socket, None)
         self._sizes.pop(socket, None)
+
+
+def _decoded(chain: bytes) -> list[ChainNode]:
+    return msgspec.convert(decode_stored(chain), list[ChainNode])
