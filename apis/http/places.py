@@ -34,10 +34,12 @@ class Places:
 
     def release(self, context: RequestContext, work: object = None) -> None:
         """It does nothing a second time."""
-        if holders := self._holds.get(context):
-            holders.discard(work)
-            if not holders:
-                del self._holds[context]
-                self._held[context.owner] -= 1
-                if not self._held[context.owner]:
-                    del self._held[context.owner], self._weights[context.owner]
+        if (holders := self._holds.get(context)) is None:
+            return
+        holders.discard(work)
+        if holders:
+            return
+        del self._holds[context]
+        self._held[context.owner] -= 1
+        if not self._held[context.owner]:
+            del self._held[context.owner], self._weights[context.owner]

@@ -45,7 +45,7 @@ def _probe_content(probed: ProbedTemplate) -> None:
     if not probed.keeps(user) and probed.keeps(user, content_as_parts=True):
         probed.learn(content_as_parts=True)
     if not probed.attempt(user) and not probed.attempt(turns("system", "user")):
-        raise TemplateError("; ".join([str(probed.last_error), *probed.template.unknown]))
+        raise TemplateError("; ".join([probed.last_error, *probed.template.unknown]))
     exchange = turns("user", "assistant", "user")
     for key in () if probed.attempt(exchange) else _REASONING_KEYS:
         if probed.attempt(exchange, reasoning_key=key, needs_reasoning=True):

@@ -39,7 +39,8 @@ class ProbedTemplate:
         self._constants = {**special_tokens, "documents": None}
         self.tools: list[dict[str, Any]] | None = None
         self.call = SAMPLE_CALL
-        self.last_error = TemplateError("it shows no message")
+        # As text: this object is cached, and a traceback would keep a whole deployment alive.
+        self.last_error = "it shows no message"
 
     def render(
         self,
@@ -71,7 +72,7 @@ class ProbedTemplate:
         except OverLimit as error:  # Trying dozens more conversations would take minutes.
             raise TemplateError(f"on a short conversation it goes {error}") from None
         except TemplateError as error:
-            self.last_error = error
+            self.last_error = str(error)
             return ""
         return self.samples[-1]
 

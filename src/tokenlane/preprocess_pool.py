@@ -95,7 +95,10 @@ class _Yielding(io.BytesIO):
 
 
 def _pickled(request: InputRequest) -> bytes:
-    pickle.dump(request, file := _Yielding())
+    pickler = pickle.Pickler(file := _Yielding())
+    # A memo of millions of values grows with the GIL held. Only a plugin's state may need one.
+    pickler.fast = not request.state
+    pickler.dump(request)
     return file.getvalue()
 
 

@@ -168,4 +168,9 @@ def test_processes_and_threads_give_the_same_generation_requests(read, smol, tmp
                 threaded, request
             )
             compared += 1
+
+        long = read_chat({"messages": [user("a")]})[1]
+        long.state |= {"long": (data := bytes(range(251)) * 70_000), "itself": long.state}
+        pool.prepare(threaded.name, long)  # It comes back in two pieces.
+        assert long.token_ids and long.state["long"] == data and long.state["itself"] is long.state
     assert compared > 40

@@ -75,7 +75,8 @@ def test_everything_changes_and_open_requests_finish_as_they_began(tmp_path):
     log, slowly = tmp_path / "hooks", EXECUTOR | {"reply": "word " * 2000, "pause": 0.05}
     model = {"source": SMOL, "name": "m", "executor": EXECUTOR, "middleware": stamped("A")}
     slow = {"source": SMOL, "name": "slow", "executor": slowly}
-    first = {"models": [model, slow | {"middleware": stamped("S", log=str(log))}]}
+    slow["middleware"] = stamped("S", log=str(log), freed=str(freed := tmp_path / "freed"))
+    first = {"models": [model, slow]}
     (tmp_path / "t.jinja").write_text("New:{% for m in messages %}{{ m.content }}{% endfor %}")
     changed = model | {"middleware": stamped("B"), "chat_template": "t.jinja"}
     changed["input"] = {"chat": [{"system_prompt": {"text": "Rule."}}, "default"]}
@@ -92,6 +93,7 @@ def test_everything_changes_and_open_requests_finish_as_they_began(tmp_path):
             assert [x.id for x in server.client.models.list()] == ["m", "added"]
             assert log.read_text() == "start S\n" and "word" in next(lines)
         wait_for(lambda: log.read_text() == "start S\nstop S\n")
+        wait_for(freed.exists)
         assert [ask(server, "other").status_code, ask(server, n=2).status_code] == [401, 400]
         explained = server.http.post(
             "/explain", json={"model": "m", "messages": [user("a")]}, headers={"x-api-key": "none"}

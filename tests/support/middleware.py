@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+import weakref
 from pathlib import Path
 
 from tokenlane import (
@@ -109,11 +110,14 @@ class Stamp(Middleware):
         text: str
         log: str = os.devnull
         fails: bool = False
+        freed: str = ""  # a file that appears once nothing holds it
 
     options_type = Settings
 
     async def start(self):
         self._note("start")
+        if self.options.freed:
+            weakref.finalize(self, Path(self.options.freed).touch)
         if self.options.fails:
             raise OSError("no database")
 
