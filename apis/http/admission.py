@@ -126,7 +126,7 @@ class AdmissionMiddleware:
             elif refusal := self._admit(context, scope, headers):
                 await _refuse(scope, send_with_headers, context, refusal)
             else:
-                await self.app(scope, receive, send_with_headers)
+                await self.app(scope, partial(self._receive, receive, context), send_with_headers)
         finally:
             self._open.discard(context)
             self._queue.release(context)
@@ -136,6 +136,11 @@ class AdmissionMiddleware:
             self._reporter.report(context, method or "GET", route, headers)
             self.on_close(context, route)
             context.close()
+
+    async def _receive(self, receive: Any, context: RequestContext) -> Any:
+        if (message := await receive())["type"] == "http.disconnect":
+            self._queue.release(context)  # at once, as at the end of a reply
+        return message
 
     def _send(
         self, scope: Any, send: Any, context: RequestContext, added: HeaderList, message: Any

@@ -124,6 +124,14 @@ def test_a_client_that_waits_for_each_reply_has_one_at_once(model):
         assert {ask(server, prompt="a", stream=n % 2 == 0).status_code for n in range(100)} == {200}
 
 
+def test_a_hang_up_frees_its_place_at_once(model):
+    model.executor.script = ["a", HANG]
+    with in_thread(model, api_keys=[team(limits={"concurrent_requests": 1})]) as server:
+        for _ in range(10):
+            with ExitStack() as streams:
+                assert hang(server, streams, "secret-a").status_code == 200
+
+
 def test_a_secret_as_a_file_holds_it(model):
     with in_thread(model, api_keys=[team("named\n"), "plain\r\n"]) as server:
         assert [ask(server, key).status_code for key in ("named", "plain")] == [200, 200]
