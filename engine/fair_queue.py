@@ -1,7 +1,7 @@
 """Weighted fair sharing between tenants, by the Virtual Token Counter (Sheng et al., 2024)."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -47,7 +47,9 @@ class Lane(Generic[W]):
 class FairQueue(Generic[W]):
     """The lanes that have work. A tenant earns no credit while it is idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, competes: Callable[[W], bool] = lambda work: False) -> None:
+        """`competes` tells whether work that is running still waits for turns."""
+        self._competes = competes
         self._lanes: dict[tuple[str, bool], Lane[W]] = {}
         self._idle_counters: dict[tuple[str, bool], float] = {}
 
@@ -61,14 +63,10 @@ class FairQueue(Generic[W]):
     def add(self, work: W) -> None:
         share = work.share
         if (lane := self._lanes.get(key := _key(share))) is None:
-            others = (x.counter for x in self.lanes if x.background == share.background)
-            counter = max(self._idle_counters.pop(key, 0), min(others, default=0))
+            counter = self._idle_counters.pop(key, 0)
             lane = self._lanes[key] = Lane(share.background, counter=counter)
-        elif not lane.waiting:  # It has had all that it asked for, so nothing is owed to it.
-            others = (
-                x.counter for x in self.lanes if x.waiting and x.background == lane.background
-            )
-            lane.counter = max(lane.counter, min(others, default=0))
+        if not lane.waiting:
+            self._end_credit(share.background)
         lane.weight = share.weight
         insort(lane.waiting, work, key=rank)
 
@@ -85,16 +83,20 @@ class FairQueue(Generic[W]):
         else:
             del lane.waiting[place]
         if not (lane.waiting or lane.running):
-            self._retire(_key(work.share))
+            del self._lanes[key := _key(work.share)]
+            self._idle_counters[key] = lane.counter
         return ran
 
-    def _retire(self, key: tuple[str, bool]) -> None:
-        lane = self._lanes.pop(key)
-        if any(other.background == lane.background for other in self.lanes):
-            self._idle_counters[key] = lane.counter
-        else:  # Debts end with the contention.
+    def _end_credit(self, background: bool) -> None:
+        """Nothing is owed to a lane that has had all it asked for. Debts end with contention."""
+        lanes = [lane for lane in self.lanes if lane.background == background]
+        owed = [x.counter for x in lanes if x.waiting or any(map(self._competes, x.running))]
+        least = min(owed, default=0)
+        for lane in lanes:
+            lane.counter = max(lane.counter, least) if owed else 0
+        if not owed:
             idle = self._idle_counters.items()
-            self._idle_counters = {each: x for each, x in idle if each[1] != lane.background}
+            self._idle_counters = {key: x for key, x in idle if key[1] != background}
 
 
 def _key(share: Share) -> tuple[str, bool]:

@@ -45,12 +45,13 @@ def victim_for(
             return lane.background
         if lane.counter < own.counter:
             return False
+        left = (held(lane) - need) / lane.weight
         # Twice as much, or two busy tenants would keep preempting each other.
-        if (held(lane) - need) / lane.weight >= (2 * held(own) + need) / own.weight:
+        if left >= (2 * held(own) + need) / own.weight:
             return True
-        # Where only one fits they take turns, each as long as the prompt that has waited.
-        turn = _LEAST_SLICE_TOKENS + len(head.tokens)
-        return not own.running and (lane.counter - own.counter) * lane.weight > turn
+        # Once it is well ahead, down to its share. Where only one fits, they so take turns.
+        ahead = (lane.counter - own.counter) * lane.weight > _LEAST_SLICE_TOKENS + len(head.tokens)
+        return ahead and (not own.running or left >= (held(own) + need) / own.weight)
 
     others = [lane for lane in lanes if lane is not own and yields(lane)]
     lesser = [x for x in own.running if x.share.priority > head.share.priority and x not in spared]

@@ -39,7 +39,7 @@ class Scheduler:
         switch_length: int | None = None,
     ) -> None:
         self.pool, self.windows, self.states, self.budget = pool, windows, states, budget
-        self.queue = FairQueue[Sequence]()
+        self.queue = FairQueue[Sequence](lambda x: not (x.decoding or x.pending))
         self.preemptions = self._reported_preemptions = 0
         self.costs = StepCosts()
         self._residency = Residency(

@@ -86,6 +86,55 @@ def test_being_idle_earns_no_credit():
     assert abs(turns[True] - turns[False]) <= 10
 
 
+def test_a_bystanders_stream_gives_a_newcomer_no_credit():
+    engine = make_engine(sequences=4, blocks=1000)
+    engine.add(1000, request([1], 1000, share=Share("bystander")))
+    for number in range(400):
+        while number == 200 and len(engine.runner.steps) < 200:
+            engine.step()
+        engine.add(number, request(prompt(number, 5), 5, share=OTHER if number >= 200 else FLOOD))
+    turns = Counter(number // 200 for _ in range(60) for number, _ in engine.step().steps)
+    assert abs(turns[0] - turns[1]) <= 20
+
+
+@pytest.mark.parametrize("flood", [3, 100], ids=["takes the places", "has more waiting"])
+def test_what_was_served_while_nobody_waited_is_no_debt(flood):
+    engine = make_engine(sequences=4, blocks=1000, tokens=128)
+    engine.add(1000, request([1], 1000, share=Share("bystander")))
+    engine.add(1001, request(prompt(0, 2500), 1, share=OTHER))
+    steps_until_a_token(engine, 1001)
+    for number in range(flood):
+        engine.add(number, request(prompt(number, 5), 400, share=FLOOD))
+    for _ in range(5):
+        engine.step()
+    engine.add(1002, request([2], 1, share=OTHER))
+    assert steps_until_a_token(engine, 1002) <= 2
+
+
+def test_one_short_prompt_after_another_does_not_starve_a_long_one():
+    engine = make_engine(blocks=1000, tokens=64)
+    engine.add(0, request(prompt(0, 640), 1, share=OTHER))
+    for number in range(1, 25):
+        if not any(lane.waiting for lane in engine.scheduler.queue.lanes):
+            engine.add(number, request(prompt(number, 64), 1, share=FLOOD))
+        engine.step()
+    assert sum(dict(step).get(0, 0) for step in engine.runner.steps) == 640
+
+
+@pytest.mark.parametrize("weight", [1, 3])
+def test_coming_first_with_long_replies_keeps_no_larger_share_of_places(weight):
+    engine = make_engine(sequences=12, blocks=2000)
+    for number in range(80):
+        share = Share("later", weight) if number >= 40 else FLOOD
+        engine.add(number, request(prompt(number, 5), 1000, share=share))
+        for _ in range(10 * (number == 39)):
+            engine.step()
+    for _ in range(200):
+        engine.step()
+    turns = Counter(number >= 40 for _ in range(300) for number, _ in engine.step().steps)
+    assert turns[True] / turns[False] == pytest.approx(weight, rel=0.15)
+
+
 def test_when_blocks_run_out_the_tenant_with_most_gives_way():
     engine = make_engine(blocks=12)
     flood = [request(prompt(n, 10), 60, share=FLOOD) for n in range(4)]
