@@ -12,6 +12,7 @@ import msgspec
 from litestar.types import ASGIApp
 
 from tokenlane.apis.http.auth import ApiKeys, Tenant
+from tokenlane.apis.http.collector import FullPasses
 from tokenlane.apis.http.context import ReadUpload, RequestContext
 from tokenlane.apis.http.cors import cors_headers, may_open_socket
 from tokenlane.apis.http.dialect import Dialect, HeaderList, Headers
@@ -56,6 +57,7 @@ class AdmissionMiddleware:
         self.on_close: Callable[[RequestContext, str], None] = lambda context, route: None
         self.route_of: Callable[[str], str] = lambda path: "other"
         self._open: set[RequestContext] = set()
+        self._full_passes = FullPasses(self._open)
         self._queue = Places()
         self._sockets = Places()
         self._deadline = 0.0
@@ -136,6 +138,7 @@ class AdmissionMiddleware:
             self._reporter.report(context, method or "GET", route, headers)
             self.on_close(context, route)
             context.close()
+            self._full_passes.consider()
 
     async def _receive(self, receive: Any, context: RequestContext) -> Any:
         if (message := await receive())["type"] == "http.disconnect":

@@ -99,10 +99,9 @@ class LimitedConnection(asyncio.Protocol):
         self._release()
 
     def _release(self) -> None:
-        self._sending.stop()
+        self._sending.close()
         self._reading.stop()
-        # They refer back to this, and would wait for the collector.
-        del self._inner, self._parser, self._sending
+        del self._inner, self._parser  # They refer back to this, and would wait for the collector.
 
     def _refuse(self, status: int, message: str) -> None:
         context = self._context

@@ -34,13 +34,15 @@ class ArrayBuilder:
         self._blocks: list[bytes] = []
         self._rest = bytearray()  # Each item has a comma before it.
 
-    def extend(self, items: Sequence[Any]) -> None:
+    def extend(self, items: list[Any]) -> msgspec.Raw | list[Any]:
+        """Gives them back as it has encoded them."""
         if not items:
-            return
+            return items
         if len(self._rest) >= _BLOCK_BYTES:
             self._blocks.append(zlib.compress(self._rest[1:], 1))
             self._rest.clear()
-        self._rest += b"," + msgspec.json.encode(items)[1:-1]
+        self._rest += b"," + (encoded := msgspec.json.encode(items))[1:-1]
+        return msgspec.Raw(encoded)
 
     def built(self) -> msgspec.Raw | CompressedArray | list[Any]:
         if self._blocks:

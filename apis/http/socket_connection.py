@@ -45,9 +45,9 @@ class LimitedSocket(WebSocketsSansIOProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._sending.stop()
+        self._sending.close()
         self._reading.stop()
-        self._context = None
+        self._context, self.app_state = None, {}
 
     def data_received(self, data: bytes) -> None:
         if not self._greeting:  # A thousand handshakes may come at once, and each is slow to parse.

@@ -34,6 +34,11 @@ class SendTimer:
             self._timer.cancel()
         self._timer, self._bytes = None, 0
 
+    def close(self) -> None:
+        """Lets go of the connection, which refers back to this."""
+        self.stop()
+        self._refuse = lambda status, message: None
+
 
 class ReadTimer:
     """Runs while a transport's buffer is full, and drops a client that takes nothing from it."""

@@ -90,6 +90,13 @@ class _Yielding(io.BytesIO):
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(size)
 
+    def readinto(self, target: Any, /) -> int:
+        """For a long value, such as a picture."""
+        view, done = memoryview(target), 0
+        while count := super().readinto(view[done : done + _PIECE_BYTES]):
+            done += count
+        return done
+
     def write(self, data: Any, /) -> int:
         return super().write(data)
 

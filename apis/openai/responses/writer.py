@@ -96,8 +96,8 @@ class ResponseWriter:
             case Text() if event.text:
                 if self._part != "output_text":
                     self._open_message(_text_part("", [], []))
-                logprobs = token_entries(self._job.model.info.vocabulary, event.tokens)
-                self._logprobs.extend(logprobs)
+                entries = token_entries(self._job.model.info.vocabulary, event.tokens)
+                logprobs = self._logprobs.extend(entries)
                 self._pieces.append(event.text)
                 self._emit_item(
                     "output_text.delta", content_index=0, delta=event.text, logprobs=logprobs

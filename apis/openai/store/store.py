@@ -32,6 +32,7 @@ from tokenlane.pipeline.json_object import Json
 
 _SWEEP_SECONDS = 600
 _SWEEP_BATCH = 100
+_ROW_EVENTS = 256
 _PAGE_ROWS, _PAGE_BYTES = 64, 1 << 20  # of events
 _ABANDONED = {
     "code": "server_error",
@@ -97,27 +98,25 @@ class Store:
             # A commit may have gone through although its connection was lost.
             last = _last_number(connection, response["id"])
             unsaved = [event for event in new_events if event["sequence_number"] > last]
-            body = encode_stored(unsaved) if unsaved else b""
-            status, grown = response["status"], responses.c.size + len(body)
+            rows = _rows_of_events(response["id"], unsaved)
+            logged = sum(len(row["body"]) for row in rows)
+            status, grown = response["status"], responses.c.size + logged
             if not connection.execute(
                 update(responses)
                 .where(ours)
                 .values(status=status, lease_until=renewed(), size=grown)
             ).rowcount:
                 return None
-            if unsaved:
-                number = unsaved[-1]["sequence_number"]
-                connection.execute(
-                    insert(events).values(response_id=response["id"], last_number=number, body=body)
-                )
+            if rows:
+                connection.execute(insert(events), rows)
             if status in UNFINISHED:
-                return len(body)
+                return logged
             values, size = _save(connection, response, inputs, owner)
             del values["size"]
             connection.execute(
                 update(responses).where(responses.c.id == response["id"]).values(values)
             )
-            return len(body) + size + self._add(connection, response, addition, owner)
+            return logged + size + self._add(connection, response, addition, owner)
 
         written = await self._database.write(work)
         self._count(written or 0)
@@ -237,6 +236,13 @@ class Store:
 def _last_number(connection: Connection, response_id: str) -> int:
     last = func.coalesce(func.max(events.c.last_number), -1)
     return int(connection.scalar(select(last).where(events.c.response_id == response_id)) or 0)
+
+
+def _rows_of_events(response_id: str, given: Sequence[Json]) -> list[dict[str, Any]]:
+    """A row is decoded whole, and an outage may have left a great many events."""
+    runs = (given[at : at + _ROW_EVENTS] for at in range(0, len(given), _ROW_EVENTS))
+    own = {"response_id": response_id}
+    return [own | {"last_number": x[-1]["sequence_number"], "body": encode_stored(x)} for x in runs]
 
 
 def _page_of_events(connection: Connection, response_id: str, after: int) -> list[Json]:

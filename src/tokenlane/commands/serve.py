@@ -19,6 +19,7 @@ import uvloop
 
 from tokenlane.apis.app import create_app
 from tokenlane.apis.extensions.home import sample_request
+from tokenlane.apis.http import collector
 from tokenlane.apis.http.admission import AdmissionMiddleware
 from tokenlane.apis.http.inspection import is_loopback
 from tokenlane.apis.http.server import HttpServer
@@ -40,7 +41,6 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _SWITCH_SECONDS = 0.001  # The loop waits this long for each busy thread, after each system call.
-_COLLECT_AFTER_OBJECTS = 20_000  # With the usual 700, each round of many streams would collect.
 
 
 def run(options: Namespace) -> int:
@@ -149,9 +149,7 @@ async def _serve(
             running.push_async_callback(succession.stop_executors)
             await succession.start(app, control.say)
             listener.listen(_BACKLOG)
-            gc.freeze()  # Or each full collection would stall streams to walk the imports.
-            gc.set_threshold(_COLLECT_AFTER_OBJECTS)
-            gc.enable()
+            collector.start()
             sys.setswitchinterval(_SWITCH_SECONDS)
             running.push_async_callback(_cancel, asyncio.create_task(control.follow(succession)))
             control.ready(greeting)

@@ -1,15 +1,19 @@
 """A request's memory is freed as it ends. The collector counts objects, and would come too late."""
 
+import asyncio
 import gc
 import json
 import weakref
 
 import pytest
+from websockets.sync.client import connect
 
 from support.conversations import user
 from support.models import served
 from support.servers import in_thread, wait_for
 from support.steered import EXECUTOR
+from tokenlane.apis.http import collector
+from tokenlane.apis.http.socket_connection import LimitedSocket
 
 CHAT, HI = "/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 5}
 
@@ -49,6 +53,32 @@ def test_nothing_of_a_request_waits_for_the_collector(server, no_collector, rout
     reply = server.http.post(route, json={"model": "m"} | body, headers={"connection": "close"})
     assert reply.status_code == status
     wait_for(lambda: ended and ended[0]() is None, 10)
+
+
+def test_nor_does_anything_of_a_socket(server, no_collector):
+    gc.collect(0)
+    ended = []
+    server.app.on_close = lambda context, route: ended.append(weakref.ref(context))
+    with connect(server.url.replace("http", "ws") + "/v1/responses", proxy=None):
+        pass
+    wait_for(lambda: ended and ended[0]() is None, 10)
+    wait_for(lambda: not any(type(x) is LimitedSocket for x in gc.get_objects(0)), 10)
+
+
+def test_a_full_pass_waits_until_no_request_is_open_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(collector, "_THRESHOLDS", gc.get_threshold())
+    monkeypatch.setattr(collector, "_IDLE_SECONDS", 0)
+
+    async def collects(requests):
+        gc.collect(1)
+        collector.FullPasses(requests).consider()
+        await asyncio.sleep(0.001)
+        return gc.get_count()[2] == 0
+
+    assert not asyncio.run(collects(["open"]))
+    assert asyncio.run(collects([]))
+    monkeypatch.setattr(collector, "_LONGEST_WAIT_SECONDS", 0)
+    assert asyncio.run(collects(["open"]))
 
 
 def test_the_collector_does_not_walk_a_large_body(server, monkeypatch):

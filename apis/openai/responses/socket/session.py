@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from litestar import WebSocket, websocket
+from litestar.connection.base import empty_receive, empty_send
 from litestar.datastructures import State
 from litestar.handlers import WebsocketRouteHandler
 from websockets.frames import CloseCode
@@ -30,6 +31,8 @@ def socket_route() -> WebsocketRouteHandler:
     async def connect(socket: WebSocket[Any, Any, Any], state: State) -> None:
         await socket.accept()
         await Session(Socket(socket, state.admission), memory).run()
+        # Litestar's own refer back to it, so all would wait for the collector.
+        socket.receive, socket.send = empty_receive, empty_send
 
     return connect
 
