@@ -14,7 +14,9 @@ from tokenlane.pipeline.processor import Component
 from tokenlane.pipeline.share import Share
 
 # What an engine may have to do without.
-Fallback = Literal["kernels", "cuda_graphs", "fast_path", "paged_attention", "model_cache"]
+Fallback = Literal[
+    "kernels", "cuda_graphs", "chunkwise_recurrence", "fast_path", "paged_attention", "model_cache"
+]
 
 
 class GenerationRequest(Struct, frozen=True, kw_only=True):

@@ -2,7 +2,8 @@
 
     .venv/bin/python tools/pack_offline.py [--python 3.12] [--machine x86_64]
 
-Run it where Tokenlane is installed and there is a network. It takes the installed versions.
+Run it where Tokenlane is installed and there is a network. It takes the installed versions,
+and the `fla` extra if that is among them.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -32,7 +34,7 @@ def missing(python: str, machine: str) -> dict[str, str]:
     target = {"python_version": python, "python_full_version": f"{python}.0"}
     target |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": machine}
     versions: dict[str, str] = {}
-    unread, seen = [("tokenlane", "")], set()
+    unread, seen = [("tokenlane", "fla" if find_spec("fla") else "")], set()
     while unread:
         package, extra = unread.pop()
         for needed in map(Requirement, metadata.requires(package) or ()):

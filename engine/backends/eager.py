@@ -96,7 +96,7 @@ class Eager:
 
     def convolve(self, x: Tensor, convolution: Convolution, out: Tensor) -> None:
         weight, bias = convolution.weight, convolution.bias
-        for rows, state in self._states(convolution.states):
+        for rows, state in states_of(self._batch, convolution.states):
             inputs = torch.cat((state, x[rows]))
             sums = (inputs.unfold(0, len(weight), 1) * weight.T).sum(2)
             sums = sums if bias is None else sums + bias
@@ -120,7 +120,7 @@ class Eager:
         v = qkv[2][:count].float().unflatten(1, (heads, -1, 1))
         log_decays, strengths = (x[..., None, None] for x in gates(count, steps, rates, how))
         results = torch.zeros_like(v) if how.skip is None else v * how.skip[:, None, None]
-        for rows, state in self._states(how.states):
+        for rows, state in states_of(self._batch, how.states):
             for row in range(rows.start, rows.stop):
                 state *= log_decays[row].exp()
                 written = v[row] if rates is None else v[row] - state @ k[row]
@@ -135,13 +135,17 @@ class Eager:
                 if matrices := each[adapter]:
                     out[rows] += x[rows] @ matrices.shrink.T @ matrices.expand.T
 
-    def _states(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's rows, and its state."""
-        assert self._batch is not None
-        row = 0
-        for chunk in self._batch.chunks:
-            state = states[chunk.state] if chunk.start else states[chunk.state].zero_()
-            yield slice(row, row := row + chunk.end - chunk.start), state
+
+def states_of(
+    batch: Batch | None, states: Tensor, longer_than: int = 0
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's rows, and the state that it begins with."""
+    assert batch is not None
+    row = 0
+    for chunk in batch.chunks:
+        rows = slice(row, row := row + chunk.end - chunk.start)
+        if chunk.end - chunk.start > longer_than:
+            yield rows, states[chunk.state] if chunk.start else states[chunk.state].zero_()
 
 
 def activated(how: Activation, x: Tensor, factor: Tensor | None = None) -> Tensor:

@@ -25,8 +25,8 @@ class CacheSpec:
     layers: tuple[KeysAndValues | FixedState, ...]
     chunks_prompts: bool = True  # A prompt may come over several steps.
     shares_prefixes: bool = True  # A block that one sequence has filled serves another.
-    # It can forget its last tokens: a rejected draft, or a step launched past a sequence's end.
-    rolls_back: bool = True
+    rolls_back: bool = True  # It can forget its last tokens, such as a rejected draft.
+    overlaps: bool = True  # A step can take its tokens from the device, before the host has them.
     # A sequence that grows longer than this must be computed again, with other RoPE frequencies.
     switch_length: int | None = None
 

@@ -57,6 +57,7 @@ class OwnCacheRunner(Runner):
             chunks_prompts=False,
             shares_prefixes=False,
             rolls_back=False,
+            overlaps=False,
         )
 
     def allocate_cache(self, capacity: Capacity) -> None:

@@ -69,10 +69,13 @@ class Scheduler:
         for lane, sequences in plan.decoding.items():
             lane.charge(len(sequences))
             served += sequences
+            if self.states:
+                for sequence in sequences:
+                    self.states.before_chunk(sequence)
             chunks += [
                 _chunk(x, len(x.tokens), len(x.tokens) + 1, 1, True)
                 if x.pending
-                else self._decode(x)
+                else self._cut(x, len(x.tokens))
                 for x in sequences
             ]
         if self._drafter and chunks and not plan.prompts:
@@ -86,6 +89,11 @@ class Scheduler:
             sequence.computed = len(sequence.tokens) - 1
             if sequence.computed >= (sequence.published + 1) * BLOCK_TOKENS:
                 self._residency.publish(sequence)
+
+    def take_back(self, sequence: Sequence) -> None:
+        """Its chunk has run, but must run again. A recurrent state cannot forget it."""
+        if self.states:
+            self._requeue(sequence)
 
     def resume(self, sequence: Sequence) -> None:
         """After it has waited for a grammar. A device may have counted drafts that it dropped."""
@@ -196,11 +204,6 @@ class Scheduler:
             if other is sequence:
                 return False
         return True
-
-    def _decode(self, sequence: Sequence) -> Chunk:
-        if self.states:
-            self.states.before_chunk(sequence)
-        return self._cut(sequence, len(sequence.tokens))
 
     def _cut(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.computed = sequence.computed, end

@@ -18,10 +18,16 @@ class StateSlots:
     """Snapshots are evicted, least recently used first, whenever a slot is needed."""
 
     def __init__(
-        self, pool: BlockPool, copy: Callable[[int, int], None], turn_ends: Collection[int] = ()
+        self,
+        pool: BlockPool,
+        copy: Callable[[int, int], None],
+        turn_ends: Collection[int] = (),
+        step_tokens: int = 0,
     ) -> None:
         """`copy` takes a source and a target. `turn_ends` are the tokens that close a message."""
         self.pool, self._copy, self._turn_ends = pool, copy, frozenset(turn_ends)
+        # A snapshot ends a step, so closer ones would keep a long prompt from filling any.
+        self._interval = max(step_tokens // BLOCK_TOKENS * BLOCK_TOKENS, _PROMPT_INTERVAL)
 
     def resumable(self, sequence: Sequence, blocks: int) -> int:
         """The longest prefix, of at most so many blocks, that has a snapshot."""
@@ -50,27 +56,29 @@ class StateSlots:
             known_blocks * BLOCK_TOKENS,
             history,
         )  # first, the system prompt's end
-        places = dict.fromkeys(range(_PROMPT_INTERVAL, len(prompt), _PROMPT_INTERVAL), False)
+        places = dict.fromkeys(range(self._interval, len(prompt), self._interval), False)
         places |= {min(at, len(prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS: True for at in likely}
         sequence.snapshots = sorted(x for x in places.items() if x[0] > sequence.computed)[::-1]
         sequence.snapshots_reply = True
 
     def before_chunk(self, sequence: Sequence) -> int:
         """Takes a snapshot if one is due. Returns the position that the chunk must not pass."""
-        planned, at = sequence.snapshots, sequence.computed
+        # The copy follows the step in flight, which reads the newest token.
+        planned = sequence.snapshots
+        at = len(sequence.tokens) if sequence.pending else sequence.computed
         if planned and planned[-1][0] == at:
-            self._snapshot(sequence, likely=planned.pop()[1])
+            self._snapshot(sequence, at, likely=planned.pop()[1])
         elif sequence.snapshots_reply and sequence.decoding and not at % _REPLY_INTERVAL:
             self.pool.forget(sequence.reply_snapshot)
-            sequence.reply_snapshot = self._snapshot(sequence, likely=True)
+            sequence.reply_snapshot = self._snapshot(sequence, at, likely=True)
         return planned[-1][0] if planned else len(sequence.tokens)
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release([sequence.state])
 
-    def _snapshot(self, sequence: Sequence, *, likely: bool) -> bytes:
+    def _snapshot(self, sequence: Sequence, at: int, *, likely: bool) -> bytes:
         """Returns its key, if it is new."""
-        key = sequence.block_key(sequence.computed // BLOCK_TOKENS - 1)
+        key = sequence.block_key(at // BLOCK_TOKENS - 1)
         if self.pool.has(key) or not self.pool.free:
             return b""
         self._copy(sequence.state, slot := self.pool.take())

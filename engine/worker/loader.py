@@ -100,7 +100,7 @@ def _load_engine(load: Load, grammars: "Grammars | None", gpu: Gpu | None) -> tu
     context_length = min(tokens, load.context_length)
     if isinstance(backend, GpuBackend):
         runner = with_graphs(runner, backend, budget, context_length, notes)
-        overlap, check = cache.rolls_back and backend.stager is not None, backend.gpu.synchronize
+        overlap, check = cache.overlaps and backend.stager is not None, backend.gpu.synchronize
         engine = Engine(
             runner, scheduler, sampler, grammars, vision, overlap=overlap, check_device=check
         )
@@ -113,7 +113,7 @@ def _scheduler(load: Load, runner: Runner, capacity: Capacity, budget: Budget) -
     cache, options = runner.cache_spec, load.options
     windows = WindowBlocks(BlockPool(capacity.window_blocks), cache.window, budget.rows)
     turn_ends = load.vocabulary.end_ids if load.vocabulary else ()
-    states = StateSlots(BlockPool(capacity.states), runner.copy_state, turn_ends)
+    states = StateSlots(BlockPool(capacity.states), runner.copy_state, turn_ends, budget.tokens)
     return Scheduler(
         BlockPool(capacity.blocks),
         budget,

@@ -184,6 +184,7 @@ class Engine:
             self._vision.advance(image)
         except Exception as error:
             logger.error("An image could not be encoded", exc_info=error)
+            self._check_device()
             self._fail(first.id, f"the vision encoder raised {type(error).__name__}", outputs)
         # One call can take as long as a hundred steps, so sequences that run get equal time.
         self._encode_after = 2 * time.monotonic() - started
@@ -234,9 +235,11 @@ class Engine:
         verifiers, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_rows
-            sequence = self._sequences.get(chunk.sequence_id)
-            if sequence is None or sequence.awaits_grammar:
-                continue  # The step before has ended it, or made it wait.
+            if (sequence := self._sequences.get(chunk.sequence_id)) is None:
+                continue  # The step before has ended it.
+            if sequence.awaits_grammar:  # since the step before
+                self.scheduler.take_back(sequence)
+                continue
             samples = chunk.pending or chunk.end >= len(sequence.tokens)
             first_sampled = end - 1 - len(chunk.draft) if samples else end
             if start < first_sampled:

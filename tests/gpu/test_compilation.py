@@ -131,10 +131,25 @@ def test_grouped_products_compile_and_fit(compiled, kind):
 def test_recurrent_layers_compile(compiled):
     x, spans = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=torch.int32)
     recurrent.convolve(x, x.T.contiguous(), x[0], x[None, :3], spans, x, silu=True)
-    for delta_rule in (False, True):
+    for delta_rule, longest in ((False, None), (True, 1024)):
         states, gates = torch.zeros(1, 8, 128, 128), torch.zeros(4, 8)
-        recurrent.recur(x, x, x, gates, gates, states, spans, x, delta_rule=delta_rule)
+        recurrent.recur(
+            x, x, x, gates, gates, states, spans, x, delta_rule=delta_rule, longest=longest
+        )
     assert_fit(compiled, "_convolve", "_recur")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_the_librarys_recurrences_compile_once(chunkwise, compiled, delta_rule):
+    x, gates = torch.zeros(2048, 8 * 128, dtype=torch.bfloat16), torch.zeros(2048, 8)
+    hashes = []
+    for rows in (1025, 2048):
+        inputs = (x[:rows, :512], x[:rows, :512], x[:rows], gates[:rows], gates[:rows])
+        chunkwise.recur(*inputs, torch.zeros(8, 128, 128), x[:rows], delta_rule=delta_rule)
+        hashes.append({kernel.hash for kernel in compiled})
+    assert hashes[0] == hashes[1]
+    assert_fit(compiled, "chunk_fwd_kernel_o")
 
 
 def test_no_later_step_compiles_again(compiled):

@@ -19,6 +19,7 @@ from tokenlane.engine.models.base import Runner
 from tokenlane.engine.sampling.sampler import HostSampler
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from tokenlane.engine.scheduling.scheduler import Scheduler
+from tokenlane.engine.scheduling.states import StateSlots
 from tokenlane.engine.scheduling.step_plan import Budget
 from tokenlane.engine.speculation.drafter import Drafter
 from tokenlane.engine.worker.loop import Engine
@@ -37,10 +38,13 @@ class FakeModel(Runner):
 
     allocate_cache = None
 
-    def __init__(self, backend):
-        self.backend, self.cache = backend, {}
+    def __init__(self, backend, recurrent):
+        self.backend, self.cache, self.states, self.recurrent = backend, {}, {}, recurrent
         self.drafted = self.pending_drafted = self.mixed_steps = 0
         self.most_sequences = 99
+
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
 
     def forward(self, chunks):
         if len(chunks) > self.most_sequences or any(HUNGRY in c.history[: c.end] for c in chunks):
@@ -55,6 +59,9 @@ class FakeModel(Runner):
             length = [next(positions) for _ in chunk.token_ids][-1] + 1
             places = (divmod(position, BLOCK_TOKENS) for position in range(length))
             seen = [self.cache[chunk.blocks[index] * BLOCK_TOKENS + at] for index, at in places]
+            if self.recurrent:
+                assert not chunk.start or self.states[chunk.state] == seen[: chunk.start]
+                self.states[chunk.state] = seen
             for end in range(length - chunk.logit_rows + 1, length + 1):
                 row = (
                     3 * TABLE[0, seen[end - 1]] + TABLE[1, zlib.crc32(bytes(seen[:end])) % 997] / 4
@@ -63,17 +70,23 @@ class FakeModel(Runner):
         return torch.cat(rows).to(self.backend.device)
 
 
-def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True, grammars=None):
+def make_engine(gpu=None, blocks=100, tokens=32, sequences=8, drafts=True, grammars=None, states=0):
     budget = Budget(tokens=tokens, sequences=min(sequences, tokens), logit_rows=24)
-    scheduler = Scheduler(BlockPool(blocks), budget, drafter=Drafter() if drafts else None)
+    plain = TorchBackend(torch.device("cpu"), torch.float32)
+    backend = GpuBackend(gpu, torch.float32, StartupNotes()) if gpu else plain
+    model = FakeModel(backend, recurrent=bool(states))
+    scheduler = Scheduler(
+        BlockPool(blocks),
+        budget,
+        drafter=Drafter() if drafts and not states else None,
+        states=StateSlots(BlockPool(states), model.copy_state) if states else None,
+    )
     scheduler.costs.observe = lambda rows, seconds: None  # The clock must not steer a test.
     if gpu is None:
-        model = FakeModel(TorchBackend(torch.device("cpu"), torch.float32))
         return Engine(model, scheduler, HostSampler(), grammars)
-    backend = GpuBackend(gpu, torch.float32, StartupNotes())
     backend.use_triton(budget, 256)
     sampler = DeviceSampler(gpu, backend.stager.results, budget.logit_rows, VOCABULARY)
-    return Engine(FakeModel(backend), scheduler, sampler, grammars, overlap=True)
+    return Engine(model, scheduler, sampler, grammars, overlap=True)
 
 
 def overlap(engine):
@@ -119,7 +132,8 @@ def assert_same(ours, expected):
 def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
     rng = random.Random(seed)
     blocks, tokens = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
-    engine = make_engine(gpu, blocks, tokens, sequences=rng.randint(1, 8))
+    states = seed % 9 + 1 if seed % 3 == 2 else 0
+    engine = make_engine(gpu, blocks, tokens, sequences=rng.randint(1, 8), states=states)
     stems = [rng.choices(range(HUNGRY), k=60) for _ in range(2)]
     requests = [any_request(rng, rng.choice(stems)) for _ in range(10)]
     expected = generate(make_engine(drafts=False), requests)
@@ -189,6 +203,16 @@ def test_what_overlapped_steps_generated_serves_as_a_prefix(gpu):
     assert_same(second, generate(make_engine(), follow_up)[0])
 
 
+def test_steps_overlap_over_a_recurrent_state_and_leave_a_snapshot_of_it(gpu):
+    engine = make_engine(gpu, states=3)
+    (first,) = generate(engine, [request([5] * 30, 40)])
+    assert overlap(engine) >= 0.9
+    follow_up = [request([*[5] * 30, *first.ids, 6])]
+    (second,) = generate(engine, follow_up)
+    assert second.steps[0].cached_tokens == 64
+    assert_same(second, generate(make_engine(), follow_up)[0])
+
+
 def test_an_abort_drops_the_token_in_flight(gpu):
     engine = make_engine(gpu)
     for index in range(2):
@@ -235,7 +259,8 @@ def make_grammars():
     return Grammars(GrammarVocabulary(tokens=spellings, end_ids=[0], control_ids=[1]))
 
 
-def test_a_sequence_waits_at_a_cue_for_its_next_grammar(gpu):
+@pytest.mark.parametrize("states", [0, 2])
+def test_a_sequence_waits_at_a_cue_for_its_next_grammar(gpu, states):
     def grammar(rest):
         source = {"type": "grammar", "grammar": f'root ::= "{"c1" * 6}d" {rest}'}
         return Grammar(rest.encode(), lower_grammar(json.dumps(source).encode(), 99).encode(), True)
@@ -252,7 +277,9 @@ def test_a_sequence_waits_at_a_cue_for_its_next_grammar(gpu):
                 engine.handle(NextGrammar(0, grammar("[c1de]{20}")))
         return ids
 
-    ours = run(make_engine(gpu, grammars=make_grammars()), '"e"', {"tool": ["1c1c1c"]})
+    ours = run(
+        make_engine(gpu, grammars=make_grammars(), states=states), '"e"', {"tool": ["1c1c1c"]}
+    )
     assert ours == run(make_engine(drafts=False, grammars=make_grammars()), "[c1de]{20}", {})
     assert len(ours) == 34
 

@@ -119,6 +119,41 @@ def test_other_models_match_transformers(gpu, tmp_path, route, model_type, setti
     assert route in ready.notes[0]
     assert not [note for note in ready.notes if "slower" in note]
     check_generation(engine, reference, tolerance)
+    assert bool(engine.take_statistics().overlapped_steps) == (route != "own cache")
+
+
+def save_hybrid(folder, monkeypatch, family):
+    """In 16 bits, and with graphs so small that the second prompt's first chunk is too long."""
+    monkeypatch.setattr(graphs, "MOST_ROWS", 20)
+    kind, own = FAMILIES[family]
+    own = TINY | own | {"num_hidden_layers": 2, "layer_types": own["layer_types"][:2]}
+    return save_tiny(folder, kind, torch.float16, **own)
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3.5", "granite4"])
+def test_long_chunks_of_a_hybrid_go_to_the_library(gpu, chunkwise, tmp_path, monkeypatch, family):
+    reference, lengths = save_hybrid(tmp_path, monkeypatch, family), []
+    engine, ready = load(gpu, tmp_path, prefix_caching=False)
+    assert not ready.fallbacks, ready.notes
+    recur = chunkwise.recur
+    monkeypatch.setattr(
+        chunkwise, "recur", lambda *x, **named: lengths.append(len(x[0])) or recur(*x, **named)
+    )
+    check_generation(engine, reference, 0.05)
+    assert min(lengths) > 20
+
+
+@slow
+def test_without_that_library_a_hybrid_runs_and_says_so(gpu, tmp_path, monkeypatch):
+    reference = save_hybrid(tmp_path, monkeypatch, "qwen3.5")
+    monkeypatch.setitem(sys.modules, f"{cuda.__name__}.kernels.chunkwise", None)
+    monkeypatch.delattr(cuda.kernels, "chunkwise", raising=False)
+    engine, ready = load(gpu, tmp_path, prefix_caching=False)
+    assert "Triton kernels" in ready.notes[0]
+    assert any("flash-linear-attention" in note for note in ready.notes)
+    assert ready.fallbacks == ("chunkwise_recurrence",)
+    check_generation(engine, reference, 0.05)
 
 
 @slow

@@ -56,24 +56,45 @@ def gated(both):
     [
         ("plain", torch.bfloat16, 1, 7),
         ("plain", torch.bfloat16, 90, 3),
+        ("plain", torch.float16, 90, 3),
         ("plain", torch.float32, 21, 5),
         ("int4", torch.float16, 40, 3),
         ("table", torch.bfloat16, 5, 12),
         ("fp8 groups", torch.float16, 5, 4),
     ],
 )
-def test_experts_need_no_waiting(gpu, kind, dtype, rows, experts):
+def test_experts_need_no_waiting(gpu, monkeypatch, kind, dtype, rows, experts):
     options = {"dtype": dtype, "device": gpu.device, "bias": kind == "table"}
     up, up_matrix, up_bias = packed_weights(kind, experts, 2 * 40, 136, **options)
     down, down_matrix, down_bias = packed_weights(kind, experts, 136, 40, **options)
     x = torch.randn(rows, 136).to(gpu.device, dtype)
     shares, choices = torch.randn(rows, experts).to(gpu.device).softmax(-1).topk(2)
+    if isinstance(gpu, SimulatedGpu):  # where torch's own product takes many rows of bf16
+        monkeypatch.setattr(grouped, "architecture", lambda: 90)
     with without_waiting(gpu):
         ours = grouped.mix_experts(x, choices, shares, [up], gated, down)
     widened = torch.einsum("ri,rkoi->rko", x.float(), up_matrix[choices]) + up_bias[choices]
     results = torch.einsum("rki,rkoi->rko", gated(widened), down_matrix[choices])
     expected = ((results + down_bias[choices]) * shares[..., None]).sum(1)
     assert relative_error(ours, expected) < 2 * TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("architecture", "products"), [(80, 0), (90, 2), (120, 0)])
+def test_torch_groups_experts_only_where_it_needs_no_waiting(
+    gpu, monkeypatch, architecture, products
+):
+    calls, product = [], functional.grouped_mm
+    monkeypatch.setattr(grouped, "architecture", lambda: architecture)
+    monkeypatch.setattr(
+        functional, "grouped_mm", lambda *x, **named: calls.append(x) or product(*x, **named)
+    )
+    square, matrix, _ = packed_weights("plain", 3, 16, 16, dtype=torch.bfloat16, device=gpu.device)
+    x = torch.randn(51, 16).to(gpu.device, torch.bfloat16)
+    choices = torch.arange(51, device=gpu.device)[:, None] % 2 * 2  # One expert gets none.
+    ours = grouped.mix_experts(x, choices, torch.ones_like(choices), [square], torch.neg, square)
+    expected = -(matrix @ matrix)[choices[:, 0]] @ x.float()[..., None]
+    assert relative_error(ours, expected[..., 0]) < 0.02
+    assert len(calls) == products
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 16), (torch.float32, 4)])

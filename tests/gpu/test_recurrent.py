@@ -76,3 +76,26 @@ def test_linear_recurrences(gpu, dtype, tolerance, reference):
     ours = in_steps(gpu, layer, [q, k, v, log_decays, rates], 40)
     assert relative_error(ours, expected) < tolerance
     assert states[1].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reference", [delta_net, mamba])
+def test_the_librarys_kernels_go_on_from_our_state(gpu, chunkwise, reference):
+    q, k = torch.randn(2, 1, 150, 2, 32).bfloat16()
+    v = torch.randn(1, 150, 4, 16).bfloat16()
+    log_decays, rates = -torch.rand(1, 150, 4) / 20, torch.rand(1, 150, 4)
+    inputs = [x[0].flatten(1).to(gpu.device) for x in (q, k, v, log_decays, rates)]
+    states, out = torch.zeros(1, 4, 16, 32, device=gpu.device), torch.zeros_like(inputs[2])
+
+    def scan(*span):
+        spans = torch.tensor([span], dtype=torch.int32, device=gpu.device)
+        recurrent.recur(*inputs, states, spans, out, delta_rule=reference is delta_net, longest=5)
+
+    scan(0, 5, 0, 0)
+    scan(5, 145, 0, 1)  # too long for it
+    middle = [x[5:145] for x in inputs]
+    chunkwise.recur(*middle, states[0], out[5:145], delta_rule=reference is delta_net)
+    scan(145, 150, 0, 1)
+    shared = (x.float().repeat_interleave(2, dim=2) for x in (q, k))
+    expected = reference(*shared, v.float(), log_decays, rates).flatten(2)[0]
+    assert relative_error(out.cpu(), expected) < 0.02

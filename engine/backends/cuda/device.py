@@ -13,6 +13,8 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(self.device)  # Triton launches on the current one.
+        # Encoders meet a new shape in nearly every batch, and cuDNN plans anew for each.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._capture_stream = torch.cuda.Stream()
         self._graph_pool = torch.cuda.graph_pool_handle()
 

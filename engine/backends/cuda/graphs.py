@@ -18,10 +18,10 @@ from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.step_plan import Budget
 
 # Beyond these, the device takes longer than the launches anyway.
-_MOST_SHORT_ROWS, _MOST_ROWS = 512, 1024
+_MOST_SHORT_ROWS, MOST_ROWS = 512, 1024
 # Up to 16 rows, a step reads the weights in the same time whatever its size.
 _DECODING_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MOST_SHORT_ROWS, 32))
-_MIXED_SIZES = (32, *range(64, _MOST_ROWS, 64))
+_MIXED_SIZES = (32, *range(64, MOST_ROWS, 64))
 
 
 class GraphRunner(Runner):
@@ -34,7 +34,7 @@ class GraphRunner(Runner):
         self.description, self.cache_spec = model.description, model.cache_spec
         self._model, self._gpu, self._stager = model, gpu, stager
         self._short_sizes = _up_to(min(budget.tokens, budget.logit_rows, _MOST_SHORT_ROWS))
-        self._mixed_sizes = _up_to(min(budget.tokens, _MOST_ROWS), _MIXED_SIZES)
+        self._mixed_sizes = _up_to(min(budget.tokens, MOST_ROWS), _MIXED_SIZES)
         self.most_rows = self._mixed_sizes[-1]
         self._layers: dict[tuple[int, bool], Callable[[], None]] = {}
         self._heads: dict[int, Callable[[], None]] = {}

@@ -14,7 +14,7 @@ from tokenlane.engine.backends.cuda.kernels import (
     recurrent,
 )
 from tokenlane.engine.backends.cuda.staging import StagedBatch
-from tokenlane.engine.backends.eager import Eager, activated, gates, route
+from tokenlane.engine.backends.eager import Eager, activated, gates, route, states_of
 from tokenlane.engine.backends.operands import (
     Activation,
     Adapters,
@@ -138,14 +138,21 @@ class Recur:
     rates: Tensor | None
     how: Recurrence
     out: Tensor
+    longest_scan: int | None = None  # Longer chunks go to flash-linear-attention.
 
     def __call__(self, rows: int, batch: Batch | None) -> None:
         assert isinstance(batch, StagedBatch)
         (q, k, v), how, delta_rule = self.qkv, self.how, self.rates is not None
-        log_decays, rates = gates(rows, self.steps, self.rates, how)
+        inputs, longest = (q, k, v, *gates(rows, self.steps, self.rates, how)), self.longest_scan
         recurrent.recur(
-            q, k, v, log_decays, rates, how.states, batch.spans, self.out, delta_rule=delta_rule
+            *inputs, how.states, batch.spans, self.out, delta_rule=delta_rule, longest=longest
         )
+        if longest and rows > longest:
+            from tokenlane.engine.backends.cuda.kernels import chunkwise  # It is optional.
+
+            for own, state in states_of(batch, how.states, longer_than=longest):
+                chunk = (x[own] for x in inputs)
+                chunkwise.recur(*chunk, state, self.out[own], delta_rule=delta_rule)
         if how.skip is not None:
             out, values = (x[:rows].unflatten(1, (len(how.skip), -1)) for x in (self.out, v))
             out.addcmul_(values, how.skip[:, None])

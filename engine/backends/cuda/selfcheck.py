@@ -8,16 +8,28 @@ from torch import Tensor
 
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.backends.cuda.launches import Attention, Convolve, Launch, Norm, Recur
+from tokenlane.engine.backends.cuda.kernels.grouped import many_rows
+from tokenlane.engine.backends.cuda.kernels.linear import MOST_PACKED_ROWS
+from tokenlane.engine.backends.cuda.launches import (
+    Attention,
+    Convolve,
+    Launch,
+    Linear,
+    MixExperts,
+    Norm,
+    Recur,
+)
 from tokenlane.engine.backends.cuda.staging import Stager
 from tokenlane.engine.backends.cuda.trials import SPANS, Inputs, Trial, trial_of
 from tokenlane.engine.backends.torch_backend import TorchBackend
 from tokenlane.engine.sampling.sampler import HostSampler, Sampler
-from tokenlane.engine.scheduling.batch import Chunk
+from tokenlane.engine.scheduling.batch import Batch, Chunk
 from tokenlane.engine.scheduling.blocks import blocks_for
 from tokenlane.engine.scheduling.sequence import Sequence
 from tokenlane.engine.speculation.verifier import DraftVerifier
 from tokenlane.pipeline.executor import GenerationRequest
+
+Spans = tuple[tuple[int, int], ...]
 
 # Of a row's error against its length. Rounding gives under a fifth of this.
 _TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -47,29 +59,53 @@ class SelfCheck:
             self.require(launch.residual)
         if (trial := trial_of(launch)) is None or trial in self._passed:
             return
-        rows, staged, packed = _ROWS, None, None
         if isinstance(launch, Attention | Convolve | Recur):
-            chunks = _scattered_chunks()
+            chunks = _scattered_chunks(_spans(launch))
             packed = self._reference.stage(chunks)
             rows, blocks = len(packed.token_ids), max(len(chunk.blocks) for chunk in chunks)
             stager = Stager(self._gpu, len(chunks), blocks, rows)
             stager.recurrent = True
-            staged = stager.stage(chunks)
+            self._compare(launch, trial, rows, stager.stage(chunks), packed)
+        else:
+            for rows in _row_counts(launch):
+                self._compare(launch, trial, rows, None, None)
+        self._passed.add(trial)
+
+    def _compare(
+        self, launch: Launch, trial: Trial, rows: int, staged: Batch | None, packed: Batch | None
+    ) -> None:
         ours: list[Tensor] = []
         expected: list[Tensor] = []
         inputs = [Inputs(self._reference, rows) for _ in range(2)]
-        fusion.run(fusion.fuse(lambda ops: ours.extend(trial(ops, inputs[0]))), rows, staged)
+        launches = fusion.fuse(lambda ops: ours.extend(trial(ops, inputs[0])))
+        if isinstance(launch, Recur):
+            launches = fusion.with_longest_scan(launches, launch.longest_scan)
+        fusion.run(launches, rows, staged)
         self._reference.record(lambda ops: expected.extend(trial(ops, inputs[1])))(rows, packed)
         tolerance = _TOLERANCES.get(self._reference.dtype, _FP32_TOLERANCE)
         for a, b in zip(ours, expected, strict=True):
             errors = (a.float() - b.float()).norm(dim=-1)
             if not (errors <= tolerance * b.float().norm(dim=-1)).all():
                 raise Mismatch(f"the {type(launch).__name__} kernel differs from torch")
-        self._passed.add(trial)
 
 
-def _scattered_chunks() -> list[Chunk]:
-    counts = [blocks_for(end) for _, end in SPANS]
+def _row_counts(launch: Launch) -> tuple[int, ...]:
+    """Products have other kernels for many rows."""
+    if isinstance(launch, MixExperts):
+        return _ROWS, many_rows(len(launch.experts.output.data), launch.experts.routing.chosen)
+    return (_ROWS, MOST_PACKED_ROWS + 1) if isinstance(launch, Linear) else (_ROWS,)
+
+
+def _spans(launch: Launch) -> Spans:
+    if not (isinstance(launch, Recur) and launch.longest_scan):
+        return SPANS
+    # The library also tunes its kernels on the first chunk that it gets.
+    (start, _), *others = SPANS
+    return (start, start + launch.longest_scan + 1), *others
+
+
+def _scattered_chunks(spans: Spans) -> list[Chunk]:
+    counts = [blocks_for(end) for _, end in spans]
     blocks = random.Random(0).sample(range(sum(counts)), sum(counts))
     return [
         Chunk(
@@ -82,7 +118,7 @@ def _scattered_chunks() -> list[Chunk]:
             index=index,
             state=index,
         )
-        for index, ((start, end), count) in enumerate(zip(SPANS, counts, strict=True))
+        for index, ((start, end), count) in enumerate(zip(spans, counts, strict=True))
     ]
 
 

@@ -68,7 +68,7 @@ class _QuantizedLinear:
     def __call__(self, ops: Operations, inputs: Inputs) -> list[Tensor]:
         out = inputs.normal(inputs.rows, self.shape[0])
         ops.linear(inputs.normal(inputs.rows, self.inputs), self.weights, out)
-        return [out]
+        return [out.T if len(out) > self.shape[0] else out]  # A short row may come to nearly 0.
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,7 @@ class _Convolve:
 class _Recur:
     widths: tuple[int, ...]
     delta_rule: bool
+    longest_scan: int | None
     how: Recurrence = field(compare=False)
 
     def __call__(self, ops: Operations, inputs: Inputs) -> list[Tensor]:
@@ -183,9 +184,8 @@ def trial_of(launch: launches.Launch) -> Trial | None:
         case launches.Convolve():
             return _Convolve(launch.how.weight.shape, launch.how)
         case launches.Recur():
-            return _Recur(
-                tuple(x.shape[1] for x in launch.qkv), launch.rates is not None, launch.how
-            )
+            widths = tuple(x.shape[1] for x in launch.qkv)
+            return _Recur(widths, launch.rates is not None, launch.longest_scan, launch.how)
         case launches.Adapt():
             widths = (launch.x.shape[1], *(out.shape[1] for _, _, out in launch.stacked))
             return _Adapt(widths, launch.adapters)

@@ -92,6 +92,21 @@ def test_prompts_that_part_within_a_message():
     assert cached(make_engine(states=8), *prompts) == [0, 512, 688]
 
 
+def test_snapshots_leave_a_large_step_whole():
+    model, lengths = FakeModel(recurrent=True), []
+    forward = model.forward
+    model.forward = lambda chunks: (
+        lengths.append(chunks[0].end - chunks[0].start) or forward(chunks)
+    )
+    states = StateSlots(BlockPool(4), model.copy_state, step_tokens=2048)
+    scheduler = Scheduler(
+        BlockPool(300), Budget(tokens=2048, sequences=1, logit_rows=1), states=states
+    )
+    prompts = [words(0, 4100) + words(seed, 100) for seed in (1, 2)]
+    assert cached(Engine(model, scheduler, HostSampler()), *prompts) == [0, 4096]
+    assert lengths[:2] == [2048, 2048]
+
+
 def test_a_kept_reply_is_not_computed_again():
     engine, prompt = make_engine(states=4), words(0, 20)
     (first,) = generate(engine, [request(prompt, 200)])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,12 @@ from transformers import AutoConfig
 from support.engines import TINY, generate, load, request
 from tokenlane.engine.local.messages import Encode, Load, LocalOptions
 from tokenlane.engine.pooling.engine import PoolingEngine, load_pooling_engine
+from tokenlane.engine.scheduling.blocks import BlockPool
+from tokenlane.engine.scheduling.scheduler import Scheduler
+from tokenlane.engine.scheduling.step_plan import Budget
+from tokenlane.engine.vision.worker.placed import EncodedImage, PlacedImage
 from tokenlane.engine.worker.loader import choose_device
+from tokenlane.engine.worker.loop import Engine
 from tokenlane.pipeline.errors import ConfigError
 
 
@@ -79,3 +85,19 @@ def test_a_lost_device_ends_the_pooling_engine_but_a_bad_input_does_not():
     engine.handle(Encode(7, [1]))
     with pytest.raises(RuntimeError, match="illegal memory access"):
         engine.step()
+
+
+def test_a_device_that_is_lost_over_an_image_ends_the_engine():
+    def fail(*_):
+        raise RuntimeError("an illegal memory access")
+
+    def step(**options):
+        scheduler = Scheduler(BlockPool(1), Budget(tokens=1, sequences=1, logit_rows=1))
+        engine = Engine(None, scheduler, None, vision=SimpleNamespace(advance=fail), **options)
+        image = PlacedImage(EncodedImage(b"key", [{}], None, False), [0])
+        engine.add(7, request([1]), images=[image])
+        return engine.step()
+
+    assert step().failures == [(7, "the vision encoder raised RuntimeError")]
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        step(check_device=fail)

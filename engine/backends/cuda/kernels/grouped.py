@@ -5,17 +5,26 @@ The rows are sorted by that choice on the device, and the host never learns it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from tokenlane.engine.backends.cuda.kernels import weights as packed
-from tokenlane.engine.backends.cuda.kernels.launching import early_launch, wait_for_inputs
+from tokenlane.engine.backends.cuda.kernels.launching import (
+    architecture,
+    early_launch,
+    wait_for_inputs,
+)
 from tokenlane.engine.backends.cuda.kernels.linear import tiling_for
 from tokenlane.engine.backends.cuda.kernels.weights import multiply
 from tokenlane.engine.backends.operands import Weights
+
+_MOST_MEMORY_BOUND_ROWS = 16  # for each expert. Up to here, reading the weights takes the time.
+_MOST_TORCH_GROUPS = 1023
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +52,34 @@ def mix_experts(
 ) -> Tensor:
     """`choices` and `shares` are [rows, experts for each]. Weights are [experts, outputs, ...]."""
     groups, (rows, each) = Groups.sort(choices, len(down.data)), choices.shape
-    widened = [x.new_empty(rows * each, weights.data.shape[1]) for weights in inputs]
-    for weights, out in zip(inputs, widened, strict=True):
-        grouped_linear(x, weights, groups, out, gather=each)
-    results = x.new_empty(rows, each, down.data.shape[1])
-    grouped_linear(activate(*widened), down, groups, results.flatten(0, 1), scatter=True)
-    return torch.bmm(shares[:, None].to(x.dtype), results)[:, 0]
+    results = x.new_empty(rows * each, down.data.shape[1])
+    if rows >= many_rows(len(down.data), each) and all(map(_suits_torch, (*inputs, down))):
+        product, gathered = partial(_torch_product, groups), x[groups.order // each]
+        activated = activate(*(product(gathered, weights) for weights in inputs))
+        results.index_copy_(0, groups.order, product(activated, down))
+    else:
+        widened = [x.new_empty(rows * each, weights.data.shape[1]) for weights in inputs]
+        for weights, out in zip(inputs, widened, strict=True):
+            grouped_linear(x, weights, groups, out, gather=each)
+        grouped_linear(activate(*widened), down, groups, results, scatter=True)
+    return torch.bmm(shares[:, None].to(x.dtype), results.unflatten(0, (rows, each)))[:, 0]
+
+
+def many_rows(experts: int, chosen: int) -> int:
+    """The fewest with which a step takes the kernels for prompts."""
+    return -(-(_MOST_MEMORY_BOUND_ROWS + 1) * experts // chosen)
+
+
+def _suits_torch(weights: Weights) -> bool:
+    """With other types, and on other cards, its grouped product loops on the host."""
+    matrices, *widths = (data := weights.data).shape
+    plain = data.dtype == torch.bfloat16 and weights.bias is None and weights.order is None
+    fits = matrices <= _MOST_TORCH_GROUPS and not any(width % 8 for width in widths)
+    return plain and fits and architecture() // 10 in (9, 10)
+
+
+def _torch_product(groups: Groups, x: Tensor, weights: Weights) -> Tensor:
+    return functional.grouped_mm(x, weights.data.mT, offs=groups.bounds[1:])
 
 
 def add_adapters(x: Tensor, groups: Groups, shrink: Weights, expand: Weights, out: Tensor) -> None:

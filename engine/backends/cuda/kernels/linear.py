@@ -16,7 +16,7 @@ from tokenlane.engine.backends.cuda.kernels.launching import (
 from tokenlane.engine.backends.cuda.kernels.weights import multiply
 from tokenlane.engine.backends.operands import Weights
 
-_MOST_PACKED_ROWS = 128  # With more, unpacking the weights once costs less than for each tile.
+MOST_PACKED_ROWS = 128  # With more, unpacking the weights once costs less than for each tile.
 _PROGRAMS = 528  # The inputs are split until there are about this many, to fill a large device.
 _SUMMED_COLUMNS = 512
 _FP8_HIGHEST = tl.constexpr(448.0)
@@ -45,7 +45,7 @@ def linear(x: Tensor, weights: Weights, out: Tensor | None = None) -> Tensor:
     if weights.scaling:
         if _suits_fp8_cores(x, weights) and out.is_contiguous():
             return _fp8_linear(x, weights, out)
-        if len(x) <= _MOST_PACKED_ROWS:
+        if len(x) <= MOST_PACKED_ROWS:
             return packed_linear(x, weights, out, tiling_for(len(x), x.element_size()))
         matrix = packed.unpack(weights, x.dtype)
     if bias is None:

@@ -85,17 +85,19 @@ def recur(
     out: Tensor,
     *,
     delta_rule: bool,
+    longest: int | None = None,
 ) -> None:
     """For each token and head: S = decay * S + rate * v k', and out = S q. That is Mamba-2.
 
     With `delta_rule` it is the gated delta net: `q` and `k` are normalized, and what is written
     is what the decayed state lacks, v - S k. `states` is fp32 [sequences, heads, values, keys].
     `q` and `k` may have fewer heads than the others, which neighbouring heads then share.
+    Chunks of more than `longest` tokens are left out.
     """
     _, heads, values, keys = states.shape
     strided = [each for x in (q, k, v, log_decays, rates, out) for each in (x, x.stride(0))]
     _recur[len(spans), heads, triton.cdiv(values, _VALUES)](
-        *strided, states, spans, heads * keys // k.shape[1], keys, values, delta_rule,
+        *strided, states, spans, longest, heads * keys // k.shape[1], keys, values, delta_rule,
         triton.next_power_of_2(keys), _VALUES, num_warps=1,
     )  # fmt: skip
 
@@ -103,13 +105,16 @@ def recur(
 @triton.jit
 def _recur(
     q, q_stride, k, k_stride, v, v_stride, log_decays, decay_stride, rates, rate_stride,
-    out, out_stride, states, spans, SHARED_BY: tl.constexpr, KEYS: tl.constexpr,
+    out, out_stride, states, spans, longest, SHARED_BY: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, DELTA_RULE: tl.constexpr, KEY_TILE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Some values of one head, whose state stays in registers through the chunk."""
     start, end, index, continues = _span(spans, tl.program_id(0))
     if start >= end:
         return
+    if longest is not None:  # noqa: SIM102 (Only this one is decided when it compiles.)
+        if end - start > longest:
+            return
     head, key_dims = tl.program_id(1), tl.arange(0, KEY_TILE)
     value_dims = tl.program_id(2) * TILE + tl.arange(0, TILE)
     keyed, valued = key_dims < KEYS, value_dims < VALUES
