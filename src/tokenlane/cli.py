@@ -34,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     # Requests have threads of their own. In the tokenizer's pool, huge ones would block the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Pillow clears a picture's memory with the GIL held, unless it comes straight from the system.
+    os.environ.setdefault("PILLOW_BLOCK_SIZE", "64m")
     try:
         with gc_paused():  # Imported on demand, so that --help is instant.
             command = import_module(f"tokenlane.commands.{options.command}")
