@@ -27,6 +27,8 @@ PRESENT = {
     "torch", "triton", "transformers", "pytest", "huggingface-hub", "jinja2", "numpy", "packaging",
     "pygments", "pyyaml", "regex", "safetensors", "tokenizers", "tqdm",
 }  # fmt: skip
+# Imported only for sounds, PDFs and SentencePiece's own files, which the checks do without.
+UNUSED = {"av", "protobuf", "pypdf", "sentencepiece"}
 
 
 def missing(python: str, machine: str) -> dict[str, str]:
@@ -40,7 +42,7 @@ def missing(python: str, machine: str) -> dict[str, str]:
         for needed in map(Requirement, metadata.requires(package) or ()):
             name = canonicalize_name(needed.name)
             applies = not needed.marker or needed.marker.evaluate(target | {"extra": extra})
-            if applies and name not in PRESENT:
+            if applies and name not in PRESENT | UNUSED:
                 versions[name] = metadata.version(name)
                 new = {(name, each) for each in ("", *needed.extras)} - seen
                 unread += new
