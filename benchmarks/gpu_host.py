@@ -93,7 +93,7 @@ def null_engine(sequences: int) -> Engine:
         return logits[: len(stager.stage(chunks).logit_rows)]
 
     model: Any = SimpleNamespace(description="", cache_spec=None, forward=forward)
-    model.run_layers = model.run_head = lambda _: logits
+    model.run_layers = model.run_head = model.mark_rows = lambda _: logits
     scheduler = Scheduler(BlockPool(1 << 16), budget, drafter=Drafter())
     scheduler.costs = FixedCosts()
     sampler = DeviceSampler(gpu, stager.results, budget.logit_rows, VOCABULARY)
@@ -108,8 +108,8 @@ def decoding(engine: Engine, sequences: int, first_prompt: int) -> Engine:
     for index in range(sequences):
         prompt = tuple(text(rng, PROMPT if index else first_prompt))
         engine.add(index, GenerationRequest(token_ids=prompt, max_tokens=4000, **SAMPLING))
-    while len(engine.step().steps) < sequences:
-        pass
+    while len((outputs := engine.step()).steps) < sequences:
+        assert not outputs.failures
     engine.step()
     return engine
 

@@ -15,7 +15,13 @@ from tokenlane.pipeline.share import Share
 
 # What an engine may have to do without.
 Fallback = Literal[
-    "kernels", "cuda_graphs", "chunkwise_recurrence", "fast_path", "paged_attention", "model_cache"
+    "kernels",
+    "cuda_graphs",
+    "chunkwise_recurrence",
+    "grouped_product",
+    "fast_path",
+    "paged_attention",
+    "model_cache",
 ]
 
 

@@ -94,6 +94,7 @@ class Scheduler:
         """Its chunk has run, but must run again. A recurrent state cannot forget it."""
         if self.states:
             self._requeue(sequence)
+            self.preemptions += 1
 
     def resume(self, sequence: Sequence) -> None:
         """After it has waited for a grammar. A device may have counted drafts that it dropped."""

@@ -1,11 +1,15 @@
 """The kernels compile for Ampere and Hopper, from the very arguments that a model launches with."""
 
+import json
+from importlib import import_module
+
 import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from support.gpus import SimulatedGpu, packed_weights
+from support.paths import ROOT
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.kernels import grouped, linear, recurrent, sampling
 from tokenlane.engine.backends.cuda.staging import Stager
@@ -150,6 +154,16 @@ def test_the_librarys_recurrences_compile_once(chunkwise, compiled, delta_rule):
         hashes.append({kernel.hash for kernel in compiled})
     assert hashes[0] == hashes[1]
     assert_fit(compiled, "chunk_fwd_kernel_o")
+
+
+def test_the_benchmark_of_the_host_runs(compiled, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = import_module("gpu_host")
+    for name, value in {"ROUNDS": 1, "STEPS": 2, "CASES": {"1": (1, 20), "3": (3, 20)}}.items():
+        monkeypatch.setattr(benchmark, name, value)
+    with torch.inference_mode():
+        benchmark.measure(benchmark.null_engine)
+    assert json.loads(capsys.readouterr().out).keys() == {"1", "3"}
 
 
 def test_no_later_step_compiles_again(compiled):

@@ -14,7 +14,7 @@ from support.families import DELTA_NET, FAMILIES, GEMMA_4_SMALL, SHARED
 from support.gpus import SimulatedGpu
 from tokenlane.engine.backends import cuda
 from tokenlane.engine.backends.cuda import graphs
-from tokenlane.engine.backends.cuda.kernels import attention, elementwise, sampling
+from tokenlane.engine.backends.cuda.kernels import attention, elementwise, grouped, sampling
 from tokenlane.engine.backends.scaling import dequantize, quantize_in_rows
 from tokenlane.engine.local.messages import Load, LocalOptions
 from tokenlane.engine.scheduling.blocks import BLOCK_TOKENS
@@ -154,6 +154,26 @@ def test_without_that_library_a_hybrid_runs_and_says_so(gpu, tmp_path, monkeypat
     assert any("flash-linear-attention" in note for note in ready.notes)
     assert ready.fallbacks == ("chunkwise_recurrence",)
     check_generation(engine, reference, 0.05)
+
+
+@slow
+@pytest.mark.parametrize("sound", [True, False])
+def test_large_steps_of_experts_go_to_torch_if_it_is_sound(gpu, tmp_path, monkeypatch, sound):
+    calls, product = [], torch.nn.functional.grouped_mm if sound else refuse
+    monkeypatch.setattr(graphs, "MOST_ROWS", 20)
+    monkeypatch.setattr(grouped, "architecture", lambda: 90)
+    reference = save_tiny(tmp_path, "mixtral", torch.bfloat16, SMALL, num_local_experts=2)
+    reference.set_experts_implementation("eager")
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "grouped_mm",
+        lambda *x, **named: calls.append(x) or product(*x, **named),
+    )
+    engine, ready = load(gpu, tmp_path)
+    assert ready.fallbacks == (() if sound else ("grouped_product",))
+    calls.clear()
+    check_generation(engine, reference, 0.3)
+    assert bool(calls) == sound
 
 
 @slow

@@ -8,7 +8,10 @@ from torch.nn import functional
 
 from support.gpus import SimulatedGpu, packed_weights, relative_error, without_waiting
 from tokenlane.engine.backends.cuda.kernels import grouped, linear, weights
-from tokenlane.engine.backends.scaling import Scaling
+from tokenlane.engine.backends.cuda.launches import Linear
+from tokenlane.engine.backends.cuda.selfcheck import Mismatch, SelfCheck
+from tokenlane.engine.backends.operands import Weights
+from tokenlane.engine.backends.scaling import Scaling, dequantize, quantize_in_rows
 
 KINDS = ["int4", "int8", "fp8", "fp8 groups", "table"]
 TOLERANCES = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 1e-5}
@@ -56,21 +59,18 @@ def gated(both):
     [
         ("plain", torch.bfloat16, 1, 7),
         ("plain", torch.bfloat16, 90, 3),
-        ("plain", torch.float16, 90, 3),
         ("plain", torch.float32, 21, 5),
         ("int4", torch.float16, 40, 3),
         ("table", torch.bfloat16, 5, 12),
         ("fp8 groups", torch.float16, 5, 4),
     ],
 )
-def test_experts_need_no_waiting(gpu, monkeypatch, kind, dtype, rows, experts):
+def test_experts_need_no_waiting(gpu, kind, dtype, rows, experts):
     options = {"dtype": dtype, "device": gpu.device, "bias": kind == "table"}
     up, up_matrix, up_bias = packed_weights(kind, experts, 2 * 40, 136, **options)
     down, down_matrix, down_bias = packed_weights(kind, experts, 136, 40, **options)
     x = torch.randn(rows, 136).to(gpu.device, dtype)
     shares, choices = torch.randn(rows, experts).to(gpu.device).softmax(-1).topk(2)
-    if isinstance(gpu, SimulatedGpu):  # where torch's own product takes many rows of bf16
-        monkeypatch.setattr(grouped, "architecture", lambda: 90)
     with without_waiting(gpu):
         ours = grouped.mix_experts(x, choices, shares, [up], gated, down)
     widened = torch.einsum("ri,rkoi->rko", x.float(), up_matrix[choices]) + up_bias[choices]
@@ -79,22 +79,52 @@ def test_experts_need_no_waiting(gpu, monkeypatch, kind, dtype, rows, experts):
     assert relative_error(ours, expected) < 2 * TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize(("architecture", "products"), [(80, 0), (90, 2), (120, 0)])
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "inputs", "suits"),
+    [
+        (90, torch.bfloat16, 16, True),
+        (80, torch.bfloat16, 16, False),
+        (120, torch.bfloat16, 16, False),
+        (90, torch.float16, 16, False),
+        (90, torch.bfloat16, 12, False),
+    ],
+)
 def test_torch_groups_experts_only_where_it_needs_no_waiting(
-    gpu, monkeypatch, architecture, products
+    monkeypatch, architecture, dtype, inputs, suits
 ):
-    calls, product = [], functional.grouped_mm
     monkeypatch.setattr(grouped, "architecture", lambda: architecture)
-    monkeypatch.setattr(
-        functional, "grouped_mm", lambda *x, **named: calls.append(x) or product(*x, **named)
-    )
+    assert grouped.suits_torch(packed_weights("plain", 3, 16, inputs, dtype=dtype)[0]) == suits
+
+
+def test_torchs_grouped_product_takes_an_expert_with_no_rows(gpu):
     square, matrix, _ = packed_weights("plain", 3, 16, 16, dtype=torch.bfloat16, device=gpu.device)
     x = torch.randn(51, 16).to(gpu.device, torch.bfloat16)
-    choices = torch.arange(51, device=gpu.device)[:, None] % 2 * 2  # One expert gets none.
-    ours = grouped.mix_experts(x, choices, torch.ones_like(choices), [square], torch.neg, square)
+    choices = torch.arange(51, device=gpu.device)[:, None] % 2 * 2
+    ours = grouped.mix_experts(
+        x, choices, torch.ones_like(choices), [square], torch.neg, square, by_torch=True
+    )
     expected = -(matrix @ matrix)[choices[:, 0]] @ x.float()[..., None]
     assert relative_error(ours, expected[..., 0]) < 0.02
-    assert len(calls) == products
+
+
+def test_the_self_check_allows_for_activations_in_fp8(gpu, monkeypatch):
+    """Like trained weights, these make most of their output from a few directions."""
+    matrix = torch.randn(256, 2) @ torch.randn(2, 256) + torch.randn(256, 256) / 2
+    codes, scaling = quantize_in_rows(matrix.to(gpu.device, torch.bfloat16), "fp8")
+    if isinstance(gpu, SimulatedGpu):
+
+        def on_fp8_cores(x, weights, out):
+            rounded = dequantize(*quantize_in_rows(x, "fp8"))
+            return out.copy_(rounded.float() @ dequantize(codes, scaling).float().T)
+
+        monkeypatch.setattr(linear, "architecture", lambda: 90)
+        monkeypatch.setattr(linear, "_fp8_linear", on_fp8_cores)
+    x = torch.zeros(1, 256, dtype=torch.bfloat16)
+    launch = Linear(x, Weights(codes, None, scaling=scaling), x, add=False)
+    SelfCheck(gpu, torch.bfloat16).require(launch)
+    monkeypatch.setattr(linear, "linear", lambda x, weights, out: out.zero_())
+    with pytest.raises(Mismatch):
+        SelfCheck(gpu, torch.bfloat16).require(launch)
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.bfloat16, 16), (torch.float32, 4)])

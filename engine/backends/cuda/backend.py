@@ -37,19 +37,19 @@ class GpuBackend(TorchBackend):
         super().__init__(gpu.device, dtype, quantization)
         self.gpu, self._notes = gpu, notes
         self.stager: Stager | None = None  # None while it runs on torch's kernels
-        self._longest_scan: int | None = None
 
     def use_triton(self, budget: Budget, context_length: int) -> None:
         """Before any program is recorded."""
         try:
             # Imported here, so that a missing or broken Triton is one more reason to fall back.
-            from tokenlane.engine.backends.cuda.graphs import MOST_ROWS
+            from tokenlane.engine.backends.cuda.libraries import Libraries
             from tokenlane.engine.backends.cuda.selfcheck import SelfCheck
             from tokenlane.engine.backends.cuda.staging import Stager
 
             self._check = SelfCheck(self.gpu, self.dtype)
-            if self.dtype != torch.float32 and min(budget.tokens, context_length) > MOST_ROWS:
-                self._longest_scan = MOST_ROWS
+            self._libraries = Libraries(
+                self._check, self._notes, budget.tokens, self._raise_if_fatal
+            )
             blocks = blocks_for(max(context_length, _TRIAL_TOKENS))
             stager = Stager(
                 self.gpu, max(budget.sequences, _TRIAL_SEQUENCES), blocks, budget.tokens
@@ -98,18 +98,7 @@ class GpuBackend(TorchBackend):
         launches = fusion.fuse(describe)
         for launch in launches:
             self._check.require(launch)
-        try:
-            for launch in (faster := fusion.with_longest_scan(launches, self._longest_scan)):
-                self._check.require(launch)
-        except Exception as error:
-            self._raise_if_fatal(error)
-            self._longest_scan, faster = None, launches
-            self._notes.fall_back(
-                "chunkwise_recurrence",
-                "its recurrent layers read long prompts token by token, which is slower. "
-                f"No flash-linear-attention (the `fla` extra): {summary(error)}",
-            )
-        return partial(fusion.run, faster)
+        return partial(fusion.run, [self._libraries.applied_to(each) for each in launches])
 
     def _raise_if_fatal(self, error: Exception) -> None:
         if isinstance(error, torch.OutOfMemoryError):

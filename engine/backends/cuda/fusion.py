@@ -40,10 +40,6 @@ def fuse(describe: Callable[[Operations], None]) -> list[Launch]:
     return recorder.launches
 
 
-def with_longest_scan(launches: list[Launch], tokens: int | None) -> list[Launch]:
-    return [replace(x, longest_scan=tokens) if isinstance(x, Recur) else x for x in launches]
-
-
 def run(launches: list[Launch], rows: int, batch: Batch | None = None) -> None:
     for launch in launches if rows else ():
         launch(rows, batch)

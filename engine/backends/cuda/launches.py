@@ -103,6 +103,7 @@ class MixExperts:
     experts: ExpertWeights
     out: Tensor
     add: bool
+    most_own_rows: int | None = None  # Larger steps go to torch's grouped product.
 
     def __call__(self, rows: int, batch: Batch | None) -> None:
         experts, out = self.experts, self.out[:rows]
@@ -110,8 +111,9 @@ class MixExperts:
             route(self.logits[:rows], experts.routing),
             partial(activated, experts.activation),
         )
+        by_torch = self.most_own_rows is not None and rows > self.most_own_rows
         mixed = grouped.mix_experts(
-            self.x[:rows], *routed, experts.inputs, activate, experts.output
+            self.x[:rows], *routed, experts.inputs, activate, experts.output, by_torch=by_torch
         )
         (out.add_ if self.add else out.copy_)(mixed)
 
@@ -138,12 +140,12 @@ class Recur:
     rates: Tensor | None
     how: Recurrence
     out: Tensor
-    longest_scan: int | None = None  # Longer chunks go to flash-linear-attention.
+    most_own_rows: int | None = None  # Longer chunks go to flash-linear-attention.
 
     def __call__(self, rows: int, batch: Batch | None) -> None:
         assert isinstance(batch, StagedBatch)
         (q, k, v), how, delta_rule = self.qkv, self.how, self.rates is not None
-        inputs, longest = (q, k, v, *gates(rows, self.steps, self.rates, how)), self.longest_scan
+        inputs, longest = (q, k, v, *gates(rows, self.steps, self.rates, how)), self.most_own_rows
         recurrent.recur(
             *inputs, how.states, batch.spans, self.out, delta_rule=delta_rule, longest=longest
         )

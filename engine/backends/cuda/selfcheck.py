@@ -1,6 +1,7 @@
 """Each kernel against torch: on this device, in the model's own shapes, before its first use."""
 
 import random
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,7 @@ from torch import Tensor
 
 from tokenlane.engine.backends.cuda import fusion
 from tokenlane.engine.backends.cuda.device import Gpu
-from tokenlane.engine.backends.cuda.kernels.grouped import many_rows
-from tokenlane.engine.backends.cuda.kernels.linear import MOST_PACKED_ROWS
+from tokenlane.engine.backends.cuda.kernels.linear import MOST_PACKED_ROWS, suits_fp8_cores
 from tokenlane.engine.backends.cuda.launches import (
     Attention,
     Convolve,
@@ -34,6 +34,7 @@ Spans = tuple[tuple[int, int], ...]
 # Of a row's error against its length. Rounding gives under a fifth of this.
 _TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01}
 _FP32_TOLERANCE = 1e-3
+_FP8_TOLERANCE = 0.25  # Those cores round the activations too, which trained weights can magnify.
 _ROWS = 3
 _DRAWS: tuple[dict[str, Any], ...] = (
     {"temperature": 0, "repetition_penalty": 1.5},
@@ -78,11 +79,15 @@ class SelfCheck:
         expected: list[Tensor] = []
         inputs = [Inputs(self._reference, rows) for _ in range(2)]
         launches = fusion.fuse(lambda ops: ours.extend(trial(ops, inputs[0])))
-        if isinstance(launch, Recur):
-            launches = fusion.with_longest_scan(launches, launch.longest_scan)
+        if isinstance(launch, Recur | MixExperts):
+            (own,) = launches
+            assert isinstance(own, Recur | MixExperts)
+            launches = [replace(own, most_own_rows=launch.most_own_rows)]
         fusion.run(launches, rows, staged)
         self._reference.record(lambda ops: expected.extend(trial(ops, inputs[1])))(rows, packed)
         tolerance = _TOLERANCES.get(self._reference.dtype, _FP32_TOLERANCE)
+        if isinstance(launch, Linear) and suits_fp8_cores(launch.x, launch.weights):
+            tolerance = _FP8_TOLERANCE
         for a, b in zip(ours, expected, strict=True):
             errors = (a.float() - b.float()).norm(dim=-1)
             if not (errors <= tolerance * b.float().norm(dim=-1)).all():
@@ -92,16 +97,16 @@ class SelfCheck:
 def _row_counts(launch: Launch) -> tuple[int, ...]:
     """Products have other kernels for many rows."""
     if isinstance(launch, MixExperts):
-        return _ROWS, many_rows(len(launch.experts.output.data), launch.experts.routing.chosen)
+        return (_ROWS if launch.most_own_rows is None else launch.most_own_rows + 1,)
     return (_ROWS, MOST_PACKED_ROWS + 1) if isinstance(launch, Linear) else (_ROWS,)
 
 
 def _spans(launch: Launch) -> Spans:
-    if not (isinstance(launch, Recur) and launch.longest_scan):
+    if not (isinstance(launch, Recur) and launch.most_own_rows):
         return SPANS
     # The library also tunes its kernels on the first chunk that it gets.
     (start, _), *others = SPANS
-    return (start, start + launch.longest_scan + 1), *others
+    return (start, start + launch.most_own_rows + 1), *others
 
 
 def _scattered_chunks(spans: Spans) -> list[Chunk]:

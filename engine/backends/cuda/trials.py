@@ -120,6 +120,7 @@ class _Experts:
 
     width: int
     kinds: tuple[tuple[torch.Size, torch.dtype], ...]
+    most_own_rows: int | None
     experts: ExpertWeights = field(compare=False)
 
     def __call__(self, ops: Operations, inputs: Inputs) -> list[Tensor]:
@@ -145,7 +146,7 @@ class _Convolve:
 class _Recur:
     widths: tuple[int, ...]
     delta_rule: bool
-    longest_scan: int | None
+    most_own_rows: int | None
     how: Recurrence = field(compare=False)
 
     def __call__(self, ops: Operations, inputs: Inputs) -> list[Tensor]:
@@ -180,12 +181,12 @@ def trial_of(launch: launches.Launch) -> Trial | None:
             return _Activate(launch.x.shape[1], launch.how)
         case launches.MixExperts(experts=experts):
             kinds = tuple((x.data.shape, x.data.dtype) for x in (*experts.inputs, experts.output))
-            return _Experts(launch.x.shape[1], kinds, experts)
+            return _Experts(launch.x.shape[1], kinds, launch.most_own_rows, experts)
         case launches.Convolve():
             return _Convolve(launch.how.weight.shape, launch.how)
         case launches.Recur():
             widths = tuple(x.shape[1] for x in launch.qkv)
-            return _Recur(widths, launch.rates is not None, launch.longest_scan, launch.how)
+            return _Recur(widths, launch.rates is not None, launch.most_own_rows, launch.how)
         case launches.Adapt():
             widths = (launch.x.shape[1], *(out.shape[1] for _, _, out in launch.stacked))
             return _Adapt(widths, launch.adapters)

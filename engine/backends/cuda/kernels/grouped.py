@@ -23,7 +23,6 @@ from tokenlane.engine.backends.cuda.kernels.linear import tiling_for
 from tokenlane.engine.backends.cuda.kernels.weights import multiply
 from tokenlane.engine.backends.operands import Weights
 
-_MOST_MEMORY_BOUND_ROWS = 16  # for each expert. Up to here, reading the weights takes the time.
 _MOST_TORCH_GROUPS = 1023
 
 
@@ -49,11 +48,13 @@ def mix_experts(
     inputs: Sequence[Weights],
     activate: Callable[..., Tensor],
     down: Weights,
+    *,
+    by_torch: bool = False,
 ) -> Tensor:
     """`choices` and `shares` are [rows, experts for each]. Weights are [experts, outputs, ...]."""
     groups, (rows, each) = Groups.sort(choices, len(down.data)), choices.shape
     results = x.new_empty(rows * each, down.data.shape[1])
-    if rows >= many_rows(len(down.data), each) and all(map(_suits_torch, (*inputs, down))):
+    if by_torch:
         product, gathered = partial(_torch_product, groups), x[groups.order // each]
         activated = activate(*(product(gathered, weights) for weights in inputs))
         results.index_copy_(0, groups.order, product(activated, down))
@@ -65,12 +66,7 @@ def mix_experts(
     return torch.bmm(shares[:, None].to(x.dtype), results.unflatten(0, (rows, each)))[:, 0]
 
 
-def many_rows(experts: int, chosen: int) -> int:
-    """The fewest with which a step takes the kernels for prompts."""
-    return -(-(_MOST_MEMORY_BOUND_ROWS + 1) * experts // chosen)
-
-
-def _suits_torch(weights: Weights) -> bool:
+def suits_torch(weights: Weights) -> bool:
     """With other types, and on other cards, its grouped product loops on the host."""
     matrices, *widths = (data := weights.data).shape
     plain = data.dtype == torch.bfloat16 and weights.bias is None and weights.order is None

@@ -43,7 +43,7 @@ def linear(x: Tensor, weights: Weights, out: Tensor | None = None) -> Tensor:
     if weights.order is not None:
         x = x[:, weights.order]
     if weights.scaling:
-        if _suits_fp8_cores(x, weights) and out.is_contiguous():
+        if suits_fp8_cores(x, weights) and out.is_contiguous():
             return _fp8_linear(x, weights, out)
         if len(x) <= MOST_PACKED_ROWS:
             return packed_linear(x, weights, out, tiling_for(len(x), x.element_size()))
@@ -107,7 +107,7 @@ def _sum_splits(
     tl.store(out + row * out_stride + columns, total.to(out.dtype.element_ty), inside)
 
 
-def _suits_fp8_cores(x: Tensor, weights: Weights) -> bool:
+def suits_fp8_cores(x: Tensor, weights: Weights) -> bool:
     codes, scaling = weights.data, weights.scaling
     assert scaling is not None
     by_row = scaling.group >= scaling.inputs and scaling.scales.dtype == torch.float32
