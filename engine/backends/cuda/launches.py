@@ -145,7 +145,8 @@ class Recur:
     def __call__(self, rows: int, batch: Batch | None) -> None:
         assert isinstance(batch, StagedBatch)
         (q, k, v), how, delta_rule = self.qkv, self.how, self.rates is not None
-        inputs, longest = (q, k, v, *gates(rows, self.steps, self.rates, how)), self.most_own_rows
+        log_decays, rates = gates(rows, self.steps, self.rates, how)
+        inputs, longest = (q, k, v, log_decays, rates), self.most_own_rows
         recurrent.recur(
             *inputs, how.states, batch.spans, self.out, delta_rule=delta_rule, longest=longest
         )
@@ -153,7 +154,7 @@ class Recur:
             from tokenlane.engine.backends.cuda.kernels import chunkwise  # It is optional.
 
             for own, state in states_of(batch, how.states, longer_than=longest):
-                chunk = (x[own] for x in inputs)
+                chunk = q[own], k[own], v[own], log_decays[own], rates[own]
                 chunkwise.recur(*chunk, state, self.out[own], delta_rule=delta_rule)
         if how.skip is not None:
             out, values = (x[:rows].unflatten(1, (len(how.skip), -1)) for x in (self.out, v))
