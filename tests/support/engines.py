@@ -48,9 +48,13 @@ def save_tiny(folder, model_type, dtype=torch.float32, base=TINY, **settings):
 
 
 def load_reference(source):
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager"
     )
+    if model.config.model_type == "nemotron_h":  # transformers 5.17 takes `time_step_min` for it.
+        for layer in model.model.layers:
+            layer.mixer.time_step_limit = model.config.time_step_limit
+    return model
 
 
 def load(folder, context_length=256, adapters=(), **options):
