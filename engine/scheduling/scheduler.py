@@ -93,8 +93,7 @@ class Scheduler:
     def take_back(self, sequence: Sequence) -> None:
         """Its chunk has run, but must run again. A recurrent state cannot forget it."""
         if self.states:
-            self._requeue(sequence)
-            self.preemptions += 1
+            self._preempt(sequence)
 
     def resume(self, sequence: Sequence) -> None:
         """After it has waited for a grammar. A device may have counted drafts that it dropped."""
@@ -112,8 +111,7 @@ class Scheduler:
     def start_over(self) -> None:
         """After a failed step nothing in the cache can be trusted."""
         for sequence in [x for lane in self.queue.lanes for x in lane.running]:
-            self._requeue(sequence)
-            self.preemptions += 1
+            self._preempt(sequence)
         for pool in self._residency.pools:
             pool.forget_prefixes()
 
@@ -223,8 +221,9 @@ class Scheduler:
         chunk.logit_rows += len(chunk.draft)
         self._residency.grow(sequence, length + len(chunk.draft), length + len(chunk.draft))
 
-    def _preempt(self, sequence: Sequence, plan: StepPlan) -> None:
-        plan.drop(self.queue.lane_of(sequence), sequence)
+    def _preempt(self, sequence: Sequence, plan: StepPlan | None = None) -> None:
+        if plan:
+            plan.drop(self.queue.lane_of(sequence), sequence)
         self._requeue(sequence)
         self.preemptions += 1
 

@@ -63,8 +63,8 @@ class StateSlots:
 
     def before_chunk(self, sequence: Sequence) -> int:
         """Takes a snapshot if one is due. Returns the position that the chunk must not pass."""
-        # The copy follows the step in flight, which reads the newest token.
         planned = sequence.snapshots
+        # The copy follows the step in flight, which reads the newest token.
         at = len(sequence.tokens) if sequence.pending else sequence.computed
         if planned and planned[-1][0] == at:
             self._snapshot(sequence, at, likely=planned.pop()[1])

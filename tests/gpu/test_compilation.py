@@ -135,7 +135,7 @@ def test_grouped_products_compile_and_fit(compiled, kind):
 def test_recurrent_layers_compile(compiled):
     x, spans = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(1, 4, dtype=torch.int32)
     recurrent.convolve(x, x.T.contiguous(), x[0], x[None, :3], spans, x, silu=True)
-    for delta_rule, longest in ((False, None), (True, 1024)):
+    for delta_rule, longest in ((False, None), (True, None), (True, 1024)):
         states, gates = torch.zeros(1, 8, 128, 128), torch.zeros(4, 8)
         recurrent.recur(
             x, x, x, gates, gates, states, spans, x, delta_rule=delta_rule, longest=longest

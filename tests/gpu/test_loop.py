@@ -128,11 +128,16 @@ def assert_same(ours, expected):
             assert dict(a.top) == pytest.approx(dict(b.top), abs=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=slow) for n in range(3, 60))])
-def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed):
+@pytest.mark.parametrize(
+    ("seed", "states"),
+    [
+        *(pytest.param(n, 0, marks=slow if n > 2 else ()) for n in range(60)),
+        *(pytest.param(n, n % 9 + 1, marks=slow if n > 2 else ()) for n in range(2, 60, 3)),
+    ],
+)
+def test_any_load_gives_the_tokens_of_the_plain_loop(gpu, seed, states):
     rng = random.Random(seed)
     blocks, tokens = rng.randint(7, 20), rng.choice([1, 5, 16, 64])
-    states = seed % 9 + 1 if seed % 3 == 2 else 0
     engine = make_engine(gpu, blocks, tokens, sequences=rng.randint(1, 8), states=states)
     stems = [rng.choices(range(HUNGRY), k=60) for _ in range(2)]
     requests = [any_request(rng, rng.choice(stems)) for _ in range(10)]

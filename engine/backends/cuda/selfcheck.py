@@ -34,7 +34,6 @@ Spans = tuple[tuple[int, int], ...]
 # Of a row's error against its length. Rounding gives under a fifth of this.
 _TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01}
 _FP32_TOLERANCE = 1e-3
-_FP8_TOLERANCE = 0.25  # Those cores round the activations too, which trained weights can magnify.
 _ROWS = 3
 _DRAWS: tuple[dict[str, Any], ...] = (
     {"temperature": 0, "repetition_penalty": 1.5},
@@ -86,8 +85,6 @@ class SelfCheck:
         fusion.run(launches, rows, staged)
         self._reference.record(lambda ops: expected.extend(trial(ops, inputs[1])))(rows, packed)
         tolerance = _TOLERANCES.get(self._reference.dtype, _FP32_TOLERANCE)
-        if isinstance(launch, Linear) and suits_fp8_cores(launch.x, launch.weights):
-            tolerance = _FP8_TOLERANCE
         for a, b in zip(ours, expected, strict=True):
             errors = (a.float() - b.float()).norm(dim=-1)
             if not (errors <= tolerance * b.float().norm(dim=-1)).all():
@@ -95,10 +92,12 @@ class SelfCheck:
 
 
 def _row_counts(launch: Launch) -> tuple[int, ...]:
-    """Products have other kernels for many rows."""
+    """Products have other kernels for many rows, except on FP8's own cores."""
     if isinstance(launch, MixExperts):
         return (_ROWS if launch.most_own_rows is None else launch.most_own_rows + 1,)
-    return (_ROWS, MOST_PACKED_ROWS + 1) if isinstance(launch, Linear) else (_ROWS,)
+    if isinstance(launch, Linear) and not suits_fp8_cores(launch.x, launch.weights):
+        return _ROWS, MOST_PACKED_ROWS + 1
+    return (_ROWS,)
 
 
 def _spans(launch: Launch) -> Spans:
